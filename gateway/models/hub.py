@@ -9,11 +9,11 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntry
 
 from gateway.errors import SetupError
 
-_CHECKPOINT = ("config.json", "*.safetensors")
-_ACCESSORIES = ("*.json", "*.txt", "*.jinja", "*.model")
+CHECKPOINT = ("config.json", "*.safetensors")
+ACCESSORIES = ("*.json", "*.txt", "*.jinja", "*.model")
 
 
-def locate(source: str, required: Sequence[str] = _CHECKPOINT, optional: Sequence[str] = _ACCESSORIES) -> Path:
+def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence[str] = ACCESSORIES) -> Path:
     """The folder that holds `source`'s files. What is missing is downloaded, with progress bars.
 
     Files are named by glob patterns. Subfolders, where repositories keep other formats of the same weights,

@@ -1,0 +1,214 @@
+"""The one way in which weights reach a network: a tensor at a time, from safetensors files or from a seed.
+
+A family builds its network inside `empty_weights()`, where its sizes can be read for a memory plan, and then hands it
+to `Checkpoint.load`.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from gateway.errors import SetupError
+from gateway.models.hub import ACCESSORIES, CHECKPOINT, locate
+
+Part = TypeVar("Part")
+Size = Literal["tiny", "full"]
+KeyMap = Callable[[str], str | None]
+"""The network's name for a stored tensor, or None for one that is left unread on purpose."""
+
+# cuDNN's attention plans anew for each length of keys, which makes a step up to three times slower.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str
+    """A hub id or a folder."""
+    random: Size | None = None
+    """If set, nothing is downloaded or read, and every part is made up at this size."""
+    files: Sequence[str] = CHECKPOINT
+    """Patterns of the files that it must have."""
+
+    def download(self) -> None:
+        if not self.random:
+            locate(self.source, self.files)
+
+    def read(self, reader: Callable[[Path], Part], make_up: Callable[[Size], Part], *files: str) -> Part:
+        """A part other than the weights, such as a configuration. Fetches only `files` and the small text files."""
+        if self.random:
+            return make_up(self.random)
+        folder = locate(self.source, files or ["config.json"], ACCESSORIES)
+        with _reading(folder):
+            return reader(folder)
+
+    def load(
+        self,
+        network: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        *,
+        key_map: KeyMap = str,
+        file: str | None = None,
+        adjust_random: Callable[[str, Tensor], object] = lambda name, weight: None,
+    ) -> None:
+        """Fills an empty network. Fails, before it reads a weight, unless the keys and shapes are exactly its own.
+
+        With no `dtype`, weights keep their stored type. `file` replaces model.safetensors and its shards.
+        `adjust_random` may change a random weight in place, as to keep a codec's noise from clipping.
+        """
+        if self.random:
+            weights = _random_weights(network, device, dtype, adjust_random)
+        else:
+            weights = _stored_weights(network, locate(self.source, self.files), file, key_map)
+        names_of = _tied_names(network)
+        for name, weight in weights:
+            weight = weight.to(device, dtype if weight.is_floating_point() else None)
+            _assign(network, name, names_of.get(name, []), weight)
+        network.to(device).eval().requires_grad_(False)
+
+
+@contextmanager
+def empty_weights() -> Iterator[None]:
+    """Modules built meanwhile get parameters on the meta device. Their buffers, which no file holds, are real."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def empty_model(architecture: Any, config: Any) -> Any:
+    """A transformers model or auto class, built with empty weights."""
+    if getattr(config, "quantization_config", None):
+        raise SetupError("The checkpoint is quantised, which is not supported. Use the original.")
+    build = getattr(architecture, "from_config", None) or architecture._from_config
+    with empty_weights():
+        return build(config, dtype=torch.float32)
+
+
+def transformers_key_map(model: Any, renames: dict[str, str] | None = None) -> KeyMap:
+    """The older names that transformers accepts for `model`, after `renames`, which are regular expressions."""
+    known = [each for each in get_model_conversion_mapping(model, renames) if isinstance(each, WeightRenaming)]
+    own = model.state_dict()
+
+    def key_map(stored: str) -> str | None:
+        # Old checkpoints hold these buffers, and Qwen3.5's a head for speculative decoding.
+        if re.search(r"rotary_emb\.inv_freq$|position_ids$|(^|\.)mtp\.", stored):
+            return None
+        return rename_source_key(stored, known, [], model.base_model_prefix, own)[0]
+
+    return key_map
+
+
+class _Stored(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self) -> Tensor:
+        # Not mapped, so that the host holds one tensor at a time and not a whole file.
+        with _reading(self.file.parent), safe_open(self.file, "pt", backend="pread") as tensors:
+            return tensors.get_tensor(self.key)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise SetupError(f"Could not read the checkpoint in {folder}: {type(error).__name__}: {error}") from None
+
+
+def _stored_weights(
+    network: nn.Module, folder: Path, file: str | None, key_map: KeyMap
+) -> Iterator[tuple[str, Tensor]]:
+    stored = _list_tensors(folder, file, key_map)
+    own = network.state_dict()
+    # Of weights that are tied, a checkpoint need hold only one.
+    for names in _tied_names(network).values():
+        for absent in [name for name in names if name not in stored and stored.keys() & set(names)]:
+            own.pop(absent, None)
+    layout = {name: _stored_parts(name, weight.shape, name in stored) for name, weight in own.items()}
+    shapes = {key: shape for parts in layout.values() for key, shape in parts.items()}
+    faults = {
+        "lacks": shapes.keys() - stored,
+        "has unused": [each.key for key, each in stored.items() if key not in shapes],
+        "has wrongly shaped": [each.key for key, each in stored.items() if each.shape != shapes.get(key)],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise SetupError(f"The checkpoint in {folder} {fault} weights: {min(keys)} ({len(keys)} in all).")
+    for name, parts in layout.items():
+        tensors = [stored[key].read() for key in parts]
+        yield name, tensors[0] if name in parts else torch.cat(tensors).view(own[name].shape)
+
+
+def _list_tensors(folder: Path, file: str | None, key_map: KeyMap) -> dict[str, _Stored]:
+    shards = [] if file else sorted(folder.glob("model-*-of-*.safetensors"))
+    stored = {}
+    for path in shards or [folder / (file or "model.safetensors")]:
+        with _reading(folder), safe_open(path, "pt", backend="pread") as tensors:
+            for key in tensors.keys():  # noqa: SIM118
+                if name := key_map(key):
+                    stored[name] = _Stored(path, key, tuple(tensors.get_slice(key).get_shape()))
+    return stored
+
+
+def _stored_parts(name: str, shape: torch.Size, is_stored_whole: bool) -> dict[str, tuple[int, ...]]:
+    """The names and shapes of a weight's pieces. A layer's experts are one tensor here, and many in a checkpoint."""
+    experts = re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj", name)
+    if is_stored_whole or not experts:
+        return {name: tuple(shape)}
+    kinds = experts[2].split("_")
+    part_shape = shape[1] // len(kinds), shape[2]
+    return {f"{experts[1]}.{number}.{kind}_proj.weight": part_shape for number in range(shape[0]) for kind in kinds}
+
+
+def _random_weights(
+    network: nn.Module, device: torch.device, dtype: torch.dtype | None, adjust: Callable[[str, Tensor], object]
+) -> Iterator[tuple[str, Tensor]]:
+    """At scales that keep activations near 1."""
+    generator = torch.Generator(device).manual_seed(0)
+    for name, empty in list(network.named_parameters()):
+        weight = torch.empty_like(empty, device=device, dtype=dtype)
+        if weight.ndim > 1:
+            weight.normal_(0, weight[0].numel() ** -0.5, generator=generator)
+        else:
+            weight.normal_(0 if name.endswith("bias") else 1, 0.1, generator=generator)
+        adjust(name, weight)
+        yield name, weight
+
+
+def _tied_names(network: nn.Module) -> dict[str, list[str]]:
+    """For each name of a parameter, all the names that it has."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return {name: group for group in names.values() for name in group}
+
+
+def _assign(network: nn.Module, name: str, tied_names: list[str], weight: Tensor) -> None:
+    """Tied names share the first weight that is read for them, unless the checkpoint has another of their own."""
+    if not tied_names:
+        path, _, leaf = name.rpartition(".")
+        network.get_submodule(path).register_buffer(leaf, weight)
+        return
+    if not (earlier := network.get_parameter(name)).is_meta and torch.equal(earlier, weight):
+        return
+    parameter = nn.Parameter(weight, requires_grad=False)
+    for each in tied_names if earlier.is_meta else [name]:
+        path, _, leaf = each.rpartition(".")
+        network.get_submodule(path).register_parameter(leaf, parameter)
