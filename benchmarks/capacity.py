@@ -20,7 +20,7 @@ import uvloop
 
 from benchmarks.harness import FIRST_AUDIO, SENTENCE, load_on, measure, run
 from benchmarks.instant import STREAM_S
-from gateway.bench import report
+from gateway.cli.bench import report
 from gateway.media.encode import encode_whole
 from tests.media.samples import quadrants, video
 from tests.servers import Server, serve

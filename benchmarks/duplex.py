@@ -8,6 +8,7 @@ machines, so these read their sockets by the clock and never wake in the middle 
 
 import argparse
 import base64
+import gc
 import socket
 import struct
 import time
@@ -21,7 +22,6 @@ from websockets.uri import parse_uri
 
 from gateway.broker.messages import FRAME_BYTES, FRAME_S, Audio
 from gateway.models.base import ModelSpec
-from gateway.process import settle_memory
 from gateway.workers.ticker import JitterBuffer
 from tests.realtime.echo import Echo, Slot
 from tests.servers import serve
@@ -98,7 +98,7 @@ def time_frames(url: str, frames: int) -> np.ndarray:
     """For each frame, in ms: its way in, its wait for the tick, and its way out."""
     with ExitStack() as stack:
         callers = [stack.enter_context(closing(_Caller(url))) for _ in range(DELAY_CALLS)]
-        settle_memory()
+        gc.freeze()
         start = time.monotonic() + 1
         # The callers take turns, evenly over each frame's time. One more joins in each round, as real calls do not all
         # begin on one tick, and only the rounds in which all are talking count.

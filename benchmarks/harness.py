@@ -1,5 +1,6 @@
 """What the benchmarks that go through a server share."""
 
+import gc
 import os
 import secrets
 import shutil
@@ -14,9 +15,8 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from gateway.bench.load import Load, Result
-from gateway.bench.probes import Probes
-from gateway.process import settle_memory
+from gateway.cli.bench.load import Load, Result
+from gateway.cli.bench.probes import Probes
 from tests.servers import START_TIMEOUT_S, free_port, wait_until
 
 KEY = f"sk-{secrets.token_hex(32)}"
@@ -39,7 +39,7 @@ async def load_on(url: str, work: str, model: str, **settings: Any) -> AsyncIter
         load = Load(getattr(probes, work), probes.audio_format, FIRST_AUDIO, timeout_s=600)
         if error := (await load.once()).error:
             raise SystemExit(f"{url} failed: {error}")
-        settle_memory()
+        gc.freeze()
         yield load
 
 

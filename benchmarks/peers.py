@@ -22,8 +22,8 @@ import numpy as np
 import uvloop
 
 from benchmarks.harness import FIRST_AUDIO, KEY, SENTENCE, WHOLE, load_on, measure, median, program
-from gateway.bench.listener import AUDIBLE
-from gateway.catalogue import CATALOGUE
+from gateway.cli.bench.listener import AUDIBLE
+from gateway.config.catalogue import CATALOGUE
 from gateway.media.audio import decode_audio
 from gateway.media.encode import CONTENT_TYPES
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16

@@ -16,7 +16,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.engine.batcher import Batcher
 from gateway.models import causal_lm
 from gateway.models.base import ModelSpec

@@ -21,7 +21,7 @@ import numpy as np
 import openai
 from openai.resources.realtime.realtime import AsyncRealtimeConnection
 
-from gateway.catalogue import CATALOGUE, STARTER
+from gateway.config.catalogue import CATALOGUE, STARTER
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
 from gateway.realtime.session import DEFAULT_INSTRUCTIONS
 from tests.media.samples import speech

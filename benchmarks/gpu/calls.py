@@ -14,8 +14,8 @@ from benchmarks.duplex import DELAY_CALLS, FRAME, time_journeys
 from benchmarks.gpu.clients import audible, numbers
 from benchmarks.gpu.rigged import AGED
 from benchmarks.gpu.trial import Trial
-from gateway.bench.listener import Arrival, listen
 from gateway.broker.messages import FRAME_S
+from gateway.cli.bench.listener import Arrival, listen
 from gateway.engine.pages import KVShape
 from gateway.models.personaplex.layout import language_weights, mimi_weights
 from gateway.models.personaplex.sizes import CODEBOOKS, FULL, TINY, WINDOW_FRAMES

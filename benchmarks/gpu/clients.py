@@ -13,13 +13,13 @@ import aiohttp
 
 from benchmarks.gpu.trial import REPEATS, Trial
 from benchmarks.harness import FIRST_AUDIO, SENTENCE
-from gateway.bench.load import Load, Result
-from gateway.bench.probes import ProbeError, Probes, Sample
+from gateway.cli.bench.load import Load, Result
+from gateway.cli.bench.probes import Measurement, ProbeError, Probes
 from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from tests.servers import Server
 
 Outcome = TypeVar("Outcome")
-Probe = Callable[[Probes, Sample], Awaitable[None]]
+Probe = Callable[[Probes, Measurement], Awaitable[None]]
 
 numbers = count()
 
@@ -29,7 +29,7 @@ def drive(trial: Trial, server: Server, probe: Probe, how: Callable[[Load], Awai
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
             probes = Probes(http, f"{server.url}/v1", trial.spec.name, "alloy", "pcm", SENTENCE, 0)
 
-            async def timed(_: int, sample: Sample) -> None:
+            async def timed(_: int, sample: Measurement) -> None:
                 await probe(probes, sample)
                 sample.audio = [(arrived, audible(pcm)) for arrived, pcm in sample.audio]
 
@@ -50,7 +50,7 @@ def audible(pcm: bytes) -> bytes:
     return b"\x10" * len(pcm)
 
 
-async def speak(probes: Probes, sample: Sample) -> None:
+async def speak(probes: Probes, sample: Measurement) -> None:
     await replace(probes, text=f"{next(numbers)} {probes.text}").speech(0, sample)
 
 
@@ -66,7 +66,7 @@ def ask(trial: Trial, questions: Iterable[list[dict[str, Any]]], tokens: int, *,
     bodies = [body | {"seed": next(numbers), "messages": [{"role": "user", "content": each}]} for each in questions]
     waiting = iter([json.dumps(each).encode() for each in bodies])
 
-    async def probe(probes: Probes, sample: Sample) -> None:
+    async def probe(probes: Probes, sample: Measurement) -> None:
         url, headers = f"{probes.url}/chat/completions", {"Content-Type": "application/json"}
         async with probes.session.post(url, data=next(waiting), headers=headers) as reply:
             if not reply.ok:
@@ -78,7 +78,7 @@ def ask(trial: Trial, questions: Iterable[list[dict[str, Any]]], tokens: int, *,
     return probe
 
 
-def _note(chunk: dict[str, Any], sample: Sample, aloud: bool) -> None:
+def _note(chunk: dict[str, Any], sample: Measurement, aloud: bool) -> None:
     if "error" in chunk:
         raise ProbeError(str(chunk["error"]))
     sample.tokens = (chunk.get("usage") or {}).get("completion_tokens", sample.tokens)

@@ -11,7 +11,7 @@ from benchmarks.gpu.clients import ask, measure, numbers
 from benchmarks.gpu.trial import REPEATS, Trial, places_for, seconds
 from benchmarks.gpu.vision import second_questions
 from benchmarks.harness import FIRST_AUDIO, median
-from gateway.bench.load import Result
+from gateway.cli.bench.load import Result
 from gateway.models.qwen3_omni.checkpoint import random_stock
 from gateway.models.qwen3_omni.sizes import random_config
 from gateway.models.qwen3_omni.speech import ORDINARY_PACE

@@ -9,7 +9,7 @@ from benchmarks.gpu.clients import drive, measure, speak
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.trial import Trial, places_for, seconds
 from benchmarks.harness import FIRST_AUDIO, SENTENCE, median
-from gateway.bench.load import most_streams
+from gateway.cli.bench.load import most_streams
 from gateway.engine.pages import KVShape
 from gateway.media.pcm import OUTPUT_RATE
 from gateway.models.moss.checkpoint import Checkpoint

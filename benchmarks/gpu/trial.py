@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from benchmarks.gpu.results import Results, Row
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.engine.linear import compute_dtype
 from gateway.engine.memory import free_bytes
 from gateway.models.base import ModelSpec

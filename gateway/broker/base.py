@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
-Lane = Literal["live", "ongoing", "standard"]
+Priority = Literal["live", "ongoing", "standard"]
 """For a call's jobs; for the later jobs of a request that was already admitted; and for a request's first job."""
-LANES: tuple[Lane, ...] = get_args(Lane)
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
 WINDOW_S = 60
 """The most debt that an account may run up."""
@@ -16,8 +16,8 @@ class BrokerError(Exception):
     """The broker cannot be reached or refused a command. The command may or may not have taken effect."""
 
 
-class Roll(NamedTuple):
-    unbroken: bool
+class Renewal(NamedTuple):
+    was_held: bool
     """Whether the caller's earlier lease was still there."""
     leases: dict[str, bytes]
 
@@ -28,9 +28,9 @@ class Admission(NamedTuple):
     """How long until the account could again spend a whole window's worth at once."""
 
 
-def queue_name(model: str, lane: Lane, worker: str = "") -> str:
+def queue_name(model: str, priority: Priority, worker: str = "") -> str:
     """A model's shared queue, or the one that only `worker` takes from."""
-    return f"{lane}:{worker}:{model}"
+    return f"{priority}:{worker}:{model}"
 
 
 class Broker(ABC):
@@ -57,18 +57,18 @@ class Broker(ABC):
         """Takes the oldest messages, in order, waiting for at least one."""
 
     @abstractmethod
-    async def renew(self, process: str, announcement: bytes, ttl_s: float) -> Roll: ...
+    async def renew(self, process: str, announcement: bytes, ttl_s: float) -> Renewal: ...
 
     @abstractmethod
     async def resign(self, process: str) -> None:
         """Ends a lease and drops the process's inbox."""
 
     @abstractmethod
-    async def admit(self, account: str, seat: str, *, cost_s: float, seats: int | None, ttl_s: float) -> Admission:
-        """Adds `cost_s` to a debt that time pays off, and holds one of `seats` if they are limited. Or does neither."""
+    async def admit(self, account: str, permit: str, *, cost_s: float, permits: int | None, ttl_s: float) -> Admission:
+        """Adds `cost_s` to a debt that time pays off, and takes one of `permits` if they are limited, or neither."""
 
     @abstractmethod
-    async def hold(self, account: str, seat: str, ttl_s: float) -> None:
+    async def hold(self, account: str, permit: str, ttl_s: float) -> None:
         """Keeps a seat until `ttl_s` from now, even one that had lapsed. Zero frees it."""
 
     @abstractmethod

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from gateway.broker.base import Broker, BrokerError, Lane, queue_name
+from gateway.broker.base import Broker, BrokerError, Priority, queue_name
+from gateway.broker.client import BrokerClient
 from gateway.broker.mailbox import Mailbox
-from gateway.broker.member import Member
 from gateway.broker.messages import Cancel, Claimed, Credit, Done, Event, Failed, Feed, Hosted, Job, Lease, Results
 from gateway.config import Queue
-from gateway.metrics import ApiMetrics
+from gateway.telemetry.metrics import ApiMetrics
 
 # How long a job waits for the worker that holds its prefix before any other may take it.
 _AFFINITY_S = 0.1
@@ -61,13 +61,13 @@ class Attempt:
         self._dispatcher.cancel(self)
 
 
-class Dispatcher(Member):
+class Dispatcher(BrokerClient):
     def __init__(self, broker: Broker, settings: Queue, metrics: ApiMetrics) -> None:
         super().__init__(broker, "api", settings.lease_s, Results)
         self._settings = settings
         self._metrics = metrics
         self._attempts: dict[str, Attempt] = {}
-        self._errands: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._refreshing: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -75,7 +75,7 @@ class Dispatcher(Member):
 
     def hosts(self, model: str) -> dict[str, Hosted]:
         """The workers that announce `model`."""
-        return {worker: lease.models[model] for worker, lease in self.roster.items() if model in lease.models}
+        return {worker: lease.models[model] for worker, lease in self.leases.items() if model in lease.models}
 
     async def refresh(self) -> None:
         """Reads the roster now rather than at the next renewal. All who ask at once share one reading."""
@@ -87,8 +87,8 @@ class Dispatcher(Member):
         """A follow-up belongs to a request that was already admitted, so it is never refused."""
         host = self.hosts(job.model).get(prefer or "")
         worker = prefer if prefer and host and host.jobs < host.info.max_jobs else ""
-        lane: Lane = "live" if job.live else "ongoing" if follow_up else "standard"
-        attempt = self._attempts[job.id] = Attempt(self, job, queue_name(job.model, lane, worker))
+        priority: Priority = "live" if job.live else "ongoing" if follow_up else "standard"
+        attempt = self._attempts[job.id] = Attempt(self, job, queue_name(job.model, priority, worker))
         body = msgspec.msgpack.encode(job)
         try:
             await self._enqueue(attempt, body, None if follow_up else self._settings.max_waiting)
@@ -96,7 +96,7 @@ class Dispatcher(Member):
             attempt.close()
             raise
         if worker:
-            self._start(self._share_if_unclaimed(attempt, body, queue_name(job.model, lane)))
+            self._start(self._share_if_unclaimed(attempt, body, queue_name(job.model, priority)))
         return attempt
 
     def cancel(self, attempt: Attempt) -> None:
@@ -120,14 +120,14 @@ class Dispatcher(Member):
             attempt.queue = shared
             await self._enqueue(attempt, body, None)
 
-    def _start(self, errand: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
+    def _start(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
         async def run() -> None:
             with suppress(BrokerError):
-                await errand
+                await work
 
         task = asyncio.create_task(run())
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
         return task
 
     def _received(self, message: Results) -> None:
@@ -163,7 +163,7 @@ class Dispatcher(Member):
         claimed = [attempt for attempt in self._attempts.values() if attempt.worker]
         await self.renew(Lease())
         for attempt in claimed:
-            if attempt.worker not in self.roster:
+            if attempt.worker not in self.leases:
                 self._lose(attempt, "The worker stopped responding.")
 
         unclaimed = [attempt for attempt in self._attempts.values() if not attempt.worker]

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from gateway.broker.base import WINDOW_S, Admission, Broker, Roll
+from gateway.broker.base import WINDOW_S, Admission, Broker, Renewal
 
 
 class MemoryBroker(Broker):
@@ -18,7 +18,7 @@ class MemoryBroker(Broker):
         self._leases: dict[str, tuple[float, bytes]] = {}
         self._values: dict[str, tuple[float, bytes]] = {}
         self._paid_at: dict[str, float] = {}
-        self._seats: defaultdict[str, dict[str, tuple[float, bytes]]] = defaultdict(dict)
+        self._permits: defaultdict[str, dict[str, tuple[float, bytes]]] = defaultdict(dict)
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
 
     async def enqueue(self, queue: str, job: str, body: bytes, *, limit: int | None, ttl_s: float) -> bool:
@@ -50,31 +50,31 @@ class MemoryBroker(Broker):
         await self._wait([inbox], lambda: inbox in self._inboxes, timeout_s)
         return self._inboxes.pop(inbox, [])
 
-    async def renew(self, process: str, announcement: bytes, ttl_s: float) -> Roll:
+    async def renew(self, process: str, announcement: bytes, ttl_s: float) -> Renewal:
         self._leases, self._values = _unexpired(self._leases), _unexpired(self._values)
-        unbroken = process in self._leases
+        was_held = process in self._leases
         self._leases[process] = (time.monotonic() + ttl_s, announcement)
-        return Roll(unbroken, {name: value for name, (_, value) in self._leases.items()})
+        return Renewal(was_held, {name: value for name, (_, value) in self._leases.items()})
 
     async def resign(self, process: str) -> None:
         self._leases.pop(process, None)
         self._inboxes.pop(process, None)
 
-    async def admit(self, account: str, seat: str, *, cost_s: float, seats: int | None, ttl_s: float) -> Admission:
+    async def admit(self, account: str, permit: str, *, cost_s: float, permits: int | None, ttl_s: float) -> Admission:
         now = time.monotonic()
         debt_s = max(0.0, self._paid_at.get(account, now) - now)
         if debt_s + cost_s > WINDOW_S:
             return Admission("too_fast", debt_s)
-        if seats is not None:
-            self._seats[account] = _unexpired(self._seats[account])
-            if len(self._seats[account]) >= seats:
+        if permits is not None:
+            self._permits[account] = _unexpired(self._permits[account])
+            if len(self._permits[account]) >= permits:
                 return Admission("full", debt_s)
-            await self.hold(account, seat, ttl_s)
+            await self.hold(account, permit, ttl_s)
         self._paid_at[account] = now + debt_s + cost_s
         return Admission("admitted", debt_s + cost_s)
 
-    async def hold(self, account: str, seat: str, ttl_s: float) -> None:
-        self._seats[account][seat] = (time.monotonic() + ttl_s, b"")
+    async def hold(self, account: str, permit: str, ttl_s: float) -> None:
+        self._permits[account][permit] = (time.monotonic() + ttl_s, b"")
 
     async def put(self, key: str, value: bytes, ttl_s: float) -> None:
         self._values[key] = (time.monotonic() + ttl_s, value)

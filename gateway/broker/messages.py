@@ -14,8 +14,8 @@ class _Plain(Struct, omit_defaults=True):
     pass
 
 
-class _Tagged(_Plain, tag=True):
-    pass
+class _Tagged(_Plain):
+    """Each subclass spells out its tag, which is on the wire and so must outlive any renaming."""
 
 
 # What a model is asked to do.
@@ -28,7 +28,7 @@ class Sample(_Plain):
     pcm: bytes
 
 
-class Speak(_Tagged):
+class Speak(_Tagged, tag="Speak"):
     """Say one piece of text. Answered by `Audio` events."""
 
     text: str
@@ -43,7 +43,7 @@ class Speak(_Tagged):
     steps: int | None = None
 
 
-class Transcribe(_Tagged):
+class Transcribe(_Tagged, tag="Transcribe"):
     """Write down at most 30 s of 16 kHz mono 16-bit PCM. Answered by `Partial`s if `stream`, then `Transcript`."""
 
     pcm: bytes
@@ -97,7 +97,7 @@ class Sampling(_Plain):
     """None for no log-probabilities, 0 for those of the chosen tokens only."""
 
 
-class Chat(_Tagged):
+class Chat(_Tagged, tag="Chat"):
     """Write the assistant's next turn. Answered by one `Token` event per token, and `Audio` events if `voice`."""
 
     messages: list[Message]
@@ -123,7 +123,7 @@ MAX_BURST_FRAMES = 13
 """How far a call's input may run ahead of its clock. Beyond that, the oldest is dropped."""
 
 
-class Converse(_Tagged):
+class Converse(_Tagged, tag="Converse"):
     """Listen and speak at once. Each frame heard is answered by an `Audio` frame, after a `Token` if it has words.
 
     Without a `recording`, it is a call: its clock starts at the first `Feed`, and it lasts until it is cancelled.
@@ -145,11 +145,11 @@ Task = Speak | Transcribe | Chat | Converse
 # What a job reports. A model's last event for a job is `Done` or `Failed`.
 
 
-class Claimed(_Tagged):
+class Claimed(_Tagged, tag="Claimed"):
     """Always a job's first event."""
 
 
-class Audio(_Tagged):
+class Audio(_Tagged, tag="Audio"):
     """24 kHz mono 16-bit PCM."""
 
     pcm: bytes
@@ -171,7 +171,7 @@ class CallDelta(_Plain):
     arguments: str = ""
 
 
-class Token(_Tagged):
+class Token(_Tagged, tag="Token"):
     """One token and whatever it released, which is nothing while a stop string or a character is incomplete."""
 
     id: int
@@ -181,7 +181,7 @@ class Token(_Tagged):
     logprob: Logprob | None = None
 
 
-class Partial(_Tagged):
+class Partial(_Tagged, tag="Partial"):
     """More of a transcript. Joined, they equal its text."""
 
     text: str
@@ -205,7 +205,7 @@ class Segment(_Plain):
     words: list[Word] = []
 
 
-class Transcript(_Tagged):
+class Transcript(_Tagged, tag="Transcript"):
     """Its text is the segments' texts joined with nothing between: they carry their own leading spaces."""
 
     language: str
@@ -213,14 +213,14 @@ class Transcript(_Tagged):
     logprobs: list[Logprob] = []
 
 
-class Done(_Tagged):
+class Done(_Tagged, tag="Done"):
     reason: Literal["stop", "length", "tool_calls"] = "stop"
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
 
 
-class Failed(_Tagged):
+class Failed(_Tagged, tag="Failed"):
     message: str
     code: str
     blame: Literal["request", "step", "worker"]
@@ -270,18 +270,18 @@ class Results(_Plain):
     chunks: list[Chunk]
 
 
-class Cancel(_Tagged):
+class Cancel(_Tagged, tag="Cancel"):
     job: str
 
 
-class Credit(_Tagged):
+class Credit(_Tagged, tag="Credit"):
     """Raises the job's credit to `total` events."""
 
     job: str
     total: int
 
 
-class Feed(_Tagged):
+class Feed(_Tagged, tag="Feed"):
     """Whole frames of input for a job that is under way."""
 
     job: str

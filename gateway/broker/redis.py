@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gateway.broker.base import WINDOW_S, Admission, Broker, Roll
+from gateway.broker.base import WINDOW_S, Admission, Broker, Renewal
 from gateway.broker.connections import Connections
 from gateway.broker.messages import PROTOCOL_VERSION
 
@@ -48,7 +48,7 @@ redis.call('DEL', KEYS[3])
 """
 
 # These two count in microseconds. Seats are scored by when they lapse, and a debt is kept as when it will be paid.
-_SEATS = """
+_PERMITS = """
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local function hold()
@@ -58,7 +58,7 @@ local function hold()
 end
 """
 
-_ADMIT = f"""{_SEATS}
+_ADMIT = f"""{_PERMITS}
 local cost, seats = tonumber(ARGV[3]), tonumber(ARGV[4])
 local debt = math.max(0, (redis.call('GET', KEYS[2]) or now) - now)
 if debt + cost > {WINDOW_S * 10**6} then return {{'too_fast', debt}} end
@@ -99,20 +99,20 @@ class RedisBroker(Broker):
         popped = await self.command("BLMPOP", timeout_s, 1, _key("inbox", inbox), "LEFT", "COUNT", _RECEIVE_COUNT)
         return popped[1] if popped else []
 
-    async def renew(self, process: str, announcement: bytes, ttl_s: float) -> Roll:
+    async def renew(self, process: str, announcement: bytes, ttl_s: float) -> Renewal:
         added, flat = await self.script(_RENEW, _LEASE_KEYS, process, announcement, _ms(ttl_s))
-        return Roll(not added, {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)})
+        return Renewal(not added, {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)})
 
     async def resign(self, process: str) -> None:
         await self.script(_RESIGN, (*_LEASE_KEYS, _key("inbox", process)), process)
 
-    async def admit(self, account: str, seat: str, *, cost_s: float, seats: int | None, ttl_s: float) -> Admission:
-        keys, limit = (_key("seats", account), _key("debt", account)), "" if seats is None else seats
-        verdict, debt_us = await self.script(_ADMIT, keys, seat, int(ttl_s * 1e6), int(cost_s * 1e6), limit)
+    async def admit(self, account: str, permit: str, *, cost_s: float, permits: int | None, ttl_s: float) -> Admission:
+        keys, limit = (_key("seats", account), _key("debt", account)), "" if permits is None else permits
+        verdict, debt_us = await self.script(_ADMIT, keys, permit, int(ttl_s * 1e6), int(cost_s * 1e6), limit)
         return Admission(verdict.decode(), debt_us / 1e6)
 
-    async def hold(self, account: str, seat: str, ttl_s: float) -> None:
-        await self.script(_SEATS + "hold()", (_key("seats", account),), seat, int(ttl_s * 1e6))
+    async def hold(self, account: str, permit: str, ttl_s: float) -> None:
+        await self.script(_PERMITS + "hold()", (_key("seats", account),), permit, int(ttl_s * 1e6))
 
     async def put(self, key: str, value: bytes, ttl_s: float) -> None:
         await self.command("SET", _key("value", key), value, "PX", _ms(ttl_s))

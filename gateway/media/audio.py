@@ -9,8 +9,8 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+from gateway.errors import MediaError
 from gateway.media.containers import declared_seconds, elapsed_seconds, open_container, read_packets
-from gateway.media.errors import MediaError
 from gateway.media.limits import check_duration
 from gateway.media.pcm import Resampler
 

@@ -9,7 +9,7 @@ import av
 from av.container import InputContainer
 from av.stream import Stream
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 
 # Self-contained formats only: playlists, concat lists and image sequences name other files.
 _FORMATS = (

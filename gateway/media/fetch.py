@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 
 _MAX_REDIRECTS = 5
 _READ_BYTES = 1 << 16

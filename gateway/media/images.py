@@ -9,7 +9,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 from gateway.media.limits import check_dimensions
 
 pillow_heif.register_heif_opener()

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n"

@@ -1,6 +1,6 @@
 """The limits that recordings, pictures and video have in common."""
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 
 
 def check_duration(noun: str, seconds: float, max_seconds: float) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
+from gateway.errors import MediaError
 from gateway.media.containers import declared_seconds, elapsed_seconds, open_container, read_packets
-from gateway.media.errors import MediaError
 from gateway.media.images import fit_within
 from gateway.media.limits import check_dimensions, check_duration
 

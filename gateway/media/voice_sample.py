@@ -5,8 +5,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from gateway.errors import MediaError
 from gateway.media.audio import decode_audio
-from gateway.media.errors import MediaError
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
 
 # On import, pydub warns of a missing ffmpeg program, which raw PCM does not need, and of its own dated code.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.models.base import ModelSpec
 from gateway.models.chat.loading import download, load_parts
 from gateway.models.chat.model import ChatModel

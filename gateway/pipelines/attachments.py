@@ -16,7 +16,7 @@ Kind = Literal["image", "video", "audio"]
 Detail = Literal["auto", "low", "high"]
 
 
-class Attachments:
+class MediaLoader:
     """One request's media. `param` says where in the request a part stands, for errors."""
 
     def __init__(self, services: Services) -> None:

@@ -16,22 +16,21 @@ from prometheus_client import Histogram
 
 from gateway.broker.base import Broker
 from gateway.broker.dispatcher import Dispatcher
-from gateway.broker.shelves import FolderShelf, Shelf
 from gateway.config import Config
-from gateway.errors import ApiError
-from gateway.keys import ANONYMOUS, Key
+from gateway.config.keys import ANONYMOUS, ApiKey
+from gateway.errors import ApiError, MediaError
 from gateway.media import vad
-from gateway.media.errors import MediaError
 from gateway.media.fetch import Fetcher
-from gateway.metrics import ApiMetrics
-from gateway.pipelines.directory import Directory
-from gateway.pipelines.voice_store import VoiceStore
+from gateway.pipelines.registry import ModelRegistry
+from gateway.storage.backends import FolderVoiceStorage, VoiceStorage
+from gateway.storage.voices import CustomVoices
+from gateway.telemetry.metrics import ApiMetrics
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Pool:
+class ThreadPool:
     """Threads for work that would hold up the event loop. Bad media comes out as an `ApiError`."""
 
     def __init__(self, name: str) -> None:
@@ -53,16 +52,16 @@ class Pool:
 
 
 class Services:
-    def __init__(self, config: Config, broker: Broker, shelf: Shelf | None = None) -> None:
+    def __init__(self, config: Config, broker: Broker, storage: VoiceStorage | None = None) -> None:
         self.config = config
         self.broker = broker
         self.metrics = ApiMetrics()
         self.dispatcher = Dispatcher(broker, config.queue, self.metrics)
-        self.directory = Directory(config, self.dispatcher)
-        self.voices = VoiceStore(shelf or FolderShelf(), config.limits.voices)
-        self.decoding = Pool("decode")
+        self.registry = ModelRegistry(config, self.dispatcher)
+        self.voices = CustomVoices(storage or FolderVoiceStorage(), config.limits.voices)
+        self.decoding = ThreadPool("decode")
         """For clients' files and other work whose size they choose."""
-        self.streaming = Pool("stream")
+        self.streaming = ThreadPool("stream")
         """For encoding and voice detection: short work that a listener is waiting for."""
         self.fetcher = Fetcher(
             max_bytes=int(config.fetch.max_mb * 1e6),
@@ -88,7 +87,7 @@ class Services:
             self.streaming.close()
 
 
-class HeldTimings:
+class DeferredTimings:
     """The timings of a reply that may be thrown away. They count only once it is released to its listener."""
 
     def __init__(self) -> None:
@@ -108,17 +107,17 @@ class HeldTimings:
 
 
 @dataclass(frozen=True)
-class Caller:
-    """One request, or one turn of a call. A call makes each turn's with `replace(caller, started=...)`."""
+class RequestContext:
+    """One request, or one turn of a call. A call makes each turn's with `replace(context, started=...)`."""
 
     services: Services
     request_id: str
-    key: Key = ANONYMOUS
+    key: ApiKey = ANONYMOUS
     live: bool = False
     started: float = field(default_factory=time.monotonic)
     last_workers: dict[str, str] = field(default_factory=dict)
     """By model. A live caller's next job tries the same worker first, since it holds the prefix."""
-    timings: HeldTimings | None = None
+    timings: DeferredTimings | None = None
 
     @property
     def tenant(self) -> str:
@@ -131,7 +130,7 @@ class Caller:
 
     def may_use(self, model: str) -> bool:
         """`model` is the one that would run, whichever alias or cascade led to it."""
-        return self.key.models is None or model in self.services.directory.behind(self.key.models)
+        return self.key.models is None or model in self.services.registry.behind(self.key.models)
 
     def check_model(self, model: str) -> None:
         if not self.may_use(model):

@@ -9,11 +9,11 @@ from gateway.broker.messages import Audio, Event, Sample, Speak
 from gateway.errors import ApiError, about
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
 from gateway.media.voice_sample import MAX_SAMPLE_S, MIN_SAMPLE_S, tidy_sample
-from gateway.pipelines.casting import Cast
-from gateway.pipelines.context import Caller
-from gateway.pipelines.directory import Served
-from gateway.pipelines.retries import Restarted, Run
-from gateway.pipelines.voice_store import as_sample
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.registry import ServedModel
+from gateway.pipelines.retries import Restarted, TaskStream
+from gateway.pipelines.voices import ResolvedVoices
+from gateway.storage.voices import as_sample
 
 # About ten seconds each, and no greeting, which a cloning model may take for the start of a show and add music to.
 _ENGLISH = (
@@ -25,53 +25,55 @@ _CHINESE = "星期六的集市开得很早，那时候公交车还没有发车�
 _LEAST_OVERHEARD_S, _MOST_OVERHEARD_S = 3, 15
 
 
-async def design_voice(caller: Caller, model: Served, prompt: str, script: str | None, seed: int) -> Sample:
+async def design_voice(
+    context: RequestContext, model: ServedModel, prompt: str, script: str | None, seed: int
+) -> Sample:
     """One job, since each has a speaker of its own. Without a `script`, it speaks the description's language."""
     text = script or (_CHINESE if regex.search(r"\p{Han}", prompt) else _ENGLISH)
     task = Speak(text, model.voice(None).name, instructions=prompt, seed=seed)
-    recording = _Recording(MAX_SAMPLE_S)
-    with closing(Run(caller, model.name, lambda: task)) as run:
+    recording = _SampleRecorder(MAX_SAMPLE_S)
+    with closing(TaskStream(context, model.name, lambda: task)) as run:
         async for event in run:
             recording.add(event)
     with about("script_hint" if script else "prompt"):
-        return await caller.services.decoding.run(recording.sample, MIN_SAMPLE_S)
+        return await context.services.decoding.run(recording.sample, MIN_SAMPLE_S)
 
 
-class Continuity:
-    """Keeps each designed speaker through one text, while a model that clones is ready. Other casts pass unchanged."""
+class DesignedSpeakers:
+    """Keeps each designed speaker through one text, while a model that clones is ready. Other voices pass unchanged."""
 
-    def __init__(self, caller: Caller, cast: Cast) -> None:
-        self._services = caller.services
-        self._may_use = caller.may_use
-        self._cast = cast
+    def __init__(self, context: RequestContext, voices: ResolvedVoices) -> None:
+        self._services = context.services
+        self._may_use = context.may_use
+        self._voices = voices
         self._samples: dict[int, Sample] = {}
-        self._overheard: tuple[int, _Recording] | None = None
+        self._overheard: tuple[int, _SampleRecorder] | None = None
 
-    async def cast(self, speakers: Sequence[int]) -> Cast:
+    async def voices_for(self, speakers: Sequence[int]) -> ResolvedVoices:
         """For the next passage."""
-        given = Cast(self._cast.model, [self._cast.voices[speaker] for speaker in speakers])
+        given = ResolvedVoices(self._voices.model, [self._voices.speakers[speaker] for speaker in speakers])
         overheard, self._overheard = self._overheard, None
         if overheard:
             speaker, recording = overheard
             with suppress(ApiError):
                 self._samples[speaker] = await self._services.streaming.run(recording.sample, _LEAST_OVERHEARD_S)
-        directory, (speaker, *others) = self._services.directory, speakers
-        if others or not given.model.info.designs or isinstance(given.voices[0], Sample):
+        registry, (speaker, *others) = self._services.registry, speakers
+        if others or not given.model.info.designs or isinstance(given.speakers[0], Sample):
             return given
-        if not (cloner := directory.cloner()) or not directory.is_ready(cloner.name) or not self._may_use(cloner.name):
+        if not (cloner := registry.cloner()) or not registry.is_ready(cloner.name) or not self._may_use(cloner.name):
             return given
         if speaker in self._samples:
-            return Cast(cloner, [self._samples[speaker]])
-        self._overheard = speaker, _Recording(_MOST_OVERHEARD_S)
+            return ResolvedVoices(cloner, [self._samples[speaker]])
+        self._overheard = speaker, _SampleRecorder(_MOST_OVERHEARD_S)
         return given
 
     def overhear(self, event: Event | Restarted) -> None:
-        """Takes each event of the passage that was last cast."""
+        """Takes each event of the passage whose voices were last asked for."""
         if self._overheard:
             self._overheard[1].add(event)
 
 
-class _Recording:
+class _SampleRecorder:
     """The start of a job's audio."""
 
     def __init__(self, max_s: int) -> None:

@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from gateway.broker.dispatcher import Attempt
 from gateway.broker.messages import MAX_BURST_FRAMES, Audio, Chat, Converse, Done, Failed, Media, Sample, Token
 from gateway.errors import ApiError
-from gateway.pipelines.context import Caller
-from gateway.pipelines.directory import Served
-from gateway.pipelines.playback import Playback
-from gateway.pipelines.retries import Run, speech_lost
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.playback import PlaybackClock
+from gateway.pipelines.registry import ServedModel
+from gateway.pipelines.retries import TaskStream, speech_lost
 
 # A worker with a free seat claims a call within milliseconds, so one that stays in the queue has found none.
 _CLAIM_S = 0.3
@@ -22,11 +22,11 @@ _PATIENT_CLAIM_S = 1.5
 class Line:
     """One live call's job. Nothing is retried, since the model's memory of the call is on its worker alone."""
 
-    def __init__(self, caller: Caller, model: str, task: Converse, *, had_seat: bool) -> None:
-        self._dispatcher = caller.services.dispatcher
+    def __init__(self, context: RequestContext, model: str, task: Converse, *, had_seat: bool) -> None:
+        self._dispatcher = context.services.dispatcher
         self._model = model
         self._had_seat = had_seat
-        self._run = Run(caller, model, lambda: task)
+        self._run = TaskStream(context, model, lambda: task)
         self._attempt: Attempt | None = None
         self._unsent: list[bytes] = []
 
@@ -69,10 +69,10 @@ class Line:
 
 
 async def answer_recording(
-    caller: Caller, model: Served, chat: Chat, voice: str | Sample | None
+    context: RequestContext, model: ServedModel, chat: Chat, voice: str | Sample | None
 ) -> AsyncGenerator[Token | Audio | Done, None]:
     """The model's side of a call in which it hears the recording, and then silence. Words only, without a `voice`."""
-    task, metrics, playback = _as_call(model, chat, voice), caller.services.metrics, Playback(caller, model.name)
+    task, metrics, playback = _as_call(model, chat, voice), context.services.metrics, PlaybackClock(context, model.name)
     delivered = has_words = False
 
     def attempt() -> Converse:
@@ -80,7 +80,7 @@ async def answer_recording(
             raise speech_lost(model.name)
         return task
 
-    with closing(Run(caller, model.name, attempt)) as run:
+    with closing(TaskStream(context, model.name, attempt)) as run:
         async for event in run:
             if isinstance(event, Token):
                 event.text = event.text if has_words else event.text.lstrip()
@@ -92,10 +92,10 @@ async def answer_recording(
             delivered = True
             yield event
     if playback.audio_s:
-        metrics.real_time_factor.labels(model.name).observe((time.monotonic() - caller.started) / playback.audio_s)
+        metrics.real_time_factor.labels(model.name).observe((time.monotonic() - context.started) / playback.audio_s)
 
 
-def _as_call(model: Served, chat: Chat, voice: str | Sample | None) -> Converse:
+def _as_call(model: ServedModel, chat: Chat, voice: str | Sample | None) -> Converse:
     role = [part for message in chat.messages if message.role == "system" for part in message.parts]
     heard = [part for message in chat.messages if message.role != "system" for part in message.parts]
     if len(heard) != 1 or not isinstance(heard[0], Media) or not all(isinstance(part, str) for part in role):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 from gateway.media.encode import AudioEncoder, AudioFormat
-from gateway.pipelines.context import Pool
+from gateway.pipelines.context import ThreadPool
 
 
 class StreamEncoder:
     """Whoever makes one must close it. wav and pcm need no codec, and so no trip to a thread."""
 
-    def __init__(self, pool: Pool, format: AudioFormat) -> None:
+    def __init__(self, pool: ThreadPool, format: AudioFormat) -> None:
         self._pool = None if format in ("wav", "pcm") else pool
         self._encoder = AudioEncoder(format)
         # Cancelling a request does not stop a thread that is inside its codec.

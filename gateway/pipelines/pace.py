@@ -4,14 +4,14 @@ from typing import TypeVar
 
 from gateway.broker.messages import Audio, Done
 from gateway.media.stretch import Stretcher
-from gateway.pipelines.context import Pool
+from gateway.pipelines.context import ThreadPool
 from gateway.pipelines.retries import Restarted
 
 E = TypeVar("E")
 
 
-class Pace:
-    def __init__(self, pool: Pool, speed: float) -> None:
+class SpeedControl:
+    def __init__(self, pool: ThreadPool, speed: float) -> None:
         self._pool = pool
         self._speed = speed
         self._stretcher: Stretcher | None = None

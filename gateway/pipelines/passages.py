@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from gateway.pipelines.text import Piece, Splitter, Turn
+from gateway.text import Piece, ScriptLine, Splitter
 
-Writing = asyncio.Queue[str | None]
+TextStream = asyncio.Queue[str | None]
 """A text that is still being written. None ends it."""
 
 # Little enough to split on the event loop.
@@ -18,7 +18,7 @@ _SLICE_CHARS = 200
 class Passage:
     source: str = ""
     """The sources of all passages concatenate to the text."""
-    lines: list[Turn] = field(default_factory=list)
+    lines: list[ScriptLine] = field(default_factory=list)
     """What to say. Empty if nothing in the source is speakable."""
 
     @property
@@ -48,13 +48,13 @@ class Passage:
             return
         # A line end is kept, since a heading or a verse may have no other mark to pause at.
         if self.lines and self.lines[-1].speaker == speaker and not gap.strip(" \t"):
-            self.lines[-1] = Turn(speaker, f"{self.lines[-1].text}{' ' if gap else ''}{piece.spoken}")
+            self.lines[-1] = ScriptLine(speaker, f"{self.lines[-1].text}{' ' if gap else ''}{piece.spoken}")
         else:
-            self.lines.append(Turn(speaker, piece.spoken))
+            self.lines.append(ScriptLine(speaker, piece.spoken))
 
 
 async def passages(
-    text: Sequence[Turn] | Writing, splitters: Sequence[Splitter], max_size: int, max_speakers: int
+    text: Sequence[ScriptLine] | TextStream, splitters: Sequence[Splitter], max_size: int, max_speakers: int
 ) -> AsyncGenerator[Passage, None]:
     """Joins the pieces of each speaker's splitter, up to `max_size`, but never waits for more to be written.
 
@@ -78,7 +78,9 @@ async def passages(
         yield passage
 
 
-async def _of_turns(turns: Sequence[Turn], splitters: Sequence[Splitter]) -> AsyncGenerator[tuple[int, Piece], None]:
+async def _of_turns(
+    turns: Sequence[ScriptLine], splitters: Sequence[Splitter]
+) -> AsyncGenerator[tuple[int, Piece], None]:
     for index, (speaker, text) in enumerate(turns):
         for start in range(0, len(text), _SLICE_CHARS):
             if index or start:
@@ -89,7 +91,7 @@ async def _of_turns(turns: Sequence[Turn], splitters: Sequence[Splitter]) -> Asy
             yield speaker, piece
 
 
-async def _as_written(text: Writing, splitter: Splitter) -> AsyncGenerator[tuple[int, Piece] | None, None]:
+async def _as_written(text: TextStream, splitter: Splitter) -> AsyncGenerator[tuple[int, Piece] | None, None]:
     """None comes whenever it has caught up with the writer."""
     while (more := await text.get()) is not None:
         for piece in splitter.push(more):

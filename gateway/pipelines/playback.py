@@ -3,18 +3,18 @@
 import time
 
 from gateway.media.pcm import seconds_of
-from gateway.pipelines.context import Caller
+from gateway.pipelines.context import RequestContext
 
 # What any player buffers anyway.
 _SLACK_S = 0.08
 
 
-class Playback:
+class PlaybackClock:
     """Records time to first audio and underruns under the name of the model or cascade that was asked for."""
 
-    def __init__(self, caller: Caller, model: str) -> None:
+    def __init__(self, context: RequestContext, model: str) -> None:
         self.audio_s = 0.0
-        self._caller = caller
+        self._context = context
         self._model = model
         self._runs_out: float | None = None
 
@@ -24,9 +24,9 @@ class Playback:
         return max(0.0, (self._runs_out or 0.0) - time.monotonic())
 
     def add(self, pcm: bytes) -> None:
-        now, metrics, timings = time.monotonic(), self._caller.services.metrics, self._caller.timings
+        now, metrics, timings = time.monotonic(), self._context.services.metrics, self._context.timings
         if self._runs_out is None:
-            self._caller.record_time(metrics.first_audio.labels(self._model))
+            self._context.record_time(metrics.first_audio.labels(self._model))
             # So that the series exists, at zero, before anything goes wrong.
             metrics.underruns.labels(self._model)
         elif now > self._runs_out + _SLACK_S and (timings is None or timings.released):

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.broker.base import BrokerError
+from gateway.broker.client import RECONNECT_S
 from gateway.broker.dispatcher import Attempt, QueueFull
-from gateway.broker.member import RECONNECT_S
 from gateway.broker.messages import Done, Event, Failed, Job, Task
 from gateway.errors import ApiError
-from gateway.pipelines.context import Caller
-from gateway.pipelines.directory import unavailable
-from gateway.pipelines.usage import Usage
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.registry import unavailable
+from gateway.pipelines.usage import UsageMeter
 
 # Bounded so that one job which kills its worker cannot take down a fleet.
 MAX_RETRIES = 2
@@ -29,7 +29,7 @@ class Restarted:
     """The events that follow come from a new attempt."""
 
 
-class Run:
+class TaskStream:
     """Iterates over a task's events, up to and including `Done`. Whoever makes one must close it.
 
     `task` is called for each attempt, so it can leave out what was delivered, or raise if it cannot go on.
@@ -37,7 +37,7 @@ class Run:
 
     def __init__(
         self,
-        caller: Caller,
+        context: RequestContext,
         model: str,
         task: Callable[[], Task],
         *,
@@ -46,8 +46,8 @@ class Run:
         speed: float = 1.0,
         credit: int = DEFAULT_CREDIT,
     ) -> None:
-        self._caller = caller
-        self._dispatcher = caller.services.dispatcher
+        self._context = context
+        self._dispatcher = context.services.dispatcher
         self._model = model
         self._task = task
         self._follow_up = follow_up
@@ -59,12 +59,12 @@ class Run:
         self._alone = False
         self._attempt: Attempt | None = None
         self._ended = False
-        self._usage = Usage(caller, model)
+        self._usage = UsageMeter(context, model)
 
     async def start(self) -> Attempt:
         """Submits the task now, rather than when its first event is awaited."""
         if self._attempt is None:
-            self._caller.check_model(self._model)
+            self._context.check_model(self._model)
             self._attempt = await (self._submit_patiently() if self._follow_up else self._submit_or_refuse())
         return self._attempt
 
@@ -79,7 +79,7 @@ class Run:
         if self._attempt:
             self._attempt.close()
 
-    def __aiter__(self) -> "Run":
+    def __aiter__(self) -> "TaskStream":
         return self
 
     async def __anext__(self) -> Event | Restarted:
@@ -92,8 +92,8 @@ class Run:
             return Restarted()
         if isinstance(event, Done):
             self._ended = True
-            if self._caller.live and attempt.worker:
-                self._caller.last_workers[self._model] = attempt.worker
+            if self._context.live and attempt.worker:
+                self._context.last_workers[self._model] = attempt.worker
         return event
 
     def _allow_retry(self, failure: Failed) -> None:
@@ -105,13 +105,13 @@ class Run:
                 param=failure.param,
                 retry_after_s=failure.retry_after_s,
             )
-        logger.warning("Request %s lost an attempt: %s", self._caller.request_id, failure.message)
+        logger.warning("Request %s lost an attempt: %s", self._context.request_id, failure.message)
         if failure.blame == "step" and (self._alone or self._retries == MAX_RETRIES):
             raise ApiError(failure.message, failure.code, status=500)
         if failure.code == "queue_timeout" or self._retries == MAX_RETRIES:
             raise ApiError(f"Model {self._model!r}: {failure.message}", failure.code, status=503, retry_after_s=2)
-        self._caller.services.metrics.retries.labels(self._model).inc()
-        self._caller.last_workers.pop(self._model, None)
+        self._context.services.metrics.retries.labels(self._model).inc()
+        self._context.last_workers.pop(self._model, None)
         self._retries += 1
         self._alone |= failure.blame == "step"
         self._follow_up, self._lead_s, self._attempt = True, 0.0, None
@@ -128,13 +128,13 @@ class Run:
         except BrokerError:
             raise broker_unavailable() from None
         except QueueFull:
-            limit = self._caller.services.config.queue.max_waiting
+            limit = self._context.services.config.queue.max_waiting
             message = f"Model {self._model!r} is busy: its queue is at the limit of {limit} requests."
             raise ApiError(message, "rate_limit_exceeded", status=429, retry_after_s=1) from None
 
     async def _submit_patiently(self) -> Attempt:
         """The client already has part of its reply, so this waits for the broker to come back."""
-        deadline = time.monotonic() + self._caller.services.config.queue.failover_s
+        deadline = time.monotonic() + self._context.services.config.queue.failover_s
         while time.monotonic() < deadline:
             if self._dispatcher.connected:
                 try:
@@ -146,21 +146,21 @@ class Run:
         raise broker_unavailable()
 
     async def _submit(self) -> Attempt:
-        caller = self._caller
+        context = self._context
         job = Job(
-            id=f"{caller.request_id}.{self._number}.{self._retries}",
+            id=f"{context.request_id}.{self._number}.{self._retries}",
             api=self._dispatcher.id,
             model=self._model,
             task=self._task(),
             credit=self._credit,
-            tenant=caller.tenant,
-            live=caller.live,
+            tenant=context.tenant,
+            live=context.live,
             lead_s=self._lead_s,
             alone=self._alone,
             speed=self._speed,
         )
         self._usage.task = job.task
-        prefer = caller.last_workers.get(self._model)
+        prefer = context.last_workers.get(self._model)
         return await self._dispatcher.submit(job, follow_up=self._follow_up, prefer=prefer)
 
 

@@ -10,26 +10,26 @@ import numpy as np
 
 from gateway.broker.messages import Audio, Done, Sample, Speak
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
-from gateway.pipelines.casting import Cast
-from gateway.pipelines.context import Caller
-from gateway.pipelines.design import Continuity
-from gateway.pipelines.directory import Served
-from gateway.pipelines.pace import Pace
-from gateway.pipelines.passages import Passage, Writing, passages
-from gateway.pipelines.playback import Playback
-from gateway.pipelines.retries import Restarted, Run
-from gateway.pipelines.text import Piece, Splitter, Turn
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.design import DesignedSpeakers
+from gateway.pipelines.pace import SpeedControl
+from gateway.pipelines.passages import Passage, TextStream, passages
+from gateway.pipelines.playback import PlaybackClock
+from gateway.pipelines.registry import ServedModel
+from gateway.pipelines.retries import Restarted, TaskStream
 from gateway.pipelines.timing import WordEnd, align, estimate_word_ends
+from gateway.pipelines.voices import ResolvedVoices
+from gateway.text import Piece, ScriptLine, Splitter
 
 _SHORT_SILENCE = bytes(2 * OUTPUT_RATE // 5)
 _FADE_SAMPLES = OUTPUT_RATE // 100
 
 
 @dataclass(frozen=True)
-class Delivery:
+class SpeechOptions:
     """Who says a text, and how."""
 
-    cast: Cast
+    voices: ResolvedVoices
     speed: float = 1.0
     instructions: str | None = None
     language: str | None = None
@@ -41,7 +41,7 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Timing:
+class WordTimes:
     """When the next words of the text end. It may come before or after their audio."""
 
     piece: Piece
@@ -62,12 +62,16 @@ class Timing:
 
 
 async def speak(
-    caller: Caller, text: Sequence[Turn] | Writing, delivery: Delivery, *, cascade: str | None = None
-) -> AsyncGenerator[Audio | Timing | Done, None]:
+    context: RequestContext,
+    text: Sequence[ScriptLine] | TextStream,
+    options: SpeechOptions,
+    *,
+    cascade: str | None = None,
+) -> AsyncGenerator[Audio | WordTimes | Done, None]:
     """Speaks `text` as it arrives. A whole text with nothing speakable in it gives a short silence."""
-    model, speaker = delivery.cast.model, _Speaker(caller, delivery, cascade)
-    clean = caller.services.config.speech.clean_text if delivery.clean is None else delivery.clean
-    splitters = [Splitter(clean=clean, english=_is_english(delivery, voice)) for voice in delivery.cast.voices]
+    model, speaker = options.voices.model, _Synthesis(context, options, cascade)
+    clean = context.services.config.speech.clean_text if options.clean is None else options.clean
+    splitters = [Splitter(clean=clean, english=_is_english(options, voice)) for voice in options.voices.speakers]
     async with aclosing(passages(text, splitters, model.info.piece_chars or 0, model.info.max_speakers)) as dealt:
         async for passage in dealt:
             async with aclosing(speaker.say(passage)) as events:
@@ -75,53 +79,55 @@ async def speak(
                     yield event
     if speaker.playback.audio_s:
         factor = speaker.waited_s / speaker.playback.audio_s
-        caller.services.metrics.real_time_factor.labels(model.name).observe(factor)
+        context.services.metrics.real_time_factor.labels(model.name).observe(factor)
     elif isinstance(text, Sequence):
         yield Audio(_SHORT_SILENCE)
     yield speaker.usage
 
 
-def _is_english(delivery: Delivery, voice: str | Sample) -> bool:
-    model = delivery.cast.model
+def _is_english(options: SpeechOptions, voice: str | Sample) -> bool:
+    model = options.voices.model
     own = model.voice(voice).language if isinstance(voice, str) else None
     # A cloned voice is not bound to the language of its recording.
-    language = (delivery.language or own) if model.info.clones else (own or delivery.language)
+    language = (options.language or own) if model.info.clones else (own or options.language)
     return (language or "").casefold().startswith("en")
 
 
-class _Speaker:
+class _Synthesis:
     """Says passages one after another. The listener's buffer hides the moment between two jobs."""
 
-    def __init__(self, caller: Caller, delivery: Delivery, cascade: str | None) -> None:
-        self.playback = Playback(caller, cascade or delivery.cast.model.name)
+    def __init__(self, context: RequestContext, options: SpeechOptions, cascade: str | None) -> None:
+        self.playback = PlaybackClock(context, cascade or options.voices.model.name)
         self.usage = Done()
         self.waited_s = 0.0
-        self._caller = caller
-        self._delivery = delivery
-        self._continuity = Continuity(caller, delivery.cast)
+        self._context = context
+        self._options = options
+        self._designed = DesignedSpeakers(context, options.voices)
         self._in_cascade = cascade is not None
-        self._seed = secrets.randbits(48) if delivery.seed is None else delivery.seed
+        self._seed = secrets.randbits(48) if options.seed is None else options.seed
         self._text_offset = 0
 
-    async def say(self, passage: Passage) -> AsyncGenerator[Audio | Timing, None]:
+    async def say(self, passage: Passage) -> AsyncGenerator[Audio | WordTimes, None]:
         text_offset, self._text_offset = self._text_offset, self._text_offset + len(passage.source)
         if not passage.lines:
             return
-        cast = await self._continuity.cast(passage.speakers)
-        model, piece, playback = cast.model, passage.piece, self.playback
-        task = self._task(passage, cast)
+        voices = await self._designed.voices_for(passage.speakers)
+        model, piece, playback = voices.model, passage.piece, self.playback
+        task = self._task(passage, voices)
         admitted = self._in_cascade or playback.audio_s > 0
-        speed = self._delivery.speed / task.speed
-        run = Run(self._caller, model.name, lambda: task, follow_up=admitted, lead_s=playback.lead_s, speed=speed)
+        speed = self._options.speed / task.speed
+        run = TaskStream(
+            self._context, model.name, lambda: task, follow_up=admitted, lead_s=playback.lead_s, speed=speed
+        )
         start, latest = WordEnd(playback.audio_s, text_offset), b""
-        timing: Timing | None = None
+        timing: WordTimes | None = None
         cut: WordEnd | None = None
         asked = time.monotonic()
-        pace = Pace(self._caller.services.streaming, speed)
+        pace = SpeedControl(self._context.services.streaming, speed)
         with closing(run):
             async for made in run:
                 self.waited_s += time.monotonic() - asked
-                self._continuity.overhear(made)
+                self._designed.overhear(made)
                 for event in await pace.apply(made):
                     if isinstance(event, Restarted) and latest:
                         cut, timing = timing.cut_at(playback.audio_s) if timing else cut, None
@@ -129,7 +135,7 @@ class _Speaker:
                         start, latest = start._replace(audio_s=playback.audio_s), b""
                     elif isinstance(event, Audio):
                         if event.word_ends_s and not timing:
-                            timing = Timing(piece, event.word_ends_s, start, cut)
+                            timing = WordTimes(piece, event.word_ends_s, start, cut)
                             yield timing
                         if event.pcm:
                             latest = event.pcm
@@ -138,19 +144,19 @@ class _Speaker:
                         self._count(model, event)
                 asked = time.monotonic()
         if not timing:
-            yield Timing(piece, estimate_word_ends(piece.spoken, playback.audio_s - start.audio_s), start, cut)
+            yield WordTimes(piece, estimate_word_ends(piece.spoken, playback.audio_s - start.audio_s), start, cut)
 
-    def _task(self, passage: Passage, cast: Cast) -> Speak:
-        how, first = self._delivery, cast.voices[0]
+    def _task(self, passage: Passage, voices: ResolvedVoices) -> Speak:
+        how, first = self._options, voices.speakers[0]
         name = first if isinstance(first, str) else ""
         return Speak(
             passage.script,
             name,
-            how.speed if cast.model.info.native_speed else 1.0,
+            how.speed if voices.model.info.native_speed else 1.0,
             how.instructions,
             how.language,
             self._seed,
-            [] if cast.voices == [name] else cast.voices,
+            [] if voices.speakers == [name] else voices.speakers,
             how.guidance_scale,
             how.steps,
         )
@@ -159,10 +165,10 @@ class _Speaker:
         self.playback.add(pcm)
         return Audio(pcm)
 
-    def _count(self, model: Served, done: Done) -> None:
+    def _count(self, model: ServedModel, done: Done) -> None:
         self.usage.input_tokens += done.input_tokens
         self.usage.output_tokens += done.output_tokens
-        self._caller.services.metrics.cutoffs.labels(model.name).inc(done.reason == "length")
+        self._context.services.metrics.cutoffs.labels(model.name).inc(done.reason == "length")
 
 
 def _fade_out(pcm: bytes) -> bytes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from gateway.pipelines.text import Piece
+from gateway.text import Piece
 
 _WORD = regex.compile(r"\S+")
 _UNSPOKEN = regex.compile(r"\W")

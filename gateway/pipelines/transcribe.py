@@ -17,9 +17,9 @@ from gateway.media.audio import check_recording, decode_audio
 from gateway.media.pcm import to_pcm16
 from gateway.media.vad import RATE
 from gateway.media.windows import Window, speech_windows
-from gateway.pipelines.context import Caller
-from gateway.pipelines.directory import Served
-from gateway.pipelines.retries import Restarted, Run
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.registry import ServedModel
+from gateway.pipelines.retries import Restarted, TaskStream
 
 # Enough for a worker to batch, and few enough that one recording does not fill it.
 _WINDOWS_AHEAD = 4
@@ -42,14 +42,14 @@ class Transcription:
         return "".join(segment.text for segment in self.transcript.segments).strip()
 
 
-async def open_recording(caller: Caller, source: bytes | BinaryIO) -> Iterator[np.ndarray]:
+async def open_recording(context: RequestContext, source: bytes | BinaryIO) -> Iterator[np.ndarray]:
     """Checks a file against the limits, and returns its 16 kHz samples, which are decoded as they are read."""
-    max_seconds = caller.services.config.limits.recording_s
-    await caller.services.decoding.run(check_recording, source, max_seconds=max_seconds)
+    max_seconds = context.services.config.limits.recording_s
+    await context.services.decoding.run(check_recording, source, max_seconds=max_seconds)
     return decode_audio(source, max_seconds=max_seconds)
 
 
-def language_code(model: Served, language: str | None) -> str | None:
+def language_code(model: ServedModel, language: str | None) -> str | None:
     """The code for a language given as a code, a tag such as en-US, or an English name."""
     wanted = (language or "").strip().casefold()
     if wanted in ("", "auto"):
@@ -66,8 +66,8 @@ def with_keywords(prompt: str, keywords: list[str]) -> str:
     return " ".join(filter(None, [prompt, ", ".join(keywords)]))
 
 
-async def transcribe_whole(caller: Caller, model: Served, blocks: Iterable[np.ndarray]) -> Transcription:
-    async with aclosing(transcribe(caller, model, blocks, Transcribe(b""))) as events:
+async def transcribe_whole(context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray]) -> Transcription:
+    async with aclosing(transcribe(context, model, blocks, Transcribe(b""))) as events:
         async for event in events:
             if isinstance(event, Transcription):
                 return event
@@ -75,23 +75,23 @@ async def transcribe_whole(caller: Caller, model: Served, blocks: Iterable[np.nd
 
 
 async def transcribe(
-    caller: Caller, model: Served, blocks: Iterable[np.ndarray], task: Transcribe
+    context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray], task: Transcribe
 ) -> AsyncGenerator[Partial | Transcription, None]:
     """Yields the text in parts if `task.stream`, then the result.
 
     `blocks` are 16 kHz samples, read on a thread. Each job is `task` with one window of them as its `pcm`.
     """
-    services, started = caller.services, time.monotonic()
-    pool = services.streaming if caller.live else services.decoding
+    services, started = context.services, time.monotonic()
+    pool = services.streaming if context.live else services.decoding
     language = language_code(model, task.language)
     recording = _Recording(blocks)
     whole, usage = Transcript(language or "", []), Done()
-    runs: deque[tuple[Run, float, float]] = deque()
+    runs: deque[tuple[TaskStream, float, float]] = deque()
     admitted = spoke = False
     try:
         while True:
             while len(runs) < (_WINDOWS_AHEAD if language else 1) and (window := await pool.run(recording.next_window)):
-                run = _run(caller, model, replace(task, pcm=to_pcm16(window.samples), language=language), admitted)
+                run = _run(context, model, replace(task, pcm=to_pcm16(window.samples), language=language), admitted)
                 runs.append((run, window.start_s, len(window.samples) / RATE))
                 await run.start()
                 admitted = True
@@ -129,8 +129,8 @@ async def transcribe(
     yield Transcription(whole, recording.seconds, usage)
 
 
-def _run(caller: Caller, model: Served, task: Transcribe, admitted: bool) -> Run:
-    return Run(caller, model.name, lambda: task, follow_up=admitted, credit=_AMPLE_CREDIT)
+def _run(context: RequestContext, model: ServedModel, task: Transcribe, admitted: bool) -> TaskStream:
+    return TaskStream(context, model.name, lambda: task, follow_up=admitted, credit=_AMPLE_CREDIT)
 
 
 def _shifted(segment: Segment, by_s: float) -> Segment:

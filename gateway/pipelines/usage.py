@@ -2,18 +2,18 @@
 
 from gateway.broker.messages import Audio, Converse, Done, Event, Task, Token, Transcribe
 from gateway.media.pcm import OUTPUT_RATE
-from gateway.pipelines.context import Caller
+from gateway.pipelines.context import RequestContext
 
 _TRANSCRIBED_RATE = 16_000
 # Often enough that a long call shows while it lasts, and seldom enough to cost nothing for each chunk.
 _REPORT_BYTES = 10 * 2 * OUTPUT_RATE
 
 
-class Usage:
-    def __init__(self, caller: Caller, model: str) -> None:
+class UsageMeter:
+    def __init__(self, context: RequestContext, model: str) -> None:
         self.task: Task | None = None
-        self._metrics = caller.services.metrics
-        self._labels = caller.key.name, model
+        self._metrics = context.services.metrics
+        self._labels = context.key.name, model
         self._tokens = self._reported_tokens = self._audio_bytes = 0
 
     def add(self, event: Event) -> None:

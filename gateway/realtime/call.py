@@ -8,7 +8,7 @@ from typing import Any, cast
 import msgspec
 
 from gateway.errors import ApiError
-from gateway.pipelines.context import Caller
+from gateway.pipelines.context import RequestContext
 from gateway.realtime.conversation import Conversation
 from gateway.realtime.duplex import Duplex
 from gateway.realtime.items import ItemReader
@@ -33,11 +33,13 @@ class _Labelled(msgspec.Struct):
 
 
 class Call:
-    def __init__(self, caller: Caller, session: Session, *, beta: bool, write_now: WriteNow | None = None) -> None:
-        self._services = caller.services
-        self._limits = caller.services.config.limits
+    def __init__(
+        self, context: RequestContext, session: Session, *, beta: bool, write_now: WriteNow | None = None
+    ) -> None:
+        self._services = context.services
+        self._limits = context.services.config.limits
         self._session = session
-        self._scope = Scope(caller)
+        self._scope = Scope(context)
         self._outbox = Outbox(beta=beta, write_now=write_now)
         self._conversation = Conversation(self._scope, self._outbox)
         self.failure: ApiError | None = None
@@ -89,7 +91,7 @@ class Call:
 
     async def _update(self, changes: Json) -> None:
         before, wanted = self._session, self._session.updated(changes)
-        wanted = await wanted.with_voice(self._scope.caller)
+        wanted = await wanted.with_voice(self._scope.context)
         self._session = self._turns.restrict(wanted) if isinstance(self._turns, Duplex) else wanted
         self._outbox.send("session.updated", session=self._session.describe())
         if bool(self._session.duplex) == isinstance(self._turns, Duplex):

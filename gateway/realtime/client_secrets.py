@@ -4,9 +4,9 @@ import secrets
 
 import msgspec
 
+from gateway.config.keys import digest
 from gateway.errors import ApiError
-from gateway.keys import digest
-from gateway.pipelines.context import Caller, Services
+from gateway.pipelines.context import RequestContext, Services
 from gateway.realtime.session import Session
 from gateway.wire.common import Json
 
@@ -21,13 +21,13 @@ class Grant(msgspec.Struct):
     settings: Json
 
 
-async def issue(caller: Caller, session: Session, lasts_s: int) -> str:
-    grant = msgspec.json.encode(Grant(caller.key.sha256, msgspec.to_builtins(session.settings)))
+async def issue(context: RequestContext, session: Session, lasts_s: int) -> str:
+    grant = msgspec.json.encode(Grant(context.key.sha256, msgspec.to_builtins(session.settings)))
     if len(grant) > _MAX_BYTES:
         message = f"The session is larger than the limit of {_MAX_BYTES / 1e6:g} MB for a client secret."
         raise ApiError(message, "limit_exceeded", param="session")
     secret = PREFIX + secrets.token_hex(24)
-    await caller.services.broker.put(_key(secret), grant, lasts_s)
+    await context.services.broker.put(_key(secret), grant, lasts_s)
     return secret
 
 

@@ -8,7 +8,7 @@ from gateway.broker.messages import Audio, Done
 from gateway.errors import ApiError
 from gateway.media.pcm import seconds_of
 from gateway.pipelines.cascade import ReplyEvent
-from gateway.pipelines.context import HeldTimings
+from gateway.pipelines.context import DeferredTimings
 from gateway.realtime.plans import Plan, carry_out
 from gateway.realtime.scope import Scope
 
@@ -24,7 +24,7 @@ class Draft:
         self._events: asyncio.Queue[ReplyEvent | ApiError] = asyncio.Queue(_MAX_HELD_EVENTS)
         self._held_s = 0.0
         self._taken = asyncio.Event()
-        self._timings = HeldTimings()
+        self._timings = DeferredTimings()
         self._task = scope.start(self._make(scope, after))
 
     def discard(self) -> None:

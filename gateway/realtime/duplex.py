@@ -78,7 +78,7 @@ class Duplex:
         else:
             self._listener = Listener(self._scope, _Unobtrusive(self._outbox), self._conversation, session, _Nobody())
         if model := session.duplex:
-            prompt = model.name, session.instructions, session.cast(model).voices[0]
+            prompt = model.name, session.instructions, session.cast(model).speakers[0]
             if prompt != self._prompt:
                 self._dial(*prompt)
                 self._prompt = prompt
@@ -125,7 +125,7 @@ class Duplex:
     def _dial(self, model: str, role: str, voice: str | Sample) -> None:
         """Clients send their settings after connecting, and some after their first audio, so the call begins anew."""
         task = Converse(role, voice, secrets.randbits(48))
-        self._line = Line(self._scope.caller, model, task, had_seat=self._relaying is not None)
+        self._line = Line(self._scope.context, model, task, had_seat=self._relaying is not None)
         if self._relaying:
             self._relaying.cancel()
         self._relaying = self._scope.start(self._relay(self._line))

@@ -8,7 +8,7 @@ from gateway.errors import ApiError
 from gateway.media.inline import decode_base64
 from gateway.media.pcm import to_pcm16
 from gateway.media.vad import RATE
-from gateway.pipelines.attachments import Attachments
+from gateway.pipelines.attachments import MediaLoader
 from gateway.realtime.audio import AudioDecoder
 from gateway.realtime.narration import Narration
 from gateway.realtime.scope import Scope
@@ -80,7 +80,7 @@ class ItemReader:
     def __init__(self, scope: Scope, session: Session) -> None:
         self._scope = scope
         self._session = session
-        self._attachments = Attachments(scope.caller.services)
+        self._attachments = MediaLoader(scope.context.services)
         self._media_count = 0
 
     async def read(self, given: wire.NewItem, param: str) -> Item:
@@ -108,7 +108,7 @@ class ItemReader:
         if isinstance(content, wire.OutputAudioContent) or not content.audio:
             return content.transcript
         wire_format = self._session.settings.audio.input.format
-        pcm = await self._scope.caller.services.decoding.run(_decode_whole, content.audio, wire_format)
+        pcm = await self._scope.context.services.decoding.run(_decode_whole, content.audio, wire_format)
         return Utterance(self._scope, self._session, pcm)
 
 

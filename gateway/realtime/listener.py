@@ -59,7 +59,7 @@ class Listener:
         self._conversation = conversation
         self._session = session
         self._audience = audience
-        self._buffer = InputBuffer(scope.caller.services)
+        self._buffer = InputBuffer(scope.context.services)
         self._pause: _Pause | None = None
         self._restart()
 

@@ -10,14 +10,14 @@ from typing import Literal
 from gateway.broker.messages import Chat, Done, Media, Message, Sampling, Token, Tool, ToolCall
 from gateway.errors import ApiError
 from gateway.pipelines.cascade import ReplyEvent, reply
-from gateway.pipelines.context import Caller
-from gateway.pipelines.speak import Delivery, speak
-from gateway.pipelines.text import Turn
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.speak import SpeechOptions, speak
 from gateway.realtime import verbatim
 from gateway.realtime.items import FunctionCall, FunctionOutput, Item, Said
 from gateway.realtime.narration import Narration
 from gateway.realtime.session import Session
 from gateway.realtime.utterance import Utterance
+from gateway.text import ScriptLine
 from gateway.wire.realtime import NamedFunction
 
 _SILENCE = "(The user has been silent for a while.)"
@@ -64,7 +64,7 @@ def plan_rehearsal(session: Session, items: Sequence[Item]) -> Plan:
 
 def plan_request(session: Session, items: Sequence[Item], given: Sequence[Item] | None, instructions: str) -> Plan:
     """For `response.create`. `given` is its input, and `instructions` are its own, not the session's."""
-    can_read = session.speaker is not None and session.directory.find(session.model, "speech") is not None
+    can_read = session.speaker is not None and session.registry.find(session.model, "speech") is not None
     if can_read and not given and (words := verbatim.dictated(instructions)):
         return Plan(session, [Entry("user", [words])], reads=True)
     if given is None:
@@ -75,23 +75,23 @@ def plan_request(session: Session, items: Sequence[Item], given: Sequence[Item] 
     return Plan(session, entries, reads=session.reads_only or ordered)
 
 
-async def carry_out(caller: Caller, plan: Plan) -> AsyncGenerator[ReplyEvent, None]:
+async def carry_out(context: RequestContext, plan: Plan) -> AsyncGenerator[ReplyEvent, None]:
     session = plan.session
-    messages = await _messages(plan, caller.services.config.limits.media_parts)
+    messages = await _messages(plan, context.services.config.limits.media_parts)
     speed = session.settings.audio.output.speed
     if plan.unasked and (not messages or messages[-1].role in ("assistant", "system")):
         yield Done()
         return
     if plan.reads:
-        text = _text_to_read(messages, caller.services.config.limits.speech_input_chars)
+        text = _text_to_read(messages, context.services.config.limits.speech_input_chars)
         yield Token(0, text)
-        reading = Delivery(
-            session.cast(session.directory.require(session.model, "speech")), speed, session.instructions or None
+        reading = SpeechOptions(
+            session.cast(session.registry.require(session.model, "speech")), speed, session.instructions or None
         )
-        events: AsyncGenerator[ReplyEvent, None] = speak(caller, [Turn(0, text)], reading)
+        events: AsyncGenerator[ReplyEvent, None] = speak(context, [ScriptLine(0, text)], reading)
     else:
-        delivery = Delivery(session.cast(speaker), speed) if (speaker := session.speaker) else None
-        events = reply(caller, session.model, _chat(session, messages), delivery)
+        options = SpeechOptions(session.cast(speaker), speed) if (speaker := session.speaker) else None
+        events = reply(context, session.model, _chat(session, messages), options)
     async with aclosing(events):
         async for event in events:
             yield event

@@ -115,12 +115,12 @@ class Responses:
         if writer.id == self.latest_id:
             self.plays_until = max(self.plays_until or 0, now) + writer.audio_s - before_s
         if pcm and response.speech_ended is not None:
-            latency = self._scope.caller.services.metrics.turn_latency
+            latency = self._scope.context.services.metrics.turn_latency
             latency.labels(response.draft.plan.session.model).observe(now - response.speech_ended)
             response.speech_ended = None
 
     def _forget(self, response: _Response, result: str) -> None:
         response.draft.discard()
         del self._running[response.writer.id]
-        requests = self._scope.caller.services.metrics.requests
+        requests = self._scope.context.services.metrics.requests
         requests.labels(response.draft.plan.session.model, "realtime_response", result).inc()

@@ -9,7 +9,7 @@ from typing import Any
 
 from gateway.broker.base import BrokerError
 from gateway.errors import ApiError
-from gateway.pipelines.context import Caller, HeldTimings
+from gateway.pipelines.context import DeferredTimings, RequestContext
 from gateway.pipelines.retries import broker_unavailable
 
 logger = logging.getLogger(__name__)
@@ -18,13 +18,13 @@ logger = logging.getLogger(__name__)
 class Scope:
     """No task outlives the call, and one that fails does not end it."""
 
-    def __init__(self, caller: Caller) -> None:
-        self.caller = replace(caller, live=True)
+    def __init__(self, context: RequestContext) -> None:
+        self.context = replace(context, live=True)
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def turn(self, timings: HeldTimings | None = None) -> Caller:
+    def turn(self, timings: DeferredTimings | None = None) -> RequestContext:
         """The caller, for work whose timings count from now."""
-        return replace(self.caller, started=time.monotonic(), timings=timings)
+        return replace(self.context, started=time.monotonic(), timings=timings)
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -44,8 +44,8 @@ class Scope:
             return error
         if isinstance(error, BrokerError):
             return broker_unavailable()
-        logger.error("Call %s met an unexpected error", self.caller.request_id, exc_info=error)
-        message = f"The server failed unexpectedly. Its log has the details, under {self.caller.request_id}."
+        logger.error("Call %s met an unexpected error", self.context.request_id, exc_info=error)
+        message = f"The server failed unexpectedly. Its log has the details, under {self.context.request_id}."
         return ApiError(message, "internal_error", status=500)
 
     def _ended(self, task: asyncio.Task[None]) -> None:

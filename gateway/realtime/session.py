@@ -9,10 +9,10 @@ import msgspec
 from gateway.broker.messages import Sample, Transcribe
 from gateway.errors import ApiError, quoted
 from gateway.pipelines.cascade import voice_model
-from gateway.pipelines.casting import Cast, cast_samples, find_sample
-from gateway.pipelines.context import Caller
-from gateway.pipelines.directory import Directory, Served
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.registry import ModelRegistry, ServedModel
 from gateway.pipelines.transcribe import language_code, with_keywords
+from gateway.pipelines.voices import ResolvedVoices, find_sample, resolve_samples
 from gateway.wire.common import Json, new_id, voice_name
 from gateway.wire.decoding import invalid
 from gateway.wire.realtime import AudioSettings, Input, NamedFunction, ServerVad, Settings, Transcription, convert_field
@@ -30,7 +30,7 @@ _TRANSCRIPTION_KEYS = ("type", "audio", "include")
 class Session:
     """A value: an update makes a new one, so an update that is refused changes nothing."""
 
-    directory: Directory
+    registry: ModelRegistry
     expires_at: int
     settings: Settings = _OPENING
     id: str = field(default_factory=lambda: new_id("sess_"))
@@ -38,8 +38,8 @@ class Session:
     """A name and its recording, which the call keeps even if the voice is deleted."""
 
     @classmethod
-    def open(cls, directory: Directory, lasts_s: float, *updates: Json) -> "Session":
-        session = cls(directory, int(time.time() + lasts_s))
+    def open(cls, registry: ModelRegistry, lasts_s: float, *updates: Json) -> "Session":
+        session = cls(registry, int(time.time() + lasts_s))
         for update in updates:
             session = session._changed(update, "session")
         return session._checked()
@@ -54,26 +54,26 @@ class Session:
         given = {key: value for key, value in changes.items() if key in _RESPONSE_KEYS and value is not None}
         return self._changed(given, "response")._checked()._with_callable_tools()
 
-    async def with_voice(self, caller: Caller) -> "Session":
+    async def with_voice(self, context: RequestContext) -> "Session":
         """Checks that the caller may use the model, and finds the voice. It is needed after a client's every change."""
         thinker = self._thinker
-        caller.check_model(thinker.name if thinker else self.label)
+        context.check_model(thinker.name if thinker else self.label)
         model = None if self.transcribes_only else self.speaker or self.duplex
         if model is None:
             return self
-        sample = self._sample or await find_sample(caller, model, self._voice)
+        sample = self._sample or await find_sample(context, model, self._voice)
         session = replace(self, custom_voice=(self._voice, sample) if sample else None)
         session.cast(model)
         return session
 
-    def cast(self, model: Served) -> Cast:
+    def cast(self, model: ServedModel) -> ResolvedVoices:
         """The voice for `model`, or for the model that clones in its place."""
-        return cast_samples(self.directory, model, [(self._voice, self._sample)], self.settings.model)
+        return resolve_samples(self.registry, model, [(self._voice, self._sample)], self.settings.model)
 
     @property
     def model(self) -> str:
         """The served model or cascade."""
-        return self.directory.name(self.settings.model, "transcription" if self.transcribes_only else "realtime")
+        return self.registry.name(self.settings.model, "transcription" if self.transcribes_only else "realtime")
 
     @property
     def label(self) -> str:
@@ -90,7 +90,7 @@ class Session:
         return self._task(self.model) == "speech"
 
     @property
-    def duplex(self) -> Served | None:
+    def duplex(self) -> ServedModel | None:
         """The model, if it listens while it speaks."""
         thinker = self._thinker
         return thinker if thinker and thinker.info.task == "duplex" else None
@@ -105,19 +105,19 @@ class Session:
     def sees(self) -> bool:
         return any(
             model and "image" in model.info.media
-            for model in (self.directory.find(self.model, part) for part in ("chat", "vision"))
+            for model in (self.registry.find(self.model, part) for part in ("chat", "vision"))
         )
 
     @property
-    def speaker(self) -> Served | None:
+    def speaker(self) -> ServedModel | None:
         """The model that speaks the replies, or None if they are text."""
         modalities = self.settings.output_modalities
         if self.reads_only:
-            return self.directory.require(self.model, "speech")
+            return self.registry.require(self.model, "speech")
         if modalities and "audio" not in modalities:
             return None
         try:
-            return voice_model(self.directory, self.model)
+            return voice_model(self.registry, self.model)
         except ApiError as error:
             if modalities or error.code != "unsupported_modality":
                 raise
@@ -134,11 +134,11 @@ class Session:
         """None if the client wants no transcripts."""
         return self.settings.audio.input.transcription or (Transcription() if self.transcribes_only else None)
 
-    def transcriber(self) -> tuple[Served, Transcribe]:
+    def transcriber(self) -> tuple[ServedModel, Transcribe]:
         """The one that the settings name, or the cascade's own, or the server's default."""
         wanted = self.transcription or Transcription()
-        own = self.directory.find(self.model, "transcriber") if self.directory.leaves_choice(wanted.model) else None
-        model = own or self.directory.transcriber(wanted.model)
+        own = self.registry.find(self.model, "transcriber") if self.registry.leaves_choice(wanted.model) else None
+        model = own or self.registry.transcriber(wanted.model)
         # With several languages to choose from, the model detects which it hears.
         language = wanted.language or (wanted.languages[0] if len(wanted.languages) == 1 else None)
         prompt = with_keywords(wanted.prompt, wanted.keywords)
@@ -174,8 +174,8 @@ class Session:
         }
 
     @property
-    def _thinker(self) -> Served | None:
-        return None if self.transcribes_only else self.directory.find(self.model, "chat")
+    def _thinker(self) -> ServedModel | None:
+        return None if self.transcribes_only else self.registry.find(self.model, "chat")
 
     @property
     def _voice(self) -> str | None:
@@ -188,9 +188,9 @@ class Session:
     def _changed(self, update: Json, param: str) -> "Session":
         settings = convert_field(param, _merged(msgspec.to_builtins(self.settings), update), Settings)
         # Agents SDKs send their default model's name in every update, whichever model the URL asked for.
-        if self.directory.leaves_choice(settings.model) and not self.directory.leaves_choice(self.settings.model):
+        if self.registry.leaves_choice(settings.model) and not self.registry.leaves_choice(self.settings.model):
             settings = msgspec.structs.replace(settings, model=self.settings.model)
-        if self._task(self.directory.name(settings.model, "realtime")) == "transcription":
+        if self._task(self.registry.name(settings.model, "realtime")) == "transcription":
             settings = msgspec.structs.replace(settings, type="transcription")
         return replace(self, settings=settings)
 
@@ -202,7 +202,7 @@ class Session:
             message = f"Model {self.model!r} only reads text aloud, so it does not support text output."
             raise ApiError(message, "unsupported_modality", param="output_modalities")
         if not self.reads_only:
-            self.directory.require(self.model, "chat")
+            self.registry.require(self.model, "chat")
         if self.transcription:
             try:
                 self.transcriber()
@@ -222,7 +222,7 @@ class Session:
         return self
 
     def _task(self, name: str) -> str | None:
-        info = self.directory.models().get(name)
+        info = self.registry.models().get(name)
         return info.task if info else None
 
 

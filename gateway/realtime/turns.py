@@ -106,7 +106,7 @@ class TurnTaking:
 
     async def _create_response(self, request: Json) -> None:
         options = wire.convert_field("response", request, wire.ResponseOptions)
-        session = await self._session.for_response(request).with_voice(self._scope.caller)
+        session = await self._session.for_response(request).with_voice(self._scope.context)
         in_band = options.conversation == "auto"
         self._responses.check_room(in_band=in_band)
         given = None if options.input is None else await self._read_input(options.input)

@@ -68,7 +68,7 @@ class Utterance:
     async def _work(self, session: Session, pcm: bytes) -> None:
         try:
             if self.heard_directly:
-                self._recording = await self._scope.caller.services.streaming.run(_as_wav, pcm)
+                self._recording = await self._scope.context.services.streaming.run(_as_wav, pcm)
             self._recorded.set()
             await self._transcribe(session, pcm)
         except Exception as error:

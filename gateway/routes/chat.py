@@ -8,15 +8,15 @@ from msgspec.structs import replace
 
 from gateway.broker.messages import Audio, Chat, Done, Media, Token
 from gateway.errors import ApiError
+from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import encode_whole
 from gateway.pipelines.cascade import ReplyEvent, make_readable, reply, voice_model
-from gateway.pipelines.casting import cast_voices
-from gateway.pipelines.context import Caller
+from gateway.pipelines.context import RequestContext
 from gateway.pipelines.encoding import StreamEncoder
 from gateway.pipelines.merge import merge
-from gateway.pipelines.speak import Delivery
-from gateway.routes.conversation import AUDIO_LIFETIME_S, load_messages, remember_audio
-from gateway.routes.exchange import Exchange, endpoint
+from gateway.pipelines.messages import AUDIO_LIFETIME_S, load_messages, remember_audio
+from gateway.pipelines.speak import SpeechOptions
+from gateway.pipelines.voices import resolve_voices
 from gateway.wire.chat import ChatRequest
 from gateway.wire.common import Json, voice_name
 from gateway.wire.completion import Choice, Completion
@@ -25,27 +25,29 @@ Events = AsyncGenerator[tuple[int, ReplyEvent], None]
 
 
 @endpoint("/v1/chat/completions", "chat")
-async def create_chat_completion(exchange: Exchange, caller: Caller) -> None:
-    directory = caller.services.directory
+async def create_chat_completion(exchange: Exchange, context: RequestContext) -> None:
+    registry = context.services.registry
     request = await exchange.json(ChatRequest)
-    name = exchange.model = directory.name(request.model, "chat")
-    task, delivery = request.task(), None
-    directory.require(name, "chat")
+    name = exchange.model = registry.name(request.model, "chat")
+    task, options = request.task(), None
+    registry.require(name, "chat")
     if "audio" in request.modalities:
-        cast = await cast_voices(caller, voice_model(directory, name), [voice_name(request.audio.voice)], request.model)
-        delivery = Delivery(cast, seed=request.seed)
-    task.messages = await load_messages(caller, request.turns(), "messages")
-    task = await make_readable(caller, name, task)
-    _check_copies(task, request.n, caller.services.config.limits.request_body_mb)
+        voices = await resolve_voices(
+            context, voice_model(registry, name), [voice_name(request.audio.voice)], request.model
+        )
+        options = SpeechOptions(voices, seed=request.seed)
+    task.messages = await load_messages(context, request.turns(), "messages")
+    task = await make_readable(context, name, task)
+    _check_copies(task, request.n, context.services.config.limits.request_body_mb)
 
-    choices = [Choice(index, spoken=bool(delivery), logprobs=request.logprobs) for index in range(request.n)]
-    replies = [reply(caller, name, _reseeded(task, index), delivery) for index in range(request.n)]
+    choices = [Choice(index, spoken=bool(options), logprobs=request.logprobs) for index in range(request.n)]
+    replies = [reply(context, name, _reseeded(task, index), options) for index in range(request.n)]
     async with aclosing(merge(replies)) as events:
-        await (_stream if request.stream else _gather)(exchange, caller, request, Completion(name, choices), events)
+        await (_stream if request.stream else _gather)(exchange, context, request, Completion(name, choices), events)
 
 
 async def _stream(
-    exchange: Exchange, caller: Caller, request: ChatRequest, completion: Completion, events: Events
+    exchange: Exchange, context: RequestContext, request: ChatRequest, completion: Completion, events: Events
 ) -> None:
     async def write(part: Json | None) -> None:
         if part:
@@ -53,7 +55,7 @@ async def _stream(
 
     with ExitStack() as stack:
         encoders = [
-            stack.enter_context(closing(StreamEncoder(caller.services.streaming, request.audio.encoding)))
+            stack.enter_context(closing(StreamEncoder(context.services.streaming, request.audio.encoding)))
             for _ in completion.choices
         ]
         async for index, event in events:
@@ -69,7 +71,7 @@ async def _stream(
                 choice.usage = event
                 if choice.has_audio:
                     await write(choice.add_audio(await encoders[index].finish(), last=True))
-                    await remember_audio(caller, choice.audio_id, choice.text)
+                    await remember_audio(context, choice.audio_id, choice.text)
                     await write(choice.audio_expiry(_expiry()))
                 await write(choice.closing())
     if request.stream_options.include_usage:
@@ -78,7 +80,7 @@ async def _stream(
 
 
 async def _gather(
-    exchange: Exchange, caller: Caller, request: ChatRequest, completion: Completion, events: Events
+    exchange: Exchange, context: RequestContext, request: ChatRequest, completion: Completion, events: Events
 ) -> None:
     sounds: list[list[bytes]] = [[] for _ in completion.choices]
     async for index, event in events:
@@ -92,8 +94,8 @@ async def _gather(
     for choice, sound in zip(completion.choices, sounds, strict=True):
         audio = None
         if sound or choice.has_audio:
-            audio = await caller.services.decoding.run(encode_whole, b"".join(sound), request.audio.encoding)
-            await remember_audio(caller, choice.audio_id, choice.text)
+            audio = await context.services.decoding.run(encode_whole, b"".join(sound), request.audio.encoding)
+            await remember_audio(context, choice.audio_id, choice.text)
         finished.append(choice.whole(audio, _expiry()))
     await exchange.reply(completion.whole(finished))
 

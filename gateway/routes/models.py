@@ -6,53 +6,53 @@ from typing import Any
 from litestar import Request, get
 from litestar.params import FromPath
 
-from gateway.pipelines.directory import Directory
-from gateway.routes.access import caller_for
+from gateway.http.auth import authenticate
+from gateway.pipelines.registry import ModelRegistry
 
 _STARTED = int(time.time())
 
 
 @get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    caller = caller_for(request)
-    directory = caller.services.directory
-    names = [name for name in (*directory.cascades(), *directory.models()) if caller.may_use(_core(directory, name))]
-    return {"object": "list", "data": [_described(directory, name) for name in names]}
+    context = authenticate(request)
+    registry = context.services.registry
+    names = [name for name in (*registry.cascades(), *registry.models()) if context.may_use(_core(registry, name))]
+    return {"object": "list", "data": [_described(registry, name) for name in names]}
 
 
 @get("/v1/models/{name:path}")
 async def get_model(request: Request, name: FromPath[str]) -> dict[str, Any]:
-    caller, name = caller_for(request), name.removeprefix("/").lower()
-    directory = caller.services.directory
+    context, name = authenticate(request), name.removeprefix("/").lower()
+    registry = context.services.registry
     # What one of OpenAI's names means depends on the endpoint that it is a name for.
-    if not directory.leaves_choice(name):
-        served = directory.name(name, "chat")
+    if not registry.leaves_choice(name):
+        served = registry.name(name, "chat")
     elif "tts" in name:
-        served = directory.name(name, "speech")
-        served = directory.parts(served).get("speech", served)
+        served = registry.name(name, "speech")
+        served = registry.parts(served).get("speech", served)
     elif "whisper" in name or "transcribe" in name:
-        served = directory.name(name, "transcription")
-        served = directory.parts(served).get("transcriber", served)
+        served = registry.name(name, "transcription")
+        served = registry.parts(served).get("transcriber", served)
     else:
-        served = directory.name(name, "chat")
-    caller.check_model(_core(directory, served))
-    return _described(directory, served)
+        served = registry.name(name, "chat")
+    context.check_model(_core(registry, served))
+    return _described(registry, served)
 
 
 @get("/v1/audio/models")
 async def list_speech_models(request: Request) -> dict[str, Any]:
     """Open WebUI sends no key."""
-    models = request.app.state.services.directory.models()
+    models = request.app.state.services.registry.models()
     return {"models": [{"id": name, "name": name} for name, info in models.items() if info and info.task == "speech"]}
 
 
-def _core(directory: Directory, name: str) -> str:
+def _core(registry: ModelRegistry, name: str) -> str:
     """A cascade is of some use to a key that may use its chat model."""
-    return directory.parts(name).get("chat", name)
+    return registry.parts(name).get("chat", name)
 
 
-def _described(directory: Directory, name: str) -> dict[str, Any]:
-    models, parts = directory.models(), directory.parts(name)
+def _described(registry: ModelRegistry, name: str) -> dict[str, Any]:
+    models, parts = registry.models(), registry.parts(name)
     infos = [models[part] for part in parts.values()] if parts else [models.get(name)]
     described = {
         "id": name,
@@ -60,7 +60,7 @@ def _described(directory: Directory, name: str) -> dict[str, Any]:
         "created": _STARTED,
         "owned_by": "omni-gateway",
         "task": "chat" if parts else infos[0] and infos[0].task,
-        "ready": all(directory.is_ready(model) for model in parts.values() or [name]),
+        "ready": all(registry.is_ready(model) for model in parts.values() or [name]),
         "random_weights": any(info and info.random_weights for info in infos),
     }
     return described | ({"parts": parts} if parts else {})

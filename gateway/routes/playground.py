@@ -6,12 +6,12 @@ from litestar import Request, Response, get
 from litestar.exceptions import NotFoundException
 from litestar.params import FromPath
 
-from gateway.broker.base import LANES, queue_name
+from gateway.broker.base import PRIORITIES, queue_name
 from gateway.broker.messages import Lease, ModelInfo
+from gateway.http.auth import authenticate
 from gateway.pipelines.context import Services
-from gateway.pipelines.directory import Directory
+from gateway.pipelines.registry import ModelRegistry
 from gateway.pipelines.retries import broker_unavailable
-from gateway.routes.access import caller_for
 from gateway.wire.common import Json
 
 _WEB = Path(__file__).parent.parent / "web"
@@ -43,16 +43,16 @@ async def page_file(name: FromPath[str]) -> Response[bytes]:
 @get("/playground/overview")
 async def overview(request: Request) -> Json:
     """Its shape follows the page's needs, and may change in any release."""
-    caller = caller_for(request)
-    services, directory = caller.services, caller.services.directory
+    context = authenticate(request)
+    services, registry = context.services, context.services.registry
     if not services.dispatcher.connected:
         raise broker_unavailable()
-    models = [name for name in directory.models() if caller.may_use(name)]
-    cascades = [name for name in directory.cascades() if directory.parts(name)["chat"] in models]
-    workers = [_load(id, lease, models) for id, lease in sorted(services.dispatcher.roster.items())]
+    models = [name for name in registry.models() if context.may_use(name)]
+    cascades = [name for name in registry.cascades() if registry.parts(name)["chat"] in models]
+    workers = [_load(id, lease, models) for id, lease in sorted(services.dispatcher.leases.items())]
     return {
-        "models": [_abilities(directory, name) for name in [*cascades, *models]],
-        "defaults": _defaults(directory),
+        "models": [_abilities(registry, name) for name in [*cascades, *models]],
+        "defaults": _defaults(registry),
         "workers": [worker for worker in workers if worker["models"]],
         "queues": {model: await _waiting(services, model) for model in models},
     }
@@ -64,9 +64,9 @@ def _file(name: str) -> Response[bytes]:
     return Response(_FILES[name], media_type=_TYPES[Path(name).suffix], headers=_HEADERS)
 
 
-def _abilities(directory: Directory, name: str) -> Json:
+def _abilities(registry: ModelRegistry, name: str) -> Json:
     """What a model or cascade can do, as far as workers have announced it."""
-    models, parts = directory.models(), directory.parts(name)
+    models, parts = registry.models(), registry.parts(name)
     members = list(dict.fromkeys(parts.values())) or [name]
     infos = [info for member in members if (info := models.get(member))]
     lead = models.get(parts.get("chat", name))
@@ -75,7 +75,7 @@ def _abilities(directory: Directory, name: str) -> Json:
         "name": name,
         "task": lead.task if lead else "chat" if parts else None,
         "parts": members if parts else [],
-        "awaited": [member for member in members if not directory.is_ready(member)],
+        "awaited": [member for member in members if not registry.is_ready(member)],
         "random_weights": any(info.random_weights for info in infos),
         "takes": sorted({kind for info in infos for kind in _takes(info)}),
         "voices": [voice.name for voice in speaker.voices] if speaker else [],
@@ -88,12 +88,12 @@ def _takes(info: ModelInfo) -> list[str]:
     return ["audio"] if info.task in ("transcription", "duplex") else [*info.media]
 
 
-def _defaults(directory: Directory) -> dict[str, str]:
-    speech = directory.name("", "speech")
+def _defaults(registry: ModelRegistry) -> dict[str, str]:
+    speech = registry.name("", "speech")
     return {
-        "speech": directory.parts(speech).get("speech", speech),
-        "chat": directory.name("", "chat"),
-        "call": directory.name("", "realtime"),
+        "speech": registry.parts(speech).get("speech", speech),
+        "chat": registry.name("", "chat"),
+        "call": registry.name("", "realtime"),
     }
 
 
@@ -104,7 +104,7 @@ def _load(id: str, lease: Lease, models: list[str]) -> Json:
 
 
 async def _waiting(services: Services, model: str) -> dict[str, int]:
-    return {lane: len(await services.broker.waiting(queue_name(model, lane))) for lane in LANES}
+    return {priority: len(await services.broker.waiting(queue_name(model, priority))) for priority in PRIORITIES}
 
 
 HANDLERS = [page, page_file, overview]

@@ -13,16 +13,16 @@ from litestar.exceptions import WebSocketDisconnect
 from litestar.status_codes import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
 
 from gateway.errors import ApiError
-from gateway.pipelines.context import Caller
+from gateway.http.auth import authenticate_key_or_secret, bearer_key
+from gateway.http.errors import explain
+from gateway.http.exchange import Exchange, endpoint
+from gateway.http.middleware import RequestRecord, record_of
+from gateway.http.quotas import within_quota
+from gateway.pipelines.context import RequestContext
 from gateway.realtime import client_secrets
 from gateway.realtime.call import Call
 from gateway.realtime.outbox import Outbox
 from gateway.realtime.session import Session
-from gateway.routes.access import bearer_key, caller_with_key_or_secret
-from gateway.routes.door import Visit, visit_of
-from gateway.routes.exchange import Exchange, endpoint
-from gateway.routes.failures import explain
-from gateway.routes.quotas import within_quota
 from gateway.wire.common import Json
 from gateway.wire.decoding import convert, unsupported
 from gateway.wire.realtime import BetaSecretRequest, Expiry, SecretRequest
@@ -50,23 +50,23 @@ async def _hold_call(socket: WebSocket) -> None:
     beta = _BETA_PROTOCOL in offered or "realtime=v1" in socket.headers.get("openai-beta", "")
     protocol = "realtime" if "realtime" in offered else None
     keys = (name.removeprefix(_KEY_PROTOCOL) for name in offered if name.startswith(_KEY_PROTOCOL))
-    visit = visit_of(socket.scope)
+    record = record_of(socket.scope)
     async with AsyncExitStack() as stack:
         try:
-            caller, granted = await caller_with_key_or_secret(socket, bearer_key(socket) or next(keys, None))
-            await stack.enter_async_context(within_quota(caller, visit.reply_headers))
-            session = await _session(caller, granted, _asked(socket))
+            context, granted = await authenticate_key_or_secret(socket, bearer_key(socket) or next(keys, None))
+            await stack.enter_async_context(within_quota(context, record.reply_headers))
+            session = await _session(context, granted, _asked(socket))
         except Exception as error:
             # A browser cannot see why a handshake failed, and clients decide whether to retry by the error event.
             await socket.accept(protocol)
             await _refuse(socket, explain(socket, error), beta)
             return
-        visit.model = session.label
-        await socket.accept(protocol, {"x-gateway-model": quote(visit.model, safe="/:@+")})
+        record.model = session.label
+        await socket.accept(protocol, {"x-gateway-model": quote(record.model, safe="/:@+")})
         extensions: dict[str, Any] = socket.scope["extensions"] or {}
-        call = Call(caller, session, beta=beta, write_now=extensions.get(WRITE_NOW))
+        call = Call(context, session, beta=beta, write_now=extensions.get(WRITE_NOW))
         # In a task of its own, so that each message does not have to wake all the framework's layers.
-        visit.outcome = await asyncio.create_task(call.run(_messages(socket), partial(_send, visit)))
+        record.outcome = await asyncio.create_task(call.run(_messages(socket), partial(_send, record)))
     await _close(socket, _close_code(call.failure) if call.failure else WS_1000_NORMAL_CLOSURE)
 
 
@@ -81,21 +81,21 @@ def _asked(socket: WebSocket) -> Json:
     return asked
 
 
-async def _session(caller: Caller, *updates: Json) -> Session:
-    services = caller.services
-    return await Session.open(services.directory, services.config.limits.call_s, *updates).with_voice(caller)
+async def _session(context: RequestContext, *updates: Json) -> Session:
+    services = context.services
+    return await Session.open(services.registry, services.config.limits.call_s, *updates).with_voice(context)
 
 
 async def _refuse(socket: WebSocket, error: ApiError, beta: bool) -> None:
-    visit = visit_of(socket.scope)
-    visit.outcome = error.outcome
+    record = record_of(socket.scope)
+    record.outcome = error.outcome
     socket.app.state.services.metrics.requests.labels("", "realtime", error.outcome).inc()
     outbox = Outbox(beta=beta)
     outbox.send_error(error)
     outbox.close()
     with suppress(TimeoutError):
         async with asyncio.timeout(_CLOSE_S):
-            await outbox.deliver(partial(_send, visit))
+            await outbox.deliver(partial(_send, record))
     await _close(socket, _close_code(error))
 
 
@@ -108,9 +108,9 @@ async def _messages(socket: WebSocket) -> AsyncIterator[bytes]:
         yield message.get("bytes") or (message.get("text") or "").encode()
 
 
-async def _send(visit: Visit, message: bytes) -> None:
+async def _send(record: RequestRecord, message: bytes) -> None:
     try:
-        await visit.send({"type": "websocket.send", "text": message.decode()})
+        await record.send({"type": "websocket.send", "text": message.decode()})
     except (OSError, RuntimeError):
         return  # The client has gone, or the server has closed on a bad frame. The reader notices, and ends the call.
 
@@ -122,35 +122,35 @@ async def _close(socket: WebSocket, code: int) -> None:
 
 
 @endpoint("/v1/realtime/client_secrets", "client_secrets")
-async def create_secret(exchange: Exchange, caller: Caller) -> None:
+async def create_secret(exchange: Exchange, context: RequestContext) -> None:
     request = await exchange.json(SecretRequest)
-    secret, session = await _issue(exchange, caller, request.session, request.expires_after)
+    secret, session = await _issue(exchange, context, request.session, request.expires_after)
     await exchange.reply(secret | {"session": session})
 
 
 @endpoint("/v1/realtime/sessions", "realtime_sessions")
-async def create_beta_session(exchange: Exchange, caller: Caller) -> None:
-    await _issue_beta(exchange, caller, "realtime")
+async def create_beta_session(exchange: Exchange, context: RequestContext) -> None:
+    await _issue_beta(exchange, context, "realtime")
 
 
 @endpoint("/v1/realtime/transcription_sessions", "realtime_transcription_sessions")
-async def create_beta_transcription_session(exchange: Exchange, caller: Caller) -> None:
-    await _issue_beta(exchange, caller, "transcription")
+async def create_beta_transcription_session(exchange: Exchange, context: RequestContext) -> None:
+    await _issue_beta(exchange, context, "transcription")
 
 
-async def _issue_beta(exchange: Exchange, caller: Caller, kind: str) -> None:
+async def _issue_beta(exchange: Exchange, context: RequestContext, kind: str) -> None:
     settings = await exchange.json(Json)
     wanted = convert(settings, BetaSecretRequest).client_secret
     secret, session = await _issue(
-        exchange, caller, settings | {"type": kind}, wanted.expires_after or wanted.expires_at
+        exchange, context, settings | {"type": kind}, wanted.expires_after or wanted.expires_at
     )
     await exchange.reply(downgrade_session(session) | {"client_secret": secret})
 
 
-async def _issue(exchange: Exchange, caller: Caller, settings: Json, expiry: Expiry) -> tuple[Json, Json]:
-    session = await _session(caller, upgrade_settings(settings))
+async def _issue(exchange: Exchange, context: RequestContext, settings: Json, expiry: Expiry) -> tuple[Json, Json]:
+    session = await _session(context, upgrade_settings(settings))
     exchange.model = session.label
-    value = await client_secrets.issue(caller, session, expiry.seconds)
+    value = await client_secrets.issue(context, session, expiry.seconds)
     return {"value": value, "expires_at": int(time.time()) + expiry.seconds}, session.describe()
 
 

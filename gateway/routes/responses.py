@@ -3,26 +3,26 @@
 from contextlib import aclosing
 
 from gateway.broker.messages import Done, Token
+from gateway.http.exchange import Exchange, endpoint
 from gateway.pipelines.cascade import reply
-from gateway.pipelines.context import Caller
-from gateway.routes.conversation import load_messages
-from gateway.routes.exchange import Exchange, endpoint
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.messages import load_messages
 from gateway.wire.response_events import ResponseBuilder
 from gateway.wire.responses import ResponsesRequest
 
 
 @endpoint("/v1/responses", "responses")
-async def create_response(exchange: Exchange, caller: Caller) -> None:
-    directory = caller.services.directory
+async def create_response(exchange: Exchange, context: RequestContext) -> None:
+    registry = context.services.registry
     request = await exchange.json(ResponsesRequest)
-    name = exchange.model = directory.name(request.model, "chat")
+    name = exchange.model = registry.name(request.model, "chat")
     task = request.task()
-    directory.require(name, "chat")
-    task.messages = await load_messages(caller, request.turns(), "input")
+    registry.require(name, "chat")
+    task.messages = await load_messages(context, request.turns(), "input")
 
     builder = ResponseBuilder(request, name)
     exchange.failure_events = builder.fail
-    async with aclosing(reply(caller, name, task)) as events:
+    async with aclosing(reply(context, name, task)) as events:
         async for event in events:
             if isinstance(event, Token | Done):
                 for step in builder.add(event):

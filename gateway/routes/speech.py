@@ -4,33 +4,33 @@ from contextlib import aclosing, closing
 
 from gateway.broker.messages import Audio, Done
 from gateway.errors import ApiError
+from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import CONTENT_TYPES
-from gateway.pipelines.casting import cast_voices
-from gateway.pipelines.context import Caller
+from gateway.pipelines.context import RequestContext
 from gateway.pipelines.encoding import StreamEncoder
-from gateway.pipelines.speak import Delivery, speak
-from gateway.pipelines.text import Turn, read_script
-from gateway.routes.exchange import Exchange, endpoint
+from gateway.pipelines.speak import SpeechOptions, speak
+from gateway.pipelines.voices import resolve_voices
+from gateway.text import ScriptLine, read_script
 from gateway.wire.common import voice_name
 from gateway.wire.decoding import invalid
 from gateway.wire.speech import SpeechRequest, audio_delta, audio_done
 
 
 @endpoint("/v1/audio/speech", "speech")
-async def create_speech(exchange: Exchange, caller: Caller) -> None:
-    services = caller.services
+async def create_speech(exchange: Exchange, context: RequestContext) -> None:
+    services = context.services
     request = await exchange.json(SpeechRequest)
-    model = services.directory.speech(request.model)
+    model = services.registry.speech(request.model)
     exchange.model = model.name
     _check_input(request.input, services.config.limits.speech_input_chars)
     names = [*map(voice_name, request.voices)] or [voice_name(request.voice)]
-    cast = await cast_voices(caller, model, names, request.model)
-    exchange.model = cast.model.name
-    turns = [Turn(0, request.input)]
-    if request.voices or cast.model.info.max_speakers > 1:
+    voices = await resolve_voices(context, model, names, request.model)
+    exchange.model = voices.model.name
+    turns = [ScriptLine(0, request.input)]
+    if request.voices or voices.model.info.max_speakers > 1:
         turns = await services.streaming.run(read_script, request.input)
-    delivery = Delivery(
-        cast.extended(1 + max(turn.speaker for turn in turns)),
+    options = SpeechOptions(
+        voices.extended(1 + max(turn.speaker for turn in turns)),
         speed=request.speed,
         instructions=request.instructions,
         language=request.language,
@@ -47,7 +47,7 @@ async def create_speech(exchange: Exchange, caller: Caller) -> None:
             await exchange.write(audio, CONTENT_TYPES[request.response_format])
 
     with closing(StreamEncoder(services.streaming, request.response_format)) as encoder:
-        async with aclosing(speak(caller, turns, delivery)) as events:
+        async with aclosing(speak(context, turns, options)) as events:
             async for event in events:
                 if isinstance(event, Audio):
                     await write(await encoder.push(event.pcm))

@@ -6,11 +6,11 @@ from contextlib import suppress
 from litestar import Request, Response, get
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gateway.broker.base import LANES, BrokerError, queue_name
-from gateway.metrics import exposition
+from gateway.broker.base import PRIORITIES, BrokerError, queue_name
 from gateway.pipelines.context import Services
-from gateway.pipelines.directory import unavailable
+from gateway.pipelines.registry import unavailable
 from gateway.pipelines.retries import broker_unavailable
+from gateway.telemetry.metrics import exposition
 
 
 @get("/health")
@@ -21,7 +21,7 @@ async def health(request: Request) -> dict[str, str]:
 
 @get("/ready")
 async def ready(request: Request) -> dict[str, str]:
-    if missing := _connected_services(request).directory.missing():
+    if missing := _connected_services(request).registry.missing():
         raise unavailable(*missing)
     return {"status": "ready"}
 
@@ -33,7 +33,7 @@ async def metrics(request: Request) -> Response[bytes]:
     if services.dispatcher.connected:
         with suppress(BrokerError):
             await _measure_queues(services)
-    workers = {worker: lease.metrics for worker, lease in services.dispatcher.roster.items() if lease.metrics}
+    workers = {worker: lease.metrics for worker, lease in services.dispatcher.leases.items() if lease.metrics}
     text = await asyncio.to_thread(exposition, services.metrics.registry, workers)
     return Response(text, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
@@ -47,17 +47,17 @@ def _connected_services(request: Request) -> Services:
 
 def _measure_fleet(services: Services) -> None:
     services.metrics.broker_connected.set(services.dispatcher.connected)
-    for model in services.directory.models():
+    for model in services.registry.models():
         services.metrics.ready_workers.labels(model).set(len(services.dispatcher.hosts(model)))
         # Prometheus sees a first retry only in a series that it has already seen at zero.
         services.metrics.retries.labels(model)
 
 
 async def _measure_queues(services: Services) -> None:
-    for model in list(services.directory.models()):
-        for lane in LANES:
-            waiting = await services.broker.waiting(queue_name(model, lane))
-            services.metrics.queue_depth.labels(model, lane).set(len(waiting))
+    for model in list(services.registry.models()):
+        for priority in PRIORITIES:
+            waiting = await services.broker.waiting(queue_name(model, priority))
+            services.metrics.queue_depth.labels(model, priority).set(len(waiting))
 
 
 HANDLERS = [health, ready, metrics]

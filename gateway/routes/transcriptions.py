@@ -5,12 +5,12 @@ from typing import BinaryIO, Literal
 
 from gateway.broker.messages import Partial, Transcribe
 from gateway.errors import about
+from gateway.http.exchange import Exchange, endpoint
+from gateway.http.forms import read_form
 from gateway.media.inline import decode_base64, decode_data_url
-from gateway.pipelines.context import Caller
-from gateway.pipelines.directory import Served
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.transcribe import Transcription, language_code, open_recording, transcribe, with_keywords
-from gateway.routes.exchange import Exchange, endpoint
-from gateway.routes.forms import read_form
 from gateway.wire import transcription as wire
 from gateway.wire.decoding import missing
 
@@ -18,17 +18,17 @@ Task = Literal["transcribe", "translate"]
 
 
 @endpoint("/v1/audio/transcriptions", "transcriptions")
-async def create_transcription(exchange: Exchange, caller: Caller) -> None:
-    await _read_and_answer(exchange, caller, "transcribe")
+async def create_transcription(exchange: Exchange, context: RequestContext) -> None:
+    await _read_and_answer(exchange, context, "transcribe")
 
 
 @endpoint("/v1/audio/translations", "translations")
-async def create_translation(exchange: Exchange, caller: Caller) -> None:
-    await _read_and_answer(exchange, caller, "translate")
+async def create_translation(exchange: Exchange, context: RequestContext) -> None:
+    await _read_and_answer(exchange, context, "translate")
 
 
-async def _read_and_answer(exchange: Exchange, caller: Caller, task: Task) -> None:
-    pool = caller.services.decoding
+async def _read_and_answer(exchange: Exchange, context: RequestContext, task: Task) -> None:
+    pool = context.services.decoding
     if exchange.request.content_type[0] == "application/json":
         request = await exchange.json(wire.TranscriptionRequest)
         if request.input_audio is None:
@@ -36,40 +36,42 @@ async def _read_and_answer(exchange: Exchange, caller: Caller, task: Task) -> No
         data = request.input_audio.data
         with about("input_audio"):
             audio = await pool.run(decode_data_url if data[:5].lower() == "data:" else decode_base64, data)
-        await _answer(exchange, caller, task, request, audio, "input_audio")
+        await _answer(exchange, context, task, request, audio, "input_audio")
         return
     async with read_form(exchange, "file", pool) as form:
         if form.file is None:
             raise missing("file")
-        await _answer(exchange, caller, task, form.read(wire.TranscriptionRequest, wire.LIST_FIELDS), form.file, "file")
+        await _answer(
+            exchange, context, task, form.read(wire.TranscriptionRequest, wire.LIST_FIELDS), form.file, "file"
+        )
 
 
 async def _answer(
     exchange: Exchange,
-    caller: Caller,
+    context: RequestContext,
     task: Task,
     request: wire.TranscriptionRequest,
     audio: bytes | BinaryIO,
     audio_param: str,
 ) -> None:
-    model = caller.services.directory.transcriber(request.model)
+    model = context.services.registry.transcriber(request.model)
     exchange.model = model.name
-    caller.check_model(model.name)
+    context.check_model(model.name)
     request.check()
     job = _job(model, request, task)
     with about(audio_param):
-        blocks = await open_recording(caller, audio)
-    async with aclosing(transcribe(caller, model, blocks, job)) as events:
+        blocks = await open_recording(context, audio)
+    async with aclosing(transcribe(context, model, blocks, job)) as events:
         async for event in events:
             if isinstance(event, Partial):
                 await exchange.write_event(wire.text_delta(event.text))
             elif request.stream:
                 await exchange.write_event(wire.text_done(request, event.text, event.transcript, event.usage))
             else:
-                await exchange.reply(*await caller.services.decoding.run(_body, request, event, model, task))
+                await exchange.reply(*await context.services.decoding.run(_body, request, event, model, task))
 
 
-def _job(model: Served, request: wire.TranscriptionRequest, task: Task) -> Transcribe:
+def _job(model: ServedModel, request: wire.TranscriptionRequest, task: Task) -> Transcribe:
     """Among several candidate languages the model chooses by ear."""
     languages = {language_code(model, language) for language in request.languages or [request.language or ""]}
     return Transcribe(
@@ -83,7 +85,9 @@ def _job(model: Served, request: wire.TranscriptionRequest, task: Task) -> Trans
     )
 
 
-def _body(request: wire.TranscriptionRequest, result: Transcription, model: Served, task: Task) -> tuple[object, str]:
+def _body(
+    request: wire.TranscriptionRequest, result: Transcription, model: ServedModel, task: Task
+) -> tuple[object, str]:
     transcript = result.transcript
     match request.response_format:
         case "text":

@@ -8,15 +8,15 @@ from litestar import Request, delete, get
 from litestar.params import FromPath, FromQuery
 
 from gateway.errors import ApiError, about, quoted
+from gateway.http.auth import authenticate, bearer_key
+from gateway.http.exchange import Exchange, endpoint
+from gateway.http.forms import read_form
 from gateway.media.voice_sample import read_sample
 from gateway.pipelines.cascade import voice_model
-from gateway.pipelines.context import Caller
+from gateway.pipelines.context import RequestContext
 from gateway.pipelines.design import design_voice
-from gateway.pipelines.directory import Directory
-from gateway.pipelines.voice_store import Listing, Record, as_sample
-from gateway.routes.access import bearer_key, caller_for
-from gateway.routes.exchange import Exchange, endpoint
-from gateway.routes.forms import read_form
+from gateway.pipelines.registry import ModelRegistry
+from gateway.storage.voices import VoiceListing, VoiceRecord, as_sample
 from gateway.wire.common import Json
 from gateway.wire.decoding import invalid
 from gateway.wire.voices import VoiceRequest
@@ -26,47 +26,47 @@ _ANY_DESIGNER = re.compile(r"auto|\d{4}-\d\d-\d\d", re.IGNORECASE)
 
 
 @endpoint("/v1/audio/voices", "voices")
-async def create_voice(exchange: Exchange, caller: Caller) -> None:
+async def create_voice(exchange: Exchange, context: RequestContext) -> None:
     if exchange.request.content_type[0] == "application/json":
-        await _create(exchange, caller, await exchange.json(VoiceRequest), None)
+        await _create(exchange, context, await exchange.json(VoiceRequest), None)
         return
-    async with read_form(exchange, "audio_sample", caller.services.decoding) as form:
-        await _create(exchange, caller, form.read(VoiceRequest), form.file)
+    async with read_form(exchange, "audio_sample", context.services.decoding) as form:
+        await _create(exchange, context, form.read(VoiceRequest), form.file)
 
 
-async def _create(exchange: Exchange, caller: Caller, request: VoiceRequest, file: BinaryIO | None) -> None:
-    services, name, prompt = caller.services, request.name.strip(), None
+async def _create(exchange: Exchange, context: RequestContext, request: VoiceRequest, file: BinaryIO | None) -> None:
+    services, name, prompt = context.services, request.name.strip(), None
     request.check(has_sample=file is not None)
-    _check_unclaimed(services.directory, name)
-    await services.voices.check_room(caller.tenant)
+    _check_unclaimed(services.registry, name)
+    await services.voices.check_room(context.tenant)
     if file is not None:
         with about("audio_sample"):
             sample = await services.decoding.run(lambda: as_sample(read_sample(file)))
     else:
-        model = services.directory.designer("" if _ANY_DESIGNER.fullmatch(request.model) else request.model)
+        model = services.registry.designer("" if _ANY_DESIGNER.fullmatch(request.model) else request.model)
         exchange.model, prompt = model.name, request.prompt
         seed = secrets.randbits(48) if request.seed is None else request.seed
-        sample = await design_voice(caller, model, prompt, request.script_hint.strip(), seed)
-    added = await services.voices.add(caller.tenant, name, sample, consent=request.consent or None, prompt=prompt)
+        sample = await design_voice(context, model, prompt, request.script_hint.strip(), seed)
+    added = await services.voices.add(context.tenant, name, sample, consent=request.consent or None, prompt=prompt)
     await exchange.reply(_described(*added))
 
 
 @get("/v1/audio/voices")
 async def list_voices(request: Request, model: FromQuery[str] = "") -> Json:
-    services, listing = request.app.state.services, Listing({}, {})
+    services, listing = request.app.state.services, VoiceListing({}, {})
     # Open WebUI sends no key.
     if bearer_key(request) or not request.app.state.api_keys:
-        listing = await services.voices.list(caller_for(request).tenant)
+        listing = await services.voices.list(authenticate(request).tenant)
     custom = [_described(id, record) for id, record in listing.records.items()]
     unreadable = [{"id": id, "message": error.message} for id, error in listing.unreadable.items()]
-    everything = [*_stock(services.directory, model), *custom]
+    everything = [*_stock(services.registry, model), *custom]
     return {"object": "list", "data": custom, "unreadable": unreadable, "voices": everything}
 
 
 @get("/v1/audio/voices/{wanted:path}")
 async def get_voice(request: Request, wanted: FromPath[str]) -> Json:
-    caller, wanted = caller_for(request), wanted.removeprefix("/")
-    listing = await caller.services.voices.list(caller.tenant)
+    context, wanted = authenticate(request), wanted.removeprefix("/")
+    listing = await context.services.voices.list(context.tenant)
     if not (id := listing.find(wanted)):
         raise _not_found("id or name", wanted)
     return _described(id, listing.records[id])
@@ -74,24 +74,24 @@ async def get_voice(request: Request, wanted: FromPath[str]) -> Json:
 
 @delete("/v1/audio/voices/{wanted:path}", status_code=200)
 async def delete_voice(request: Request, wanted: FromPath[str]) -> Json:
-    caller, id = caller_for(request), wanted.removeprefix("/")
-    if not await caller.services.voices.remove(caller.tenant, id):
+    context, id = authenticate(request), wanted.removeprefix("/")
+    if not await context.services.voices.remove(context.tenant, id):
         raise _not_found("id", id)
     return {"id": id, "object": "audio.voice.deleted", "deleted": True}
 
 
-def _check_unclaimed(directory: Directory, name: str) -> None:
+def _check_unclaimed(registry: ModelRegistry, name: str) -> None:
     """A model's own voice is found first, so a custom one with its name could not be asked for."""
-    for model, info in directory.models().items():
+    for model, info in registry.models().items():
         own = [*(voice.name for voice in info.voices), *info.voice_aliases] if info else []
         if name.casefold() in map(str.casefold, own):
             raise invalid("name", f"model {model!r} has a voice named {quoted(name)}, so choose another name")
 
 
-def _stock(directory: Directory, model: str) -> list[Json]:
-    name = directory.name(model, "speech")
+def _stock(registry: ModelRegistry, model: str) -> list[Json]:
+    name = registry.name(model, "speech")
     try:
-        info = (directory.find(name, "speech") or voice_model(directory, name)).info
+        info = (registry.find(name, "speech") or voice_model(registry, name)).info
     except ApiError:
         # Custom voices are listed even while no model can speak.
         if model:
@@ -105,7 +105,7 @@ def _stock(directory: Directory, model: str) -> list[Json]:
     ]
 
 
-def _described(id: str, record: Record) -> Json:
+def _described(id: str, record: VoiceRecord) -> Json:
     described = {
         "id": id,
         "object": "audio.voice",

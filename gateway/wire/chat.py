@@ -14,13 +14,13 @@ from gateway.wire.conversation import (
     Detail,
     Effort,
     Function,
-    Options,
-    Reference,
+    InputMessage,
+    MediaReference,
     Role,
+    SamplingFields,
     TextFormat,
     TokenCount,
     ToolMode,
-    Turn,
     force_tool,
     offer_tools,
 )
@@ -78,18 +78,18 @@ class ChatMessage(Struct):
     tool_calls: list[EarlierCall] = []
     tool_call_id: str | None = None
 
-    def turn(self, param: str) -> Turn:
+    def turn(self, param: str) -> InputMessage:
         if self.content is None and self.role != "assistant":
             raise missing(f"{param}.content")
-        parts: list[str | Reference]
+        parts: list[str | MediaReference]
         if isinstance(self.content, list):
             parts = [read_part(part, f"{param}.content[{index}]") for index, part in enumerate(self.content)]
         else:
             parts = [self.content] if self.content else []
         if self.audio and not parts:
-            parts = [Reference("earlier_audio", self.audio.id, f"{param}.audio.id")]
+            parts = [MediaReference("earlier_audio", self.audio.id, f"{param}.audio.id")]
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        return Turn(self.role, parts, calls, self.tool_call_id)
+        return InputMessage(self.role, parts, calls, self.tool_call_id)
 
 
 class ChatTool(Struct, tag="function"):
@@ -129,7 +129,7 @@ class StreamOptions(Struct):
     include_usage: bool = False
 
 
-class ChatRequest(Options, kw_only=True):
+class ChatRequest(SamplingFields, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
@@ -148,7 +148,7 @@ class ChatRequest(Options, kw_only=True):
     function_call: Any = None
     web_search_options: Any = None
 
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[InputMessage]:
         return [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]
 
     def task(self) -> Chat:
@@ -178,10 +178,10 @@ class ChatRequest(Options, kw_only=True):
         return task
 
 
-def read_part(part: Part, param: str) -> str | Reference:
+def read_part(part: Part, param: str) -> str | MediaReference:
     if isinstance(part, TextPart | RefusalPart):
         return part.text
     if isinstance(part, AudioPart):
-        return Reference("audio", part.input_audio.data, param)
+        return MediaReference("audio", part.input_audio.data, param)
     location = Url(part.location) if isinstance(part.location, str) else part.location
-    return Reference("image" if isinstance(part, ImagePart) else "video", location.url, param, location.detail)
+    return MediaReference("image" if isinstance(part, ImagePart) else "video", location.url, param, location.detail)

@@ -19,7 +19,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 @dataclass(frozen=True)
-class Reference:
+class MediaReference:
     """A part that has yet to be fetched, decoded or looked up. `param` is its place in the request."""
 
     kind: Literal["image", "video", "audio", "earlier_audio"]
@@ -29,9 +29,9 @@ class Reference:
 
 
 @dataclass
-class Turn:
+class InputMessage:
     role: Role
-    parts: list[str | Reference]
+    parts: list[str | MediaReference]
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
 
@@ -53,7 +53,7 @@ class AnyJson(Struct, tag="json_object"):
         return {"type": "object"}
 
 
-class Options(Struct, kw_only=True):
+class SamplingFields(Struct, kw_only=True):
     """The fields that the two requests spell alike."""
 
     model: str = ""

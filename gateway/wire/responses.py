@@ -13,12 +13,12 @@ from gateway.wire.conversation import (
     Detail,
     Effort,
     Function,
-    Options,
-    Reference,
+    InputMessage,
+    MediaReference,
+    SamplingFields,
     TextFormat,
     TokenCount,
     ToolMode,
-    Turn,
     force_tool,
     offer_tools,
 )
@@ -102,7 +102,7 @@ class Reasoning(Struct):
     effort: Effort | None = None
 
 
-class ResponsesRequest(Options, kw_only=True):
+class ResponsesRequest(SamplingFields, kw_only=True):
     input: str | list[MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference] = []
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
@@ -119,19 +119,19 @@ class ResponsesRequest(Options, kw_only=True):
     background: bool = False
     prompt: Any = None
 
-    def turns(self) -> list[Turn]:
-        turns = [Turn("system", [self.instructions])] if self.instructions else []
+    def turns(self) -> list[InputMessage]:
+        turns = [InputMessage("system", [self.instructions])] if self.instructions else []
         for index, item in enumerate([MessageItem("user", self.input)] if isinstance(self.input, str) else self.input):
             param = f"input[{index}]"
             if isinstance(item, MessageItem):
-                turns.append(Turn(item.role, _parts(item.content, f"{param}.content")))
+                turns.append(InputMessage(item.role, _parts(item.content, f"{param}.content")))
             elif isinstance(item, CallItem):
                 # A reply's words and its calls are separate items, but one turn.
                 if not turns or turns[-1].role != "assistant":
-                    turns.append(Turn("assistant", []))
+                    turns.append(InputMessage("assistant", []))
                 turns[-1].tool_calls.append(ToolCall(item.call_id, item.name, item.arguments))
             elif isinstance(item, CallOutputItem):
-                turns.append(Turn("tool", _parts(item.output, f"{param}.output"), tool_call_id=item.call_id))
+                turns.append(InputMessage("tool", _parts(item.output, f"{param}.output"), tool_call_id=item.call_id))
             elif isinstance(item, ItemReference):
                 raise invalid(param, f"an item_reference cannot be looked up: {_STATELESS}")
         if not turns:
@@ -158,10 +158,10 @@ class ResponsesRequest(Options, kw_only=True):
         return task
 
 
-def _parts(content: Content, param: str) -> list[str | Reference]:
+def _parts(content: Content, param: str) -> list[str | MediaReference]:
     if isinstance(content, str):
         return [content]
-    parts: list[str | Reference] = []
+    parts: list[str | MediaReference] = []
     for index, part in enumerate(content):
         place = f"{param}[{index}]"
         if isinstance(part, AudioPart):
@@ -169,7 +169,7 @@ def _parts(content: Content, param: str) -> list[str | Reference]:
         elif not isinstance(part, InputImage):
             parts.append(part.text)
         elif part.image_url:
-            parts.append(Reference("image", part.image_url, place, part.detail))
+            parts.append(MediaReference("image", part.image_url, place, part.detail))
         elif part.file_id:
             raise unsupported(f"{place}.file_id", "this server keeps no files, so use `image_url`")
         else:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from gateway.metrics import WorkerMetrics
+from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.held import Held
 from gateway.workers.ticker import JitterBuffer, Metronome
 

@@ -1,6 +1,7 @@
 """Starts a worker: loads its models on the thread that will step them, then serves."""
 
 import asyncio
+import gc
 from collections.abc import Sequence
 
 from prometheus_client import start_http_server
@@ -8,8 +9,7 @@ from prometheus_client import start_http_server
 from gateway.broker.base import Broker
 from gateway.config import Config
 from gateway.errors import SetupError
-from gateway.metrics import WorkerMetrics
-from gateway.process import settle_memory
+from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.loader import RandomWeights, recipes
 from gateway.workers.worker import Worker
@@ -38,5 +38,5 @@ async def run_worker(
         models[recipe.name] = await loop.run_in_executor(thread, recipe.load, place.name, random_weights)
         if drain.is_set():
             return
-    settle_memory()
+    gc.freeze()  # A full collection over torch's objects would pause every stream.
     await Worker(broker, models, place, config.queue, metrics, announce_metrics=not metrics_port).run(thread, drain)

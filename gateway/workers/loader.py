@@ -13,12 +13,12 @@ from typing import Any, Literal
 import msgspec
 
 from gateway.broker.messages import ModelInfo
-from gateway.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, REMOTE_FAMILY
 from gateway.config import ASSISTANT, Config, complete
+from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, REMOTE_FAMILY
 from gateway.errors import SetupError
-from gateway.logs import nothing_private
 from gateway.models.base import Model, ModelSpec
 from gateway.models.hub import locate
+from gateway.telemetry.logs import nothing_private
 
 RandomWeights = Literal["tiny", "full"] | None
 

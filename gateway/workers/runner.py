@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from gateway.broker.base import Lane
+from gateway.broker.base import Priority
 from gateway.broker.messages import Audio, Chunk, Claimed, Done, Event, Failed, Job, Speak, Token
-from gateway.logs import fields
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 from gateway.media.pcm import seconds_of
-from gateway.metrics import WorkerMetrics
 from gateway.models.base import Model, TaskError
+from gateway.telemetry.logs import fields
+from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.calls import Calls
 from gateway.workers.device import Device
 from gateway.workers.held import Held
@@ -60,7 +60,7 @@ class Runner:
     def calls(self, model: str) -> int:
         return sum(held.is_call and held.job.model == model for held in self._jobs.values())
 
-    def start(self, job: Job, lane: Lane) -> None:
+    def start(self, job: Job, lane: Priority) -> None:
         ticket = Ticket(job.model, lane, job.credit, isinstance(job.task, Speak), job.alone)
         held = self._jobs[job.id] = Held(job, self._models[job.model], ticket, job.credit)
         self.scheduler.add(ticket, job.lead_s, time.monotonic())

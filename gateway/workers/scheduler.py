@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from gateway.broker.base import Lane
+from gateway.broker.base import Priority
 
 # Audio is due this long before its listener would run out.
 MARGIN_S = 0.5
@@ -24,7 +24,7 @@ class Ticket:
     """A job's standing with the scheduler."""
 
     model: str
-    lane: Lane
+    lane: Priority
     credit: int
     """How many more events it may send."""
     speaks: bool = False
@@ -50,7 +50,7 @@ class Scheduler:
     def held(self, model: str) -> int:
         return len(self._tickets[model])
 
-    def has_room(self, model: str, lane: Lane) -> bool:
+    def has_room(self, model: str, lane: Priority) -> bool:
         """Some places are kept for live calls, and jobs yet to start leave some for requests that are under way."""
         tickets, places = self._tickets[model], self._max_jobs[model]
         standard, allowed = [ticket for ticket in tickets if ticket.lane != "live"], standard_places(places)

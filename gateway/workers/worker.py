@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from prometheus_client import generate_latest
 
-from gateway.broker.base import LANES, Broker, BrokerError, Lane, queue_name
-from gateway.broker.member import BLOCK_S, RECONNECT_S, Member
+from gateway.broker.base import PRIORITIES, Broker, BrokerError, Priority, queue_name
+from gateway.broker.client import BLOCK_S, RECONNECT_S, BrokerClient
 from gateway.broker.messages import Cancel, Chunk, Control, Credit, Hosted, Job, Lease, Results
 from gateway.config import Queue
-from gateway.metrics import WorkerMetrics
 from gateway.models.base import Model, ModelStats
+from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.runner import Runner
 
@@ -25,7 +25,7 @@ _CHUNKS_PER_MESSAGE = 16
 logger = logging.getLogger(__name__)
 
 
-class Worker(Member):
+class Worker(BrokerClient):
     def __init__(
         self,
         broker: Broker,
@@ -51,7 +51,7 @@ class Worker(Member):
         async with asyncio.TaskGroup() as group:
             loops = (self._attend(), self._runner.run(step_thread), self._metrics.watch_loop_lag())
             background = [group.create_task(loop) for loop in loops]
-            claims = [group.create_task(self._claim(model, lane)) for model in self._models for lane in LANES]
+            claims = [group.create_task(self._claim(model, lane)) for model in self._models for lane in PRIORITIES]
             await drain.wait()
             self._draining = True
             self._runner.changed.set()
@@ -60,7 +60,7 @@ class Worker(Member):
             for task in background:
                 task.cancel()
 
-    async def _claim(self, model: str, lane: Lane) -> None:
+    async def _claim(self, model: str, lane: Priority) -> None:
         queues = [queue_name(model, lane, self.id), queue_name(model, lane)]
         while not self._draining:
             if not self.connected:
@@ -119,7 +119,7 @@ class Worker(Member):
         claimed = self._runner.jobs()
         await self.renew(Lease(hosted, self._device.name, metrics))
         for job in claimed:
-            if job.api not in self.roster:
+            if job.api not in self.leases:
                 self._runner.cancel(job.id)
 
     def _measure(self, name: str, held: int) -> None:

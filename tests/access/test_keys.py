@@ -3,9 +3,9 @@
 import pytest
 
 from gateway.config import read_config
+from gateway.config.keys import read_keys
 from gateway.errors import SetupError
-from gateway.keys import read_keys
-from gateway.server import listen
+from gateway.http.server import listen
 from tests.access.keys import ask, bearer, say, secret_of, sha256, table
 from tests.api.calls import CHAT, RESPONSES, TRANSCRIPTIONS, refusal, user
 from tests.fakes import WORD_S

@@ -15,7 +15,7 @@ from tests.servers import ROOT, wait_until
 
 SCRIPT = """
 import asyncio, gc, logging
-from gateway.logs import fields, nothing_private, set_up_logging
+from gateway.telemetry.logs import fields, nothing_private, set_up_logging
 
 async def fail(text):
     raise KeyError(text)

@@ -10,7 +10,7 @@ from websockets.sync.client import connect
 
 from gateway.config import Access
 from gateway.errors import ApiError
-from gateway.routes.origins import Origins
+from gateway.http.origins import OriginPolicy
 from tests.access.keys import bearer, say
 from tests.api.calls import SPEECH, TRANSCRIPTIONS, refusal
 
@@ -81,7 +81,7 @@ def test_with_keys_a_page_anywhere_reads_replies_and_errors(site):
 
 @pytest.mark.parametrize("has_keys", [False, True])
 def test_configured_origins_replace_the_default(has_keys):
-    origins = Origins(Access(["HTTPS://App.example:443/"]), has_keys=has_keys, on_loopback=True)
+    origins = OriginPolicy(Access(["HTTPS://App.example:443/"]), has_keys=has_keys, on_loopback=True)
     request = {"host": "localhost", "origin": PAGE}
     origins.check(request)
     assert origins.reply_headers(request, SPEECH)["access-control-allow-origin"] == PAGE
@@ -91,8 +91,8 @@ def test_configured_origins_replace_the_default(has_keys):
 
 
 def test_on_a_network_any_host_is_taken_until_some_are_named():
-    Origins(Access(), has_keys=False, on_loopback=False).check({"host": "gpu-box:8000"})
-    origins = Origins(Access(hosts=["GPU-box"]), has_keys=False, on_loopback=False)
+    OriginPolicy(Access(), has_keys=False, on_loopback=False).check({"host": "gpu-box:8000"})
+    origins = OriginPolicy(Access(hosts=["GPU-box"]), has_keys=False, on_loopback=False)
     origins.check({"host": "gpu-box:8000"})
     with pytest.raises(ApiError, match=r"access\.hosts"):
         origins.check({"host": "rebound.example:8000"})

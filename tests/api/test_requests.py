@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.app import create_app
 from gateway.broker.memory import MemoryBroker
 from gateway.config import Config, complete
 from gateway.errors import ApiError
+from gateway.http.app import create_app
 from gateway.pipelines.context import Services
+from gateway.routes import ROUTES
 from gateway.wire import decoding
 from tests.api.calls import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, answer, pcm_of, refusal, send_raw, user
 from tests.fakes import FAKES
@@ -49,8 +50,8 @@ def test_the_router_answers_in_the_envelope(fake):
 async def test_a_bug_is_a_500_whose_details_stay_in_the_log(method, path, monkeypatch, caplog):
     monkeypatch.delenv("GATEWAY_API_KEYS", raising=False)
     services = Services(complete(Config()), MemoryBroker())
-    monkeypatch.setattr(services.directory, "models", lambda: 1 / 0)
-    transport = httpx.ASGITransport(create_app(services))
+    monkeypatch.setattr(services.registry, "models", lambda: 1 / 0)
+    transport = httpx.ASGITransport(create_app(services, ROUTES))
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
         reply = await client.request(method, path, json={"input": "Hi."})
     assert reply.headers["x-request-id"] in refusal(reply, 500)["message"]

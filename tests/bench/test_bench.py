@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from gateway.bench.listener import listen
-from gateway.bench.load import Load, most_streams
-from gateway.bench.probes import ProbeError
 from gateway.cli import main
+from gateway.cli.bench.listener import listen
+from gateway.cli.bench.load import Load, most_streams
+from gateway.cli.bench.probes import ProbeError
 from gateway.media.encode import AudioEncoder
 from gateway.media.pcm import to_pcm16
 

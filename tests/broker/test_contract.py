@@ -86,7 +86,7 @@ async def test_resigning_drops_the_lease_and_the_inbox(broker):
 
 async def test_an_account_may_spend_a_window_at_once_and_then_only_as_time_passes(broker):
     async def spend(account, cost_s):
-        return await broker.admit(account, "seat", cost_s=cost_s, seats=None, ttl_s=60)
+        return await broker.admit(account, "seat", cost_s=cost_s, permits=None, ttl_s=60)
 
     admissions = await asyncio.gather(*(spend("mine", 20) for _ in range(5)))
     assert sorted(each.verdict for each in admissions) == ["admitted"] * 3 + ["too_fast"] * 2
@@ -98,7 +98,7 @@ async def test_an_account_may_spend_a_window_at_once_and_then_only_as_time_passe
 
 async def test_a_seat_is_taken_until_it_is_freed_or_lapses_and_a_refusal_costs_nothing(broker):
     async def sit(seat):
-        return (await broker.admit("mine", seat, cost_s=15, seats=2, ttl_s=60)).verdict
+        return (await broker.admit("mine", seat, cost_s=15, permits=2, ttl_s=60)).verdict
 
     assert [await sit(seat) for seat in "abcc"] == ["admitted", "admitted", "full", "full"]
     await broker.hold("mine", "a", 0)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.metrics import ApiMetrics, WorkerMetrics
+from gateway.telemetry.metrics import ApiMetrics, WorkerMetrics
 from gateway.workers.device import Device
 from tests.api.calls import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, user
 from tests.realtime.phone import dial

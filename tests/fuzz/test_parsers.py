@@ -13,8 +13,8 @@ from hypothesis import note
 from websockets.sync.client import connect
 
 from gateway.config import Config, complete, read_config
+from gateway.config.keys import read_keys
 from gateway.errors import SetupError
-from gateway.keys import read_keys
 from gateway.wire import realtime
 from gateway.wire.chat import ChatRequest
 from gateway.wire.realtime_beta import _PLACES as BETA_SETTINGS

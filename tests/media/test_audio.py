@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+from gateway.errors import MediaError
 from gateway.media.audio import check_recording, decode_audio
-from gateway.media.errors import MediaError
 from tests.media import samples
 from tests.media.samples import RATE, hiss, quadrants, recording, silence, tone, video
 

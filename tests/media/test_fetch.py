@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import aiohttp
 import pytest
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 from gateway.media.fetch import Fetcher, is_public_address
 
 MAX_BYTES = 1000

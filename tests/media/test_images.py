@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 from gateway.media.images import check_image, decode_image
 from tests.media.samples import BLUE, GREEN, RED, YELLOW, corner_colours, damaged, picture, quadrants
 

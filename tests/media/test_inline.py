@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 from gateway.media.inline import decode_base64, decode_data_url
 
 

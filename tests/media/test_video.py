@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from gateway.errors import MediaError
 from gateway.media import video as video_module
-from gateway.media.errors import MediaError
 from gateway.media.video import check_video, has_sound, sample_frames
 from tests.media.samples import corner_colours, damaged, phone_m4a, picture, quadrants, tone, video
 

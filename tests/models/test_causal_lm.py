@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from gateway.broker.messages import Chat, Failed, Media, Message, Sampling, Speak
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.engine.pages import KVShape
 from gateway.engine.weights import random_model
 from gateway.errors import SetupError

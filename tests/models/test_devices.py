@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gateway.broker.messages import Audio, Converse, Failed, Speak, Token
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.models.base import ModelSpec
 from tests.engine.stand_in import stand_in_gpu
 from tests.models.chat_runs import ask

@@ -8,10 +8,9 @@ from PIL import Image, ImageDraw
 from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
 from gateway.broker.messages import Media, Token
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.engine.weights import random_model
-from gateway.errors import SetupError
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError, SetupError
 from gateway.models import smolvlm
 from gateway.models.base import ModelSpec, TaskError
 from gateway.models.chat.toy_tokenizer import toy_tokenizer

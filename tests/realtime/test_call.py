@@ -13,15 +13,15 @@ import pytest
 from gateway.broker.memory import MemoryBroker
 from gateway.broker.messages import CallDelta, Done
 from gateway.config import Config, Limits, complete
+from gateway.config.keys import ApiKey
 from gateway.errors import ApiError
-from gateway.keys import Key
-from gateway.metrics import WorkerMetrics
-from gateway.pipelines.context import Caller, Services
+from gateway.pipelines.context import RequestContext, Services
 from gateway.realtime import client_secrets, conversation
 from gateway.realtime.call import Call
 from gateway.realtime.outbox import Outbox
 from gateway.realtime.session import Session
 from gateway.realtime.writer import ResponseWriter
+from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.worker import Worker
 from tests.fakes import Fake, Options
@@ -57,7 +57,7 @@ async def gateway(**limits):
     with device.threads(1, "step") as thread:
         working = asyncio.create_task(worker.run(thread, drain))
         async with asyncio.timeout(180), services.running():
-            while services.directory.missing():
+            while services.registry.missing():
                 await services.dispatcher.refresh()
                 await asyncio.sleep(0.01)
             yield services
@@ -74,7 +74,7 @@ async def hold_call(services, script):
     """`script` is given the referee, and yields client events."""
     referee = Referee()
     messages = (json.dumps(event).encode() async for event in script(referee))
-    await Call(Caller(services, "req"), Session.open(services.directory, 60), beta=False).run(
+    await Call(RequestContext(services, "req"), Session.open(services.registry, 60), beta=False).run(
         messages, partial(show, referee)
     )
     return referee
@@ -176,7 +176,7 @@ async def test_in_any_order_of_events_all_that_opens_closes_once_and_mistakes_ar
 async def test_a_tool_call_that_follows_words_is_written_after_them():
     outbox, referee = Outbox(beta=False), Referee()
     async with gateway() as services:
-        writer = ResponseWriter(outbox, Session.open(services.directory, 60), None)
+        writer = ResponseWriter(outbox, Session.open(services.registry, 60), None)
     writer.add_text("One moment.")
     writer.add_call(CallDelta(0, "weather", "{}"))
     writer.add_audio(quiet(30))
@@ -251,8 +251,8 @@ async def test_large_items_push_out_the_oldest(monkeypatch):
 
 async def test_a_client_secret_carries_its_key_and_expires():
     async with gateway() as services:
-        session = Session.open(services.directory, 60)
-        caller = Caller(services, "req", Key("name", "digest"))
+        session = Session.open(services.registry, 60)
+        caller = RequestContext(services, "req", ApiKey("name", "digest"))
         lasting, brief = [await client_secrets.issue(caller, session, lasts_s) for lasts_s in (60, 0)]
         assert (await client_secrets.redeem(services, lasting)).key_sha256 == "digest"
         with pytest.raises(ApiError, match="expired"):

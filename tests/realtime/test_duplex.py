@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed
 
 from gateway.broker.messages import FRAME_BYTES
-from gateway.pipelines.directory import Served
+from gateway.pipelines.registry import ServedModel
 from gateway.realtime.audio import AudioEncoder
 from gateway.realtime.conversation import Conversation
 from gateway.realtime.outbox import Outbox
@@ -172,7 +172,7 @@ def test_a_call_that_cannot_go_on_ends_with_the_reason(phone, role, frames, code
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.sampled_from(["speech", "word", "pause", "long pause", "ask", "cancel"]), max_size=12))
 def test_whatever_the_order_each_response_closes_once_and_no_speech_is_lost(moves):
-    directory = SimpleNamespace(name=lambda *_: "echo", models=dict, find=lambda *_: Served("echo", Echo().info))
+    directory = SimpleNamespace(name=lambda *_: "echo", models=dict, find=lambda *_: ServedModel("echo", Echo().info))
     directory.require = directory.find
     session, outbox, referee = Session(directory, 0), Outbox(beta=False), Referee()
     stretches, loud, silent = Stretches(outbox, Conversation(None, outbox)), TONE[:FRAME_BYTES], bytes(FRAME_BYTES)

@@ -7,8 +7,8 @@ import random
 import pytest
 from websockets.frames import Frame, Opcode
 
+from gateway.http.server import text_frame
 from gateway.realtime.outbox import Outbox
-from gateway.server import text_frame
 
 
 @pytest.mark.parametrize("size", [0, 1, 125, 126, 127, 5000, 65_535, 65_536, 300_000])

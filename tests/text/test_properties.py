@@ -3,7 +3,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.pipelines.text import Splitter
+from gateway.text import Splitter
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.pipelines.text import Piece, Splitter
+from gateway.text import Piece, Splitter
 
 # Two whole sentences use up the short opening pieces.
 OPENING = "Hi. Yes. "

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.pipelines.text import Piece, Splitter
+from gateway.text import Piece, Splitter
 
 
 def split(text, **options):

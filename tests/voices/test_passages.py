@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.pipelines.passages import passages
-from gateway.pipelines.text import Splitter, read_script
+from gateway.text import Splitter, read_script
 from tests.api.calls import SPEECH, pcm_of, pitches, refusal, user
 from tests.fakes import pitch_hz
 from tests.voices.calls import jobs, upload

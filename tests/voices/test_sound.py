@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 from gateway.media.pcm import from_pcm16, to_pcm16
 from gateway.media.stretch import Stretcher
 from gateway.media.voice_sample import tidy_sample

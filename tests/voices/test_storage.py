@@ -8,9 +8,9 @@ import pytest
 import redis
 
 from gateway.broker.redis import RedisBroker
-from gateway.broker.shelves import FolderShelf, RedisShelf
 from gateway.errors import ApiError
-from gateway.pipelines.voice_store import VoiceStore, as_sample
+from gateway.storage.backends import FolderVoiceStorage, RedisVoiceStorage
+from gateway.storage.voices import CustomVoices, as_sample
 from tests.api.calls import SPEECH, pcm_of, refusal
 from tests.servers import launch
 from tests.voices.calls import VOICES, upload
@@ -35,7 +35,7 @@ async def place(request, tmp_path, anyio_backend):
             (folder / f"{id}.json").write_bytes(record)
             (folder / f"{id}.pcm").write_bytes(audio)
 
-        yield VoiceStore(FolderShelf(tmp_path), 3), plant
+        yield CustomVoices(FolderVoiceStorage(tmp_path), 3), plant
         return
     url = request.getfixturevalue("redis_server").url
 
@@ -45,7 +45,7 @@ async def place(request, tmp_path, anyio_backend):
             client.hset("gateway:voices:open:audio", id, audio)
 
     broker = RedisBroker(url)
-    yield VoiceStore(RedisShelf(broker), 3), plant
+    yield CustomVoices(RedisVoiceStorage(broker), 3), plant
     await broker.close()
 
 
@@ -88,7 +88,7 @@ async def test_a_write_that_fails_leaves_nothing_behind(tmp_path, monkeypatch):
 
     monkeypatch.setattr("pathlib.Path.replace", full)
     with pytest.raises(ApiError, match="No space left"):
-        await VoiceStore(FolderShelf(tmp_path), 3).add("", "Joe", as_sample(AUDIO_1), consent="c", prompt=None)
+        await CustomVoices(FolderVoiceStorage(tmp_path), 3).add("", "Joe", as_sample(AUDIO_1), consent="c", prompt=None)
     assert os.listdir(tmp_path / "voices/open") == []
 
 

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from gateway.keys import digest
+from gateway.config.keys import digest
 from tests.fakes import FAKES
 from tests.servers import launch
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.broker.base import LANES
+from gateway.broker.base import PRIORITIES
 from gateway.workers.scheduler import Scheduler, Ticket
 
 
@@ -103,7 +103,7 @@ def test_at_five_times_capacity_the_streams_that_started_do_not_run_dry(seed):
 JOBS = st.fixed_dictionaries(
     {
         "model": st.sampled_from("ab"),
-        "lane": st.sampled_from(LANES),
+        "lane": st.sampled_from(PRIORITIES),
         "speaks": st.booleans(),
         "alone": st.booleans(),
         "lead_s": st.floats(0, 10),

@@ -11,12 +11,12 @@ import pytest
 from gateway.broker.memory import MemoryBroker
 from gateway.broker.messages import Audio, Speak
 from gateway.config import Config, complete
-from gateway.metrics import WorkerMetrics
-from gateway.pipelines.casting import Cast
-from gateway.pipelines.context import Caller, Services
-from gateway.pipelines.retries import Run
-from gateway.pipelines.speak import Delivery, speak
-from gateway.pipelines.text import Turn
+from gateway.pipelines.context import RequestContext, Services
+from gateway.pipelines.retries import TaskStream
+from gateway.pipelines.speak import SpeechOptions, speak
+from gateway.pipelines.voices import ResolvedVoices
+from gateway.telemetry.metrics import WorkerMetrics
+from gateway.text import ScriptLine
 from gateway.workers.device import Device
 from gateway.workers.loader import Recipe
 from gateway.workers.scheduler import Scheduler
@@ -59,13 +59,13 @@ async def announced_worker(services):
 
 
 def endless(services, *, live=False, follow_up=False):
-    caller = Caller(services, f"req_{time.monotonic_ns()}", live=live)
-    return closing(Run(caller, "voice", lambda: Speak("[endless]", "ann"), follow_up=follow_up))
+    caller = RequestContext(services, f"req_{time.monotonic_ns()}", live=live)
+    return closing(TaskStream(caller, "voice", lambda: Speak("[endless]", "ann"), follow_up=follow_up))
 
 
 async def test_a_worker_is_used_as_soon_as_it_has_announced_itself(services):
     async with announced_worker(services):
-        assert not services.directory.is_ready("voice")
+        assert not services.registry.is_ready("voice")
         with endless(services) as run:
             assert isinstance(await anext(run), Audio)
 
@@ -94,8 +94,10 @@ async def test_a_listeners_lead_is_reckoned_in_stretched_audio(services, monkeyp
     monkeypatch.setattr(Scheduler, "record", noting)
     async with announced_worker(services):
         await services.dispatcher.refresh()
-        delivery = Delivery(Cast(services.directory.speech("voice"), ["ann"]), speed=4)
-        async with aclosing(speak(Caller(services, "req"), [Turn(0, "One two three four.")], delivery)) as events:
+        delivery = SpeechOptions(ResolvedVoices(services.registry.speech("voice"), ["ann"]), speed=4)
+        async with aclosing(
+            speak(RequestContext(services, "req"), [ScriptLine(0, "One two three four.")], delivery)
+        ) as events:
             async for _ in events:
                 pass
     assert sum(recorded_s) == pytest.approx(4 * WORD_S / 4)

@@ -9,9 +9,8 @@ import soxr
 from msgspec import Struct
 
 from gateway.broker.messages import Audio, Done, Event, Speak, Voice
-from gateway.errors import SetupError
+from gateway.errors import MediaError, SetupError
 from gateway.media.audio import decode_audio
-from gateway.media.errors import MediaError
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
 from gateway.models import piper
 from gateway.models.base import Model, ModelSpec

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gateway.broker.messages import Chat, Message, Token, Tool
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.models.chat.prompt import Prompter
 from gateway.models.chat.reply import Replies
 from gateway.models.chat.toy_tokenizer import toy_tokenizer

@@ -7,7 +7,7 @@ import openai
 import pytest
 import torch
 
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.models import moss
 from gateway.models.base import ModelSpec
 from tests.models.moss.published import DESCRIPTION, GREEDY_CODES, PUBLISHED_IDS, TEXT

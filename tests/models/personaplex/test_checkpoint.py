@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gateway.broker.messages import Converse, Voice
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from gateway.engine import memory
 from gateway.errors import SetupError
 from gateway.models import hub, personaplex

@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gateway.catalogue import CATALOGUE
+from gateway.config.catalogue import CATALOGUE
 from tests.api.calls import CHAT, answer, refusal, user
 from tests.models.real import needs_real
 from tests.servers import START_TIMEOUT_S, free_port, serve, wait_until

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gateway.broker.messages import Done, Sample, Speak, Transcribe
-from gateway.media.errors import MediaError
+from gateway.errors import MediaError
 from gateway.models.base import TaskError
 from gateway.models.vibevoice.prompt import Control
 from tests.models.vibevoice.runs import job_of, run, sample, say

@@ -1,0 +1,158 @@
+"""The `omni-gateway` command. Each subcommand imports only what it needs, so that `api` never loads torch."""
+
+import argparse
+import asyncio
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import uvloop
+
+from gateway import __version__
+from gateway.cli.bench.options import add_options
+from gateway.cli.process import run_to_exit, set_up_process
+from gateway.config import complete, read_config
+from gateway.config.catalogue import CATALOGUE
+from gateway.errors import SetupError
+
+_MODEL_HELP = "a name from `omni-gateway models`, a hub id or a folder"
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = _parser().parse_args(argv)
+    set_up_process()
+    try:
+        arguments.command(arguments)
+    except SetupError as error:
+        sys.exit(f"omni-gateway: {error}")
+    except KeyboardInterrupt:
+        os._exit(130)
+    sys.exit(0)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("omni-gateway", description="An OpenAI-compatible speech and multimodal server.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    serve = commands.add_parser("serve", help="run the API and its workers on this machine")
+    api = commands.add_parser("api", help="run the API alone")
+    worker = commands.add_parser("worker", help="run one worker")
+    models = commands.add_parser("models", help="list the catalogue")
+    pull = commands.add_parser("pull", help="download models")
+    for command, function in ((serve, _serve), (api, _api), (worker, _worker), (models, _models), (pull, _pull)):
+        command.set_defaults(command=function)
+    bench = commands.add_parser("bench", help="load-test any OpenAI-compatible URL")
+    bench.set_defaults(command=_bench)
+    add_options(bench)
+
+    for command in (serve, api):
+        command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+        command.add_argument("--port", type=_port, default=8000, help="default: %(default)s; 0 picks a free one")
+        command.add_argument("--allow-anonymous", action="store_true", help="listen beyond loopback with no API key")
+    for command in (serve, api, worker, pull):
+        config = os.environ.get("GATEWAY_CONFIG") or None
+        command.add_argument("--config", type=Path, default=config, metavar="FILE", help="TOML; or GATEWAY_CONFIG")
+    for command in (serve, api, worker):
+        url = os.environ.get("GATEWAY_REDIS_URL") or None
+        required = command is not serve and not url
+        command.add_argument("--redis", default=url, required=required, metavar="URL", help="or GATEWAY_REDIS_URL")
+    for command in (serve, worker):
+        command.add_argument(
+            "--model", nargs="+", action="extend", default=[], required=command is worker, metavar="M", help=_MODEL_HELP
+        )
+        command.add_argument(
+            "--random-weights", choices=["tiny", "full"], help="download nothing; for tests and capacity planning"
+        )
+    serve.add_argument(
+        "--data-dir",
+        type=Path,
+        default=os.environ.get("GATEWAY_DATA_DIR") or None,
+        metavar="DIR",
+        help="for custom voices; or GATEWAY_DATA_DIR; default: omni-gateway in $XDG_DATA_HOME or ~/.local/share",
+    )
+    worker.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    worker.add_argument("--metrics-port", type=_port, metavar="P", help="serve Prometheus metrics on all addresses")
+    pull.add_argument("model", nargs="*", metavar="M", help=f"{_MODEL_HELP}; by default, what `serve` would load")
+    return parser
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from gateway.cli.supervisor import Supervisor
+    from gateway.http.server import listen
+
+    config = complete(read_config(arguments.config), arguments.model)
+    listener = listen(config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
+    supervisor = Supervisor(config, arguments.config, arguments.random_weights, arguments.data_dir)
+    run_to_exit(lambda drain: supervisor.run(listener, arguments.redis, drain))
+
+
+def _api(arguments: argparse.Namespace) -> None:
+    from gateway.broker.redis import RedisBroker
+    from gateway.http.server import listen, run_api
+    from gateway.pipelines.context import Services
+    from gateway.routes import ROUTES
+    from gateway.storage.backends import RedisVoiceStorage
+
+    config = complete(read_config(arguments.config))
+    listener = listen(config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
+
+    async def run(drain: asyncio.Event) -> None:
+        broker = RedisBroker(arguments.redis)
+        await run_api(Services(config, broker, RedisVoiceStorage(broker)), ROUTES, listener, drain)
+
+    run_to_exit(run)
+
+
+def _worker(arguments: argparse.Namespace) -> None:
+    from gateway.broker.redis import RedisBroker
+    from gateway.workers.launch import run_worker
+
+    config = read_config(arguments.config)
+
+    async def run(drain: asyncio.Event) -> None:
+        await run_worker(
+            RedisBroker(arguments.redis),
+            config,
+            arguments.model,
+            drain,
+            device=arguments.device,
+            random_weights=arguments.random_weights,
+            metrics_port=arguments.metrics_port,
+        )
+
+    run_to_exit(run)
+
+
+def _models(arguments: argparse.Namespace) -> None:
+    rows = [("NAME", "SERVES", "SOURCE", "LICENCE")]
+    rows += [(name, entry.serves, entry.source, entry.licence) for name, entry in CATALOGUE.items()]
+    rows.append(("assistant", "chat and calls", "a cascade of the models that are served", ""))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _pull(arguments: argparse.Namespace) -> None:
+    from gateway.workers.loader import recipes
+
+    config = read_config(arguments.config)
+    for recipe in recipes(arguments.model or complete(config).serve, config):
+        recipe.download()
+        print(f"{recipe.name} is ready to serve.")
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    from gateway.cli.bench.command import run_bench
+
+    results = uvloop.run(run_bench(arguments))
+    if not arguments.search and any(result.errors for result in results):
+        sys.exit(1)

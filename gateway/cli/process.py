@@ -1,0 +1,78 @@
+"""What every long-running command has in common: its environment, its log, and how signals end it."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import uvloop
+
+from gateway.errors import SetupError
+from gateway.telemetry.logs import set_up_logging
+
+# Read by libraries as they load. Threads that spin while idle make steps many times slower on a busy machine.
+_ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Some 20 µs, which bridges the gap between two layers' products. Ten times as long is ruinous on a busy core.
+    "GOMP_SPINCOUNT": "1000",
+    "KMP_BLOCKTIME": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "PROMETHEUS_DISABLE_CREATED_SERIES": "True",
+}
+
+logger = logging.getLogger(__name__)
+
+
+def set_up_process() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        set_up_logging()
+    except SetupError as error:
+        sys.exit(f"omni-gateway: {error}")
+
+
+def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]]) -> NoReturn:
+    """SIGTERM sets the event, which asks `main` to finish its work. Ctrl-C, or a second SIGTERM, cancels it."""
+
+    async def supervised() -> None:
+        loop, drain = asyncio.get_running_loop(), asyncio.Event()
+        task = asyncio.ensure_future(main(drain))
+
+        def stop() -> None:
+            # A second cancellation would cut the clean-up short.
+            if not task.cancelling():
+                task.cancel()
+
+        loop.add_signal_handler(signal.SIGTERM, lambda: stop() if drain.is_set() else drain.set())
+        loop.add_signal_handler(signal.SIGINT, stop)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            loop.add_signal_handler(signal.SIGHUP, stop)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    status = 0
+    try:
+        uvloop.new_event_loop().run_until_complete(supervised())
+    except* SetupError as errors:
+        print(f"omni-gateway: {_first(errors)}", file=sys.stderr)
+        status = 1
+    except* Exception:
+        logger.exception("The process failed.")
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An ordinary exit would wait for threads that may be in the middle of a download or a step.
+    os._exit(status)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

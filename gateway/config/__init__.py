@@ -1,0 +1,155 @@
+"""The configuration file: its shape, its defaults, and which models it comes to."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, astuple, replace
+
+from gateway.config.catalogue import STARTER
+from gateway.errors import SetupError
+
+ASSISTANT = "assistant"
+
+Count = Annotated[int, Meta(gt=0, le=2**53)]
+Amount = Annotated[float, Meta(gt=0, le=1e9)]
+Name = Annotated[str, Meta(min_length=1)]
+
+
+class _Table(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Limits(_Table):
+    speech_input_chars: Count = 100_000
+    request_body_mb: Amount = 200
+    recording_s: Amount = 4 * 3600
+    picture_megapixels: Amount = 100
+    picture_aspect: Amount = 200
+    video_s: Amount = 30 * 60
+    media_parts: Count = 32
+    voices: Count = 100
+    json_depth: Count = 64
+    realtime_message_mib: Amount = 15
+    call_s: Amount = 60 * 60
+    stalled_client_s: Amount = 30
+
+
+class Queue(_Table):
+    max_waiting: Count = 256
+    wait_s: Amount = 300
+    failover_s: Amount = 60
+    lease_s: Amount = 5
+    step_timeout_s: Amount = 120
+    drain_s: Amount = 30
+
+
+class Fetch(_Table):
+    timeout_s: Amount = 20
+    max_mb: Amount = 200
+    allowed_networks: list[str] = []
+
+    def __post_init__(self) -> None:
+        for network in self.allowed_networks:
+            ip_network(network, strict=False)
+
+
+class Access(_Table):
+    origins: list[str] | None = None
+    """The web pages that may use the server, besides its own. None means all if it has keys, and otherwise none."""
+    hosts: list[str] = []
+    """The names that a server without keys answers to, besides addresses and `localhost`."""
+
+    def __post_init__(self) -> None:
+        for origin in self.origins or []:
+            if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", origin, re.ASCII | re.IGNORECASE):
+                raise ValueError(f"{origin!r} is neither '*' nor an origin such as 'https://app.example.com'")
+        for host in self.hosts:
+            if not re.fullmatch(r"[\w.-]+(:\d+)?", host, re.ASCII):
+                raise ValueError(f"{host!r} is not a host name such as 'gateway.example.com'")
+
+
+class KeyTable(_Table):
+    sha256: str
+    tenant: str
+    """Has no default, so that neither renaming a key nor replacing it can part it from its voices."""
+    models: list[Name] | None = None
+    requests_per_minute: Annotated[int, Meta(gt=0, le=1_000_000)] | None = None
+    concurrency: Count | None = None
+
+
+class Speech(_Table):
+    clean_text: bool = True
+
+
+class Defaults(_Table):
+    """What OpenAI's model names mean at each endpoint. None is the first served model that suits."""
+
+    speech: Name | None = None
+    transcription: Name | None = None
+    chat: Name | None = None
+    realtime: Name | None = None
+
+
+class Cascade(_Table):
+    """A part that is None is the first served model that suits, if there is one."""
+
+    transcriber: Name | None = None
+    chat: Name | None = None
+    vision: Name | None = None
+    speech: Name | None = None
+
+
+class Config(_Table):
+    serve: list[Name] = []
+    models: dict[Name, dict[str, Any]] = {}
+    """Read by the worker that loads each model, since the keys depend on its family."""
+    cascades: dict[Name, Cascade] = {}
+    aliases: dict[Name, Name] = {}
+    defaults: Defaults = field(default_factory=Defaults)
+    limits: Limits = field(default_factory=Limits)
+    queue: Queue = field(default_factory=Queue)
+    fetch: Fetch = field(default_factory=Fetch)
+    speech: Speech = field(default_factory=Speech)
+    access: Access = field(default_factory=Access)
+    keys: dict[str, KeyTable] = {}
+
+
+def read_config(path: Path | None) -> Config:
+    """The file as it is written."""
+    if path is None:
+        return Config()
+    try:
+        raw = path.read_bytes()
+        # Windows editors and shells add a byte order mark, and some write UTF-16.
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return msgspec.convert(tomllib.loads(text), Config)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise SetupError(f"Cannot use the configuration file {path}: {error}") from None
+
+
+def complete(config: Config, models: Sequence[str] = ()) -> Config:
+    """Fills in the served models and the `assistant` cascade. `models`, from the command line, replaces `serve`."""
+    cascades = {ASSISTANT: Cascade(), **config.cascades}
+    parts = [part for cascade in cascades.values() for part in astuple(cascade) if part]
+    served = list(models or config.serve)
+    if not set(served) - set(cascades):
+        served = [*STARTER.values(), *config.models]
+        assistant = cascades[ASSISTANT]
+        starters = {part: name for part, name in STARTER.items() if not getattr(assistant, part)}
+        cascades[ASSISTANT] = replace(assistant, **starters)
+    if nested := [part for part in parts if part in cascades]:
+        raise SetupError(f"A cascade's parts must be models, but {nested[0]!r} is a cascade.")
+    served = [name for name in dict.fromkeys([*served, *parts]) if name not in cascades]
+
+    named = {f"aliases.{alias}": target for alias, target in config.aliases.items()}
+    named |= {f"defaults.{key}": name for key, name in asdict(config.defaults).items() if name}
+    for key, name in named.items():
+        if name not in served and name not in cascades:
+            raise SetupError(f"`{key}` names {name!r}, which is not served. Served: {', '.join([*served, *cascades])}.")
+    return replace(config, serve=served, cascades=cascades)

@@ -1,0 +1,55 @@
+"""The models that have a short name, and the module that runs each family."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CatalogueEntry:
+    family: str
+    source: str
+    serves: str
+    licence: str
+    device: str | None = None
+    """Set for a model that runs on only one kind of device."""
+
+
+CATALOGUE = {
+    "piper": CatalogueEntry("piper", "rhasspy/piper-voices", "speech", "GPL-3.0 library; voices vary", "cpu"),
+    "whisper-tiny": CatalogueEntry("whisper", "openai/whisper-tiny", "transcription", "Apache-2.0"),
+    "whisper-base": CatalogueEntry("whisper", "openai/whisper-base", "transcription", "Apache-2.0"),
+    "whisper-small": CatalogueEntry("whisper", "openai/whisper-small", "transcription", "Apache-2.0"),
+    "smollm2": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-135M-Instruct", "text chat", "Apache-2.0"),
+    "smolvlm": CatalogueEntry("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", "image and video chat", "Apache-2.0"),
+    "vibevoice": CatalogueEntry("vibevoice", "microsoft/VibeVoice-1.5B", "speech in cloned voices", "MIT"),
+    "vibevoice-7b": CatalogueEntry("vibevoice", "vibevoice/VibeVoice-7B", "speech in cloned voices", "MIT"),
+    "moss-voicegen": CatalogueEntry(
+        "moss", "OpenMOSS-Team/MOSS-VoiceGenerator", "speech in a described voice", "Apache-2.0"
+    ),
+    "qwen3-omni": CatalogueEntry(
+        "qwen3_omni", "Qwen/Qwen3-Omni-30B-A3B-Instruct", "spoken chat about any media", "Apache-2.0"
+    ),
+    "minicpm-v": CatalogueEntry("minicpm_v", "openbmb/MiniCPM-V-4.6", "image and video chat", "Apache-2.0"),
+    "personaplex": CatalogueEntry(
+        "personaplex", "nvidia/personaplex-7b-v1", "full-duplex calls", "NVIDIA Open Model; gated"
+    ),
+}
+
+FAMILY_OF_MODEL_TYPE = {
+    "whisper": "whisper",
+    "personaplex": "personaplex",
+    "llama": "causal_lm",
+    "qwen2": "causal_lm",
+    "qwen3": "causal_lm",
+    "idefics3": "smolvlm",
+    "minicpmv4_6": "minicpm_v",
+    "qwen3_omni_moe": "qwen3_omni",
+    "vibevoice": "vibevoice",
+    "moss_tts_delay": "moss",
+}
+"""For a hub id or a folder, by the `model_type` in its config.json."""
+
+REMOTE_FAMILY = "upstream"
+"""The family whose models are other servers."""
+
+STARTER = {"speech": "piper", "transcriber": "whisper-base", "chat": "smollm2", "vision": "smolvlm"}
+"""What is served when nothing else is asked for, by its part in the `assistant` cascade."""

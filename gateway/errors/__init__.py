@@ -1,0 +1,76 @@
+"""Errors that are shown to someone: a client of the API, or whoever starts the server."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class MediaError(Exception):
+    """Input that cannot be used. `message` names the cause and is fit to show to whoever sent it."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message, code)
+        self.message = message
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class SetupError(Exception):
+    """A command cannot start. The message says what to change, and is printed without a traceback."""
+
+
+class ApiError(Exception):
+    """Reaches the client in OpenAI's error envelope."""
+
+    def __init__(
+        self,
+        message: str,
+        code: str | None = None,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.status = status
+        self.param = param
+        self.retry_after_s = retry_after_s
+
+    @classmethod
+    def from_media(cls, error: MediaError, param: str | None = None) -> "ApiError":
+        return cls(error.message, error.code, param=param)
+
+    @property
+    def type(self) -> str:
+        if self.status == 429:
+            return "rate_limit_error"
+        return "server_error" if self.status >= 500 else "invalid_request_error"
+
+    @property
+    def outcome(self) -> str:
+        """Its label in the metrics."""
+        return "error" if self.status >= 500 else "rejected" if self.status == 429 else "invalid"
+
+    def envelope(self) -> dict[str, Any]:
+        return {"error": {"message": self.message, "type": self.type, "param": self.param, "code": self.code}}
+
+
+@contextmanager
+def about(param: str) -> Iterator[None]:
+    """Names the parameter at fault, for a refusal or bad media in the block."""
+    try:
+        yield
+    except MediaError as error:
+        raise ApiError.from_media(error, param) from None
+    except ApiError as error:
+        error.param = param
+        raise
+
+
+def quoted(text: str) -> str:
+    """A client's text, short and escaped enough to repeat in a message."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")

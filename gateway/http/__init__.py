@@ -1,0 +1,1 @@
+"""What all endpoints share: the server, the app, access, quotas, reading bodies and writing streams."""

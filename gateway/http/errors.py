@@ -1,0 +1,55 @@
+"""Turns every kind of failure into OpenAI's error envelope."""
+
+import logging
+import math
+
+from litestar import Request, Response
+from litestar.connection import ASGIConnection
+from litestar.exceptions import HTTPException
+
+from gateway.broker.base import BrokerError
+from gateway.errors import ApiError, MediaError, quoted
+from gateway.http.middleware import record_of
+from gateway.pipelines.retries import broker_unavailable
+
+logger = logging.getLogger(__name__)
+
+
+def explain(request: ASGIConnection, error: Exception) -> ApiError:
+    """What the client is told. An unexpected error is logged, and its details stay in the log."""
+    explained = _as_api_error(request, error)
+    record_of(request.scope).code = explained.code
+    return explained
+
+
+def _as_api_error(request: ASGIConnection, error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, MediaError):
+        return ApiError.from_media(error)
+    if isinstance(error, BrokerError):
+        return broker_unavailable()
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        path = quoted(request.scope["path"])
+        message, code = {
+            404: (f"There is nothing at {path}. The API is under /v1.", "unknown_url"),
+            405: (f"{path} does not take {request.scope.get('method')} requests.", "method_not_allowed"),
+        }.get(error.status_code, (error.detail, None))
+        return ApiError(message, code, status=error.status_code)
+    name = record_of(request.scope).id
+    logger.error("Request %s failed.", name, exc_info=error)
+    return ApiError(f"The server failed. Its log has the details, under {name}.", "internal_error", status=500)
+
+
+def error_headers(error: ApiError) -> dict[str, str]:
+    if error.status == 401:
+        return {"www-authenticate": "Bearer"}
+    return {} if error.retry_after_s is None else {"retry-after": str(math.ceil(error.retry_after_s))}
+
+
+def error_response(request: Request, error: Exception) -> Response:
+    """For the router and for plain Litestar handlers."""
+    explained = explain(request, error)
+    allowed = error.headers if isinstance(error, HTTPException) else None
+    headers = {**(allowed or {}), **error_headers(explained)}
+    return Response(explained.envelope(), status_code=explained.status, headers=headers, media_type="application/json")

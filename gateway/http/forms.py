@@ -1,0 +1,100 @@
+"""Reads a multipart form as it arrives. Its one file goes to disk once it is large."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+from tempfile import SpooledTemporaryFile
+from typing import Any, BinaryIO, TypeVar, cast
+
+from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
+
+from gateway.errors import ApiError
+from gateway.http.exchange import Exchange
+from gateway.pipelines.context import ThreadPool
+from gateway.wire.decoding import convert, invalid
+
+T = TypeVar("T")
+
+_MEMORY_BYTES = 1 << 20
+_MAX_PARTS = 1000
+
+
+@dataclass
+class Form:
+    file: BinaryIO | None = None
+    fields: defaultdict[str, list[bytearray]] = field(default_factory=lambda: defaultdict(list))
+    """By name, without the brackets that mark a list."""
+
+    def read(self, shape: type[T], lists: frozenset[str] = frozenset()) -> T:
+        """An empty field counts as absent. Of a repeated field that is not in `lists`, the last counts."""
+        values: dict[str, Any] = {}
+        for name, parts in self.fields.items():
+            if texts := [part.decode(errors="replace") for part in parts if part]:
+                values[name] = texts if name in lists else texts[-1]
+        return convert(values, shape, from_text=True)
+
+
+@asynccontextmanager
+async def read_form(exchange: Exchange, file_field: str, pool: ThreadPool) -> AsyncIterator[Form]:
+    kind, options = parse_options_header(exchange.request.headers.get("content-type", ""))
+    if kind != "multipart/form-data":
+        raise ApiError(f"Send multipart/form-data, with the audio in a part named `{file_field}`.", "invalid_form")
+    with _Upload(_MEMORY_BYTES) as file:
+        reader = _Reader(file_field, cast(BinaryIO, file))
+        try:
+            with PushMultipartParser(options.get("boundary", ""), max_segment_count=_MAX_PARTS) as parser:
+                async with aclosing(exchange.body()) as pieces:
+                    async for piece in pieces:
+                        if not piece or parser.closed:
+                            continue
+                        if file.tell() + len(piece) > _MEMORY_BYTES:
+                            await pool.run(reader.take, parser, piece)
+                        else:
+                            reader.take(parser, piece)
+        except MultipartError as error:
+            raise ApiError(f"The multipart form cannot be read: {error}", "invalid_form") from None
+        yield reader.form
+
+
+class _Upload(SpooledTemporaryFile[bytes]):
+    def read(self, size: int = -1, /) -> bytes:
+        """After a hang-up a thread may still be decoding. To it, the closed file has simply ended."""
+        try:
+            return super().read(size)
+        except ValueError:
+            return b""
+
+
+class _Reader:
+    def __init__(self, file_field: str, file: BinaryIO) -> None:
+        self.form = Form()
+        self._file_field = file_field
+        self._file = file
+        self._name = ""
+        self._text_bytes = 0
+
+    def take(self, parser: PushMultipartParser, piece: bytes) -> None:
+        for event in parser.parse(piece):
+            if isinstance(event, MultipartSegment):
+                self._begin((event.name or "").removesuffix("[]"))
+            elif event and self._name == self._file_field:
+                self._file.write(event)
+            elif event:
+                self._add_text(event)
+
+    def _begin(self, name: str) -> None:
+        self._name = name
+        if name != self._file_field:
+            self.form.fields[name].append(bytearray())
+        elif self.form.file is None:
+            self.form.file = self._file
+        else:
+            raise invalid(name, "a request takes one file")
+
+    def _add_text(self, text: bytes | bytearray) -> None:
+        self._text_bytes += len(text)
+        if self._text_bytes > _MEMORY_BYTES:
+            message = f"The form's parts other than `{self._file_field}` exceed the limit of {_MEMORY_BYTES:,} bytes."
+            raise ApiError(message, "limit_exceeded")
+        self.form.fields[self._name][-1] += text

@@ -1,0 +1,107 @@
+"""What happens to every request, routed or not: it gets an id, its origin is checked, and its end is logged."""
+
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from gateway.errors import ApiError
+from gateway.http.origins import OriginPolicy, preflight_headers
+from gateway.telemetry.logs import current_request, fields
+from gateway.telemetry.metrics import ApiMetrics
+
+# Asked for every few seconds, by machines.
+_PROBES = ("/health", "/ready", "/metrics", "/playground/overview")
+_STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
+
+logger = logging.getLogger("gateway.requests")
+
+
+@dataclass
+class RequestRecord:
+    """What is known of one request. Routes fill it in, and never with a client's own text."""
+
+    id: str
+    reply_headers: dict[str, str]
+    send: Callable[[Any], Awaitable[None]]
+    """The server's own, for a stream whose headers have gone. Every layer between would cost each chunk time."""
+    started: float = field(default_factory=time.monotonic)
+    status: int | None = None
+    key: str = ""
+    model: str = ""
+    outcome: str = ""
+    """Set by a request that makes models work, or by a call."""
+    code: str | None = None
+
+
+def record_of(scope: Scope) -> RequestRecord:
+    return scope["state"]["record"]
+
+
+class RequestContextMiddleware:
+    def __init__(self, app: ASGIApp, origins: OriginPolicy, metrics: ApiMetrics) -> None:
+        self._app = app
+        self._origins = origins
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        id = f"req_{secrets.token_hex(12)}"
+        record = RequestRecord(id, {"x-request-id": id, **self._origins.reply_headers(headers, scope["path"])}, send)
+        scope.setdefault("state", {})["record"] = record
+        current_request.set(id)
+
+        async def send_marked(message: Any) -> None:
+            if message["type"] in _STARTS:
+                record.status = message.get("status", 101)
+                added = [(name.encode(), value.encode("latin-1")) for name, value in record.reply_headers.items()]
+                message["headers"] = [*message.get("headers", ()), *added]
+            await send(message)
+
+        try:
+            await self._answer(scope, headers, receive, send_marked)
+        finally:
+            self._report(scope, record)
+            # It refers back to the scope, and such cycles make the collector's pauses longer.
+            del scope["state"]["record"]
+
+    async def _answer(self, scope: Scope, headers: dict[str, str], receive: Receive, send: Send) -> None:
+        record = record_of(scope)
+        try:
+            self._origins.check(headers)
+        except ApiError as error:
+            record.code, body = error.code, msgspec.json.encode(error.envelope())
+            record.reply_headers |= {"content-type": "application/json", "content-length": str(len(body))}
+            return await _reply(scope, send, error.status, body)
+        if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
+            record.reply_headers |= preflight_headers(headers)
+            return await _reply(scope, send, 204, b"")
+        return await self._app(scope, receive, send)
+
+    def _report(self, scope: Scope, record: RequestRecord) -> None:
+        if record.key and record.outcome:
+            self._metrics.key_requests.labels(record.key, record.outcome).inc()
+        # The route, since the path and its query are the client's text.
+        route = scope.get("path_template")
+        level = logging.DEBUG if route in _PROBES else logging.INFO
+        if logger.isEnabledFor(level):
+            details = fields(
+                status=record.status,
+                outcome=record.outcome,
+                code=record.code,
+                key=record.key,
+                model=record.model,
+                duration_ms=round(1000 * (time.monotonic() - record.started), 1),
+            )
+            logger.log(level, "%s %s", scope.get("method", "WebSocket"), route or "-", extra=details)
+
+
+async def _reply(scope: Scope, send: Any, status: int, body: bytes) -> None:
+    kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
+    await send({"type": f"{kind}.start", "status": status})
+    await send({"type": f"{kind}.body", "body": body})

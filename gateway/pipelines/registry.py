@@ -1,0 +1,162 @@
+"""Turns the model and voice names in a request into what will answer it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from gateway.broker.dispatcher import Dispatcher
+from gateway.broker.messages import ModelInfo, Voice
+from gateway.config import ASSISTANT, Config
+from gateway.errors import ApiError, quoted
+
+Part = Literal["transcriber", "chat", "vision", "speech"]
+
+_OPENAI_PREFIXES = ("gpt-", "chatgpt-", "tts-")
+_SUITS: dict[Part, Callable[[ModelInfo], bool]] = {
+    "transcriber": lambda info: info.task == "transcription",
+    "chat": lambda info: info.task in ("chat", "duplex"),
+    "vision": lambda info: info.task == "chat" and "image" in info.media,
+    "speech": lambda info: info.task == "speech",
+}
+_PURPOSES: dict[Part, str] = {
+    "transcriber": "transcription",
+    "chat": "chat",
+    "vision": "image or video input",
+    "speech": "speech",
+}
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    info: ModelInfo
+
+    def voice(self, requested: str | None) -> Voice:
+        """The voice of that name or alias in any letter case, or the first voice if none is requested."""
+        voices = {voice.name.casefold(): voice for voice in self.info.voices}
+        aliases = {alias.casefold(): voices[name.casefold()] for alias, name in self.info.voice_aliases.items()}
+        found = (aliases | voices).get(requested.casefold()) if requested else self.info.voices[0]
+        if found is None:
+            names = ", ".join([*voices, *aliases])
+            message = f"Model {self.name!r} has no voice {quoted(requested or '')}. It has: {names}."
+            raise ApiError(message, "voice_not_found", param="voice")
+        return found
+
+
+class ModelRegistry:
+    """Names come from the configuration; what each model can do comes from the workers that announce it."""
+
+    def __init__(self, config: Config, dispatcher: Dispatcher) -> None:
+        self._config = config
+        self._dispatcher = dispatcher
+        self._infos: dict[str, ModelInfo | None] = dict.fromkeys(config.serve)
+
+    def models(self) -> dict[str, ModelInfo | None]:
+        """Every configured or announced model with its latest announcement, which outlives its worker."""
+        for lease in self._dispatcher.leases.values():
+            self._infos.update({name: hosted.info for name, hosted in lease.models.items()})
+        return self._infos
+
+    def cascades(self) -> list[str]:
+        """Those that have a chat model."""
+        return [name for name, cascade in self._config.cascades.items() if cascade.chat or self._first("chat")]
+
+    def parts(self, name: str) -> dict[Part, str]:
+        """The models that a cascade is made of. Empty for any other name."""
+        cascade = self._config.cascades.get(name)
+        chosen = {part: getattr(cascade, part) or self._first(part) for part in _SUITS if cascade}
+        return {part: model for part, model in chosen.items() if model}
+
+    def behind(self, names: list[str]) -> set[str]:
+        """The models that these models, aliases and cascades stand for. OpenAI's names stand for none."""
+        known = filter(None, map(self._named, names))
+        return {model for name in known for model in self.parts(name).values() or [name]}
+
+    def is_ready(self, model: str) -> bool:
+        return bool(self._dispatcher.hosts(model))
+
+    def missing(self) -> list[str]:
+        """The configured models that no worker announces."""
+        return [name for name in self._config.serve if not self.is_ready(name)]
+
+    def name(self, requested: str, endpoint: Literal["speech", "transcription", "chat", "realtime"]) -> str:
+        """The model or cascade that `requested` means at an endpoint."""
+        if named := self._named(requested):
+            return named
+        if self.leaves_choice(requested):
+            return getattr(self._config.defaults, endpoint) or ASSISTANT
+        served = ", ".join([*self.models(), *self.cascades()])
+        message = f"The model {quoted(requested)} is not served here. Served: {served}."
+        raise ApiError(message, "model_not_found", status=404, param="model")
+
+    def leaves_choice(self, requested: str) -> bool:
+        """Whether `requested` is one of OpenAI's names, or none, and the configuration gives it no meaning."""
+        wanted = requested.strip().casefold()
+        return (wanted in ("", "whisper-1") or wanted.startswith(_OPENAI_PREFIXES)) and not self._named(requested)
+
+    def cloner(self) -> ServedModel | None:
+        return self._speech_model(lambda info: info.clones)
+
+    def designer(self, requested: str) -> ServedModel:
+        first = self._speech_model(lambda info: info.designs)
+        model = first if self.leaves_choice(requested) else self.speech(requested)
+        if model and model.info.designs:
+            return model
+        if not first and (unseen := [name for name, info in self.models().items() if info is None]):
+            raise unavailable(unseen[0])
+        subject = f"Model {model.name!r} cannot" if model else "No model served here can"
+        advice = f" Use {first.name}." if first else ""
+        raise ApiError(f"{subject} make a voice from a description.{advice}", "unsupported_model", param="model")
+
+    def speech(self, requested: str) -> ServedModel:
+        return self.require(self.name(requested, "speech"), "speech")
+
+    def transcriber(self, requested: str) -> ServedModel:
+        return self.require(self.name(requested, "transcription"), "transcriber")
+
+    def find(self, name: str, part: Part) -> ServedModel | None:
+        """The model that plays `part` for a name from `name`: one of a cascade's, or the model itself if it suits."""
+        if cascade := self._config.cascades.get(name):
+            chosen = getattr(cascade, part) or self._first(part)
+            if chosen is None:
+                return None
+            name = chosen
+        info = self.models()[name]
+        if info is None:
+            raise unavailable(name)
+        return ServedModel(name, info) if _SUITS[part](info) else None
+
+    def require(self, name: str, part: Part) -> ServedModel:
+        if found := self.find(name, part):
+            return found
+        others = [other for other, info in self.models().items() if info and _SUITS[part](info)]
+        if not others and (unseen := [other for other, info in self.models().items() if info is None]):
+            raise unavailable(unseen[0])
+        advice = f"Use {' or '.join(others)}." if others else "No model served here does."
+        raise ApiError(
+            f"Model {name!r} does not support {_PURPOSES[part]}. {advice}", "unsupported_model", param="model"
+        )
+
+    def _named(self, requested: str) -> str | None:
+        wanted, names = requested.strip().casefold(), [*self.models(), *self._config.cascades]
+        meanings = [*self._config.aliases.items(), *zip(names, names, strict=True)]
+        return next((target for name, target in meanings if name.casefold() == wanted), None)
+
+    def _speech_model(self, can: Callable[[ModelInfo], bool]) -> ServedModel | None:
+        """The first that can, and is ready if any is."""
+        able = [
+            ServedModel(name, info)
+            for name, info in self.models().items()
+            if info and info.task == "speech" and can(info)
+        ]
+        return max(able, key=lambda model: self.is_ready(model.name), default=None)
+
+    def _first(self, part: Part) -> str | None:
+        suited = {name: info for name, info in self.models().items() if info and _SUITS[part](info)}
+        # A duplex model reads no text, so it chats only where no other does.
+        return min(suited, key=lambda name: suited[name].task == "duplex", default=None)
+
+
+def unavailable(*models: str) -> ApiError:
+    message = f"No worker is ready for model {' or '.join(map(repr, models))}. It may still be loading."
+    return ApiError(message, "model_unavailable", status=503, retry_after_s=2)

@@ -1,0 +1,63 @@
+"""Turns the voices that a client names, stock or custom, into what a model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+from gateway.broker.messages import Sample
+from gateway.errors import ApiError, quoted
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.registry import ModelRegistry, ServedModel
+
+
+@dataclass(frozen=True)
+class ResolvedVoices:
+    model: ServedModel
+    speakers: list[str | Sample]
+    """For each speaker, the name of one of the model's own voices, or a recording for it to clone."""
+
+    def extended(self, count: int) -> "ResolvedVoices":
+        """With the model's own voices for the speakers who have none, all different while they last."""
+        own = [voice.name for voice in self.model.info.voices]
+        spare = cycle([*(name for name in own if name not in self.speakers), *own])
+        return ResolvedVoices(self.model, [*self.speakers, *islice(spare, max(0, count - len(self.speakers)))])
+
+
+async def resolve_voices(
+    context: RequestContext, model: ServedModel, names: Sequence[str | None], requested_model: str
+) -> ResolvedVoices:
+    """`model` is what `requested_model` came to. If that left the choice open, a custom voice may change it."""
+    samples = {name: await find_sample(context, model, name) for name in dict.fromkeys(names)}
+    return resolve_samples(context.services.registry, model, [(name, samples[name]) for name in names], requested_model)
+
+
+async def find_sample(context: RequestContext, model: ServedModel, name: str | None) -> Sample | None:
+    """None for one of the model's own voices, which costs no visit to the store."""
+    try:
+        model.voice(name)
+    except ApiError as unknown:
+        store = context.services.voices
+        listing = await store.list(context.tenant)
+        if id := listing.find(name or ""):
+            return await store.sample(context.tenant, id, listing.records[id])
+        unknown.message += " No custom voice has that id or name."
+        if listing.unreadable:
+            unknown.message += " Some cannot be read: see GET /v1/audio/voices."
+        raise
+    return None
+
+
+def resolve_samples(
+    registry: ModelRegistry, model: ServedModel, found: Sequence[tuple[str | None, Sample | None]], requested_model: str
+) -> ResolvedVoices:
+    """The second half of `resolve_voices`, for a caller that keeps what `find_sample` gave for each name."""
+    custom = next((name for name, sample in found if sample), None)
+    if custom and not model.info.clones:
+        cloner = registry.cloner()
+        # A duplex model's words and sound are one stream, so no other model can speak for it.
+        if cloner is None or model.info.task == "duplex" or not registry.leaves_choice(requested_model):
+            advice = f"Model {cloner.name!r} can." if cloner else "No speech model served here can."
+            message = f"{quoted(custom)} is a custom voice, and model {model.name!r} cannot clone voices. {advice}"
+            raise ApiError(message, "unsupported_voice", param="voice")
+        model = cloner
+    return ResolvedVoices(model, [sample or model.voice(name).name for name, sample in found])

@@ -1,0 +1,114 @@
+"""Custom voices: their stored form, and finding one by id or name."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from gateway.broker.messages import Sample
+from gateway.errors import ApiError, quoted
+from gateway.storage.backends import VoiceStorage
+
+FORMAT = 1
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class VoiceRecord(_Versioned, omit_defaults=True):
+    """Every later release must open this. A new field has a default; any other change needs a new `FORMAT`."""
+
+    name: str
+    type: Literal["audio_sample", "prompt"]
+    created_at: float
+    sha256: str
+    """Of the audio, which is 24 kHz mono 16-bit little-endian PCM."""
+    consent: str | None = None
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class VoiceListing:
+    """One tenant's voices, by id."""
+
+    records: dict[str, VoiceRecord]
+    """Oldest first."""
+    unreadable: dict[str, ApiError]
+
+    def find(self, wanted: str) -> str | None:
+        """The id of the voice with that id, or of the newest with that name, in any letter case."""
+        wanted = wanted.strip().casefold()
+        if wanted in self.unreadable:
+            raise self.unreadable[wanted]
+        by_name = {record.name.casefold(): id for id, record in self.records.items()}
+        return wanted if wanted in self.records else by_name.get(wanted)
+
+
+class CustomVoices:
+    def __init__(self, storage: VoiceStorage, limit: int) -> None:
+        self._storage = storage
+        self._limit = limit
+
+    async def list(self, tenant: str) -> VoiceListing:
+        opened = {id: _open(id, stored) for id, stored in (await self._storage.records(tenant)).items()}
+        records = [(id, record) for id, record in opened.items() if isinstance(record, VoiceRecord)]
+        return VoiceListing(
+            dict(sorted(records, key=lambda entry: entry[1].created_at)),
+            {id: error for id, error in opened.items() if isinstance(error, ApiError)},
+        )
+
+    async def sample(self, tenant: str, id: str, record: VoiceRecord) -> Sample:
+        sample = await asyncio.to_thread(as_sample, await self._storage.audio(tenant, id))
+        if sample.digest != record.sha256:
+            raise _damaged(id, "audio")
+        return sample
+
+    async def check_room(self, tenant: str) -> None:
+        """Saves making a voice that `add` would refuse."""
+        if len(await self._storage.records(tenant)) >= self._limit:
+            raise self._full()
+
+    async def add(
+        self, tenant: str, name: str, sample: Sample, *, consent: str | None, prompt: str | None
+    ) -> tuple[str, VoiceRecord]:
+        id = f"voice_{secrets.token_hex(12)}"
+        record = VoiceRecord(
+            FORMAT, name, "prompt" if prompt else "audio_sample", time.time(), sample.digest, consent, prompt
+        )
+        if not await self._storage.add(tenant, id, msgspec.json.encode(record), sample.pcm, limit=self._limit):
+            raise self._full()
+        return id, record
+
+    async def remove(self, tenant: str, id: str) -> bool:
+        """Even a voice that cannot be read. False if there is none with that id."""
+        if found := id in await self._storage.records(tenant):
+            await self._storage.remove(tenant, id)
+        return found
+
+    def _full(self) -> ApiError:
+        return ApiError(f"The limit of {self._limit} custom voices has been reached. Delete one.", "limit_exceeded")
+
+
+def as_sample(pcm: bytes) -> Sample:
+    return Sample(hashlib.sha256(pcm).hexdigest(), pcm)
+
+
+def _open(id: str, stored: bytes) -> VoiceRecord | ApiError:
+    try:
+        version = msgspec.json.decode(stored, type=_Versioned).format
+        if version <= FORMAT:
+            return msgspec.json.decode(stored, type=VoiceRecord)
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return _damaged(id, "record")
+    message = f"The voice {quoted(id)} is stored in format {version}, and this server reads up to {FORMAT}. Upgrade it."
+    return ApiError(message, "voice_unreadable", status=500, param="voice")
+
+
+def _damaged(id: str, part: str) -> ApiError:
+    message = f"The stored {part} of the voice {quoted(id)} is damaged. Restore it from a backup, or delete the voice."
+    return ApiError(message, "voice_unreadable", status=500, param="voice")

@@ -1,0 +1,6 @@
+"""Turn text, whole or streamed, into pieces that a speech model says one at a time."""
+
+from gateway.text.script import ScriptLine, read_script
+from gateway.text.split import Piece, Splitter
+
+__all__ = ["Piece", "ScriptLine", "Splitter", "read_script"]

@@ -1,0 +1,91 @@
+"""Judge how natural it is to pause before a word, from the text behind it and its first character alone."""
+
+from enum import IntEnum
+
+import regex
+
+from gateway.text.clean import LINE_ENDS
+from gateway.text.readings import MONTH, TITLES
+
+
+class Pause(IntEnum):
+    GLUED = 0  # Cut here only to avoid cutting inside a word.
+    LETTER = 1  # Between letters of a script written without spaces.
+    SPACE = 2
+    PHRASE = 3
+    CLAUSE = 4
+    SENTENCE = 5
+    BLOCK = 6
+
+
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
+GAP = regex.compile(
+    r"(?<=[\s>])(?<=\s>*)"
+    r"|(?<=(?:[。！？，、；：—]|\p{L}--)[\p{Pe}\p{Pf}\"*]{0,4})(?=[\p{L}\p{N}\p{Ps}\p{Pi}])"
+    rf"|(?<={UNSPACED.pattern}[,.;:!?]?)(?={UNSPACED.pattern})"
+)
+"""Matches, with no width, where a new word may begin."""
+
+_JOINERS = (
+    "about|after|although|and|as|at|because|before|between|but|by|during|for|from|if|in|into|nor|of|on|or|over|since"
+    "|so|than|that|through|to|under|unless|until|when|where|which|while|who|with|without"
+)
+PHRASE_START = regex.compile(rf"(?:{_JOINERS})\s")
+
+_CONTEXT = 80
+
+
+def _ending(pattern: str) -> regex.Pattern[str]:
+    """A pattern that `match` tries backwards from the end of the text."""
+    return regex.compile(pattern, regex.REVERSE)
+
+
+_LAST_MARK = _ending(r"(?P<mark>[\p{Terminal_Punctuation}…—–]|[\s-]-)(?P<closers>[^\w\s\p{Terminal_Punctuation}]|_)*?")
+_SENTENCE_MARK = regex.compile(r"\p{Sentence_Terminal}")
+_LEADS_ON = _ending(
+    rf"(?<![\w'’])(?:{'|'.join(TITLES)}|St|Ste|Messrs|vs?|cf|viz|approx|[eE]\.g|[iI]\.e"
+    r"|(?:\p{Lu}\. ?)+\p{Lu}|(?<![°.])(?!I)\p{Lu})\."
+)
+_MAY_END_SENTENCE = _ending(
+    rf"\b(?:(?i:etc|inc|ltd|co|corp|jr|sr|no|fig|vol|pp?|al|ave|dept|ft|lbs?|oz|min)|{MONTH})\.|\p{{L}}\.\p{{L}}\."
+)
+_MERIDIEM = _ending(r"(?i)\d ?[ap]\.m\.")
+_LIST_NUMBER = _ending(r"(?:^\W*|:\s+\W*)\d{1,3}\.")
+_BEFORE_DIGIT = _ending(rf"{MONTH}\.? \d\d?(?:st|nd|rd|th)?,|\d ?[-–—，：]|\b\p{{Lu}}\p{{L}}+")
+_NEEDS_NEXT_WORD = _ending(rf"(?i)\b(?:an?|the|my|your|our|their|its|{_JOINERS})[*_]*")
+_URL = _ending(r"://\S*")
+_OPENS_WORD = regex.compile(r"[\w\p{Ps}\p{Pi}\p{Sc}\"'*`<¿¡]")
+
+
+def pause_before(text: str, index: int) -> Pause:
+    """The pause before `text[index]`, which is at a `GAP`."""
+    before = text[max(0, index - _CONTEXT) : index].rstrip()
+    following = text[index]
+    if following.isdigit() and _BEFORE_DIGIT.match(before):
+        return Pause.GLUED
+    # Chat models often use a bold line as a heading.
+    if before.endswith("**") and text[index - 1] in LINE_ENDS and not following.islower():
+        return Pause.SENTENCE
+    if last := _LAST_MARK.match(before):
+        return _pause_at_mark(before[: last.end("mark")], following, enclosed=bool(last["closers"]))
+    if not text[index - 1].isspace():
+        return Pause.GLUED if _URL.match(before) else Pause.LETTER
+    # How a number is read depends on the word after it: "1984 units", "$2 million", "5 p.m."
+    after_number = before[-1:].isdigit() and not following.isdigit()
+    if after_number or _NEEDS_NEXT_WORD.match(before) or not _OPENS_WORD.match(following):
+        return Pause.GLUED
+    return Pause.SPACE
+
+
+def _pause_at_mark(before: str, following: str, *, enclosed: bool) -> Pause:
+    if not _SENTENCE_MARK.match(before[-1]) or before.endswith(".."):
+        trails_off = before.endswith(("..", "…")) and following.isupper()
+        return Pause.SENTENCE if trails_off else Pause.CLAUSE
+    if following in ".!?":
+        return Pause.GLUED
+    if (_LEADS_ON.match(before) and not _MERIDIEM.match(before)) or _LIST_NUMBER.match(before):
+        return Pause.GLUED
+    if _MAY_END_SENTENCE.match(before):
+        return Pause.SENTENCE if following.isupper() else Pause.GLUED
+    # As in: "Stop!" she said.
+    return Pause.CLAUSE if enclosed and following.islower() else Pause.SENTENCE
