@@ -21,7 +21,7 @@ from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
 from gateway.broker.messages import FRAME_BYTES, FRAME_S, Audio
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 from gateway.workers.ticker import JitterBuffer
 from tests.realtime.echo import Echo, Slot
 from tests.servers import serve

@@ -7,7 +7,7 @@ from typing import Any
 
 from gateway.broker.messages import Audio, Done, Event, ModelInfo, Task, Voice
 from gateway.media.pcm import OUTPUT_RATE
-from gateway.models.base import Model, ModelSpec
+from gateway.runners.base import ModelSpec, Runner
 
 CHUNK_S = 0.08
 STREAM_S = 10
@@ -16,7 +16,7 @@ _CHUNK = Audio(b"\x00\x10" * round(CHUNK_S * OUTPUT_RATE))
 Steps = Iterator[list[Event]]
 
 
-class Paced(Model[Steps]):
+class Paced(Runner[Steps]):
     """Speaks in exactly real time, so any delay on the way to a listener is a gap."""
 
     info = ModelInfo("speech", 4096, voices=[Voice("only")], native_speed=True)

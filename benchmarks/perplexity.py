@@ -19,16 +19,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.batcher import Batcher
 from gateway.models import causal_lm
-from gateway.models.base import ModelSpec
-from gateway.models.chat.model import ChatModel
 from gateway.models.hub import locate
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.runner import ChatRunner
 from tests.models.chat_runs import ask
 
 PASSAGE_TOKENS = 256
 MAX_DEFAULT_COST = 0.03
 
 
-def our_loss(model: ChatModel, passage: list[int]) -> float:
+def our_loss(model: ChatRunner, passage: list[int]) -> float:
     """Reads the passage in the chunks that a prompt is read in."""
     network, job = model.network, model.prepare(ask(""), "")
     batcher = Batcher(network.pool, network.limits.prefill_tokens)

@@ -18,8 +18,8 @@ import numpy as np
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
 from gateway.models import whisper
-from gateway.models.base import ModelSpec
 from gateway.models.hub import locate
+from gateway.runners.base import ModelSpec
 from tests.media.samples import RATE, hiss, silence, speech
 from tests.models.whisper_runs import run, stock_tokens, text_of, words_of
 

@@ -24,7 +24,7 @@ import msgspec
 import numpy as np
 
 from gateway.broker import messages as m
-from gateway.models.base import Model, TaskError
+from gateway.runners.base import Runner, TaskError
 
 FAKES = """
 serve = ["fake-speech", "fake-ears", "fake-chat"]
@@ -59,7 +59,7 @@ class Slot:
         self.steps = steps
 
 
-class Fake(Model):
+class Fake(Runner):
     def __init__(self, options):
         self._step_s = options.step_s
         self.batches = options.batches

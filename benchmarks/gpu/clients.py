@@ -15,7 +15,7 @@ from benchmarks.gpu.trial import REPEATS, Trial
 from benchmarks.harness import FIRST_AUDIO, SENTENCE
 from gateway.cli.bench.load import Load, Result
 from gateway.cli.bench.probes import Measurement, ProbeError, Probes
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.servers import Server
 
 Outcome = TypeVar("Outcome")

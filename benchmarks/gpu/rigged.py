@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config.catalogue import CATALOGUE
-from gateway.models.base import Model, ModelSpec
 from gateway.models.moss.take import Bounds
+from gateway.runners.base import ModelSpec, Runner
 
 AGED = "[aged]"
 """In a call's role: it begins `frames` before its attention window is full."""
 
 
-def load(spec: ModelSpec) -> Model[Any]:
+def load(spec: ModelSpec) -> Runner[Any]:
     family, options = CATALOGUE[spec.name].family, dict(spec.options)
     frames, tick_file = options.pop("frames", 0), options.pop("tick_file", "")
     model = importlib.import_module(f"gateway.models.{family}").load(replace(spec, options=options))

@@ -17,7 +17,7 @@ from benchmarks.gpu.results import Results, Row
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.linear import compute_dtype
 from gateway.engine.memory import free_bytes
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 from gateway.workers.device import Device
 from tests.servers import Server, serve
 

@@ -142,12 +142,12 @@ def _models(arguments: argparse.Namespace) -> None:
 
 
 def _pull(arguments: argparse.Namespace) -> None:
-    from gateway.workers.loader import recipes
+    from gateway.workers.loader import model_loaders
 
     config = read_config(arguments.config)
-    for recipe in recipes(arguments.model or complete(config).serve, config):
-        recipe.download()
-        print(f"{recipe.name} is ready to serve.")
+    for loader in model_loaders(arguments.model or complete(config).serve, config):
+        loader.download()
+        print(f"{loader.name} is ready to serve.")
 
 
 def _bench(arguments: argparse.Namespace) -> None:

@@ -26,7 +26,7 @@ from gateway.routes import ROUTES
 from gateway.storage.backends import FolderVoiceStorage
 from gateway.workers.device import has_gpu_driver
 from gateway.workers.launch import run_worker
-from gateway.workers.loader import RandomWeights, recipes
+from gateway.workers.loader import RandomWeights, model_loaders
 
 _POLL_S = 0.1
 # A Unix socket's whole path must fit in about 100 bytes.
@@ -67,9 +67,9 @@ class Supervisor:
         """The device and models of each. Models that run elsewhere have their own, where no step holds them up."""
         same_as = {"auto": "auto" if has_gpu_driver() else "cpu", "cuda": "cuda:0"}
         groups = defaultdict(list)
-        for recipe in recipes(self._config.serve, self._config):
-            device = "cpu" if recipe.is_remote else recipe.common.device or "auto"
-            groups[same_as.get(device, device), recipe.is_remote].append(recipe.name)
+        for loader in model_loaders(self._config.serve, self._config):
+            device = "cpu" if loader.is_remote else loader.common.device or "auto"
+            groups[same_as.get(device, device), loader.is_remote].append(loader.name)
         return [(device, names) for (device, _), names in groups.items()]
 
     async def _keep_worker(self, redis_url: str, device: str, names: list[str]) -> None:

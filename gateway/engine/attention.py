@@ -1,4 +1,4 @@
-"""Attention over the KV pool. A step's tokens lie end to end, whatever rows they belong to, and a plan says which."""
+"""Attention over the KV pool. A step's tokens lie end to end, whatever rows they belong to, and metadata says which."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from gateway.engine.devices import upload
-from gateway.engine.pages import PAGE_TOKENS, KVPool, Row, pages_for
+from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 
 # Rows gathered together are padded to the longest. Below this length, padding costs less than another call.
 _SHORT_ROW_TOKENS = 256
 
 
-def page_table(rows: Sequence[Row], count: int) -> np.ndarray:
+def page_table(rows: Sequence[BlockTable], count: int) -> np.ndarray:
     """The pages of each row, as far as its next `count` positions, padded with zeros."""
     used = [row.pages[: pages_for(row.length + count)] for row in rows]
     table = np.zeros((len(rows), max(map(len, used))), np.int64)
@@ -27,7 +27,7 @@ def page_table(rows: Sequence[Row], count: int) -> np.ndarray:
 
 
 @dataclass
-class Group:
+class AttentionGroup:
     """Rows that attend in one call. Each has `count` new tokens, of which the first sees `past` + 1 places."""
 
     tokens: Tensor | slice
@@ -69,24 +69,24 @@ class Group:
 
 
 @dataclass
-class Plan:
+class AttentionMetadata:
     """For one step: the place in the pool where each token is written, and what it attends to."""
 
     pool: KVPool
     places: Tensor
-    groups: list[Group]
+    groups: list[AttentionGroup]
 
     @classmethod
-    def causal(cls, pool: KVPool, counts: Mapping[Row, int]) -> "Plan":
+    def causal(cls, pool: KVPool, counts: Mapping[BlockTable, int]) -> "AttentionMetadata":
         """Each row gains `counts[row]` tokens, for which it has pages. The tokens are in the order of `counts`."""
         places: list[int] = []
-        alike: dict[tuple[int, int], dict[Row, range]] = defaultdict(dict)
+        alike: dict[tuple[int, int], dict[BlockTable, range]] = defaultdict(dict)
         for row, count in counts.items():
             length_class = 0 if pool.device.type == "cuda" else (row.length // _SHORT_ROW_TOKENS).bit_length()
             alike[count, length_class][row] = range(len(places), len(places) + count)
             places += map(row.place, range(row.length, row.length + count))
         groups = [
-            Group(
+            AttentionGroup(
                 tokens=upload(list(members.values()), pool.device).flatten(),
                 table=upload(page_table(list(members), count), pool.device),
                 past=upload([row.length for row in members], pool.device),
@@ -98,9 +98,9 @@ class Plan:
         return cls(pool, upload(places, pool.device), groups)
 
     @classmethod
-    def one_token_each(cls, pool: KVPool, places: Tensor, table: Tensor, past: Tensor) -> "Plan":
+    def one_token_each(cls, pool: KVPool, places: Tensor, table: Tensor, past: Tensor) -> "AttentionMetadata":
         """From tensors alone, so that it can be captured. A row of zeros is padding."""
-        return cls(pool, places, [Group(slice(None), table, past, 1, pool.dtype)])
+        return cls(pool, places, [AttentionGroup(slice(None), table, past, 1, pool.dtype)])
 
     def attend(self, layer_index: int, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
         """Stores `keys_values`, the key heads followed by the value heads. All are (tokens, heads, head size)."""

@@ -10,13 +10,13 @@ from array import array
 from collections.abc import Iterable
 from typing import TypeVar
 
-from gateway.engine.pages import PAGE_TOKENS, KVPool, Row, pages_for
+from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 
 # A job left out of this many steps in a row is taken to be paused, and its age no longer protects its pages.
 _PAUSED_AFTER_STEPS = 32
 
 
-class Sequence(Row):
+class Sequence(BlockTable):
     """A row whose content is known, so that it can be shared and recomputed.
 
     Each of `tokens` is a 64-bit number that identifies the input at its position. The owner only appends to them.

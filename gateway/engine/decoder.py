@@ -5,39 +5,41 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from gateway.engine.attention import Plan, page_table
+from gateway.engine.attention import AttentionMetadata, page_table
 from gateway.engine.devices import upload
-from gateway.engine.graphs import Replay
-from gateway.engine.pages import KVPool, Row, pages_for
+from gateway.engine.graphs import CUDAGraphRunner
+from gateway.engine.pages import BlockTable, KVPool, pages_for
 
-Body = Callable[[Tensor, Tensor, Plan], Tensor]
-"""Takes embeddings (tokens, width), rotary positions (tokens, ...) and the plan. Returns (tokens, width)."""
+Backbone = Callable[[Tensor, Tensor, AttentionMetadata], Tensor]
+"""Takes embeddings (tokens, width), rotary positions (tokens, ...) and the metadata. Returns (tokens, width)."""
 
 
-class Decoder:
-    def __init__(self, body: Body, pool: KVPool) -> None:
-        self._body = body
+class PagedDecoder:
+    def __init__(self, backbone: Backbone, pool: KVPool) -> None:
+        self._backbone = backbone
         self._pool = pool
-        self._replay: Replay | None = None
+        self._graphs: CUDAGraphRunner | None = None
 
     def capture(self, embeddings: Tensor, positions: Tensor, context_tokens: int) -> None:
         """From now on, replays the steps that add one token to each row. Takes zeros shaped for the largest batch."""
 
         def decode(embeddings: Tensor, positions: Tensor, places: Tensor, table: Tensor, past: Tensor) -> Tensor:
-            return self._body(embeddings, positions, Plan.one_token_each(self._pool, places, table, past))
+            return self._backbone(
+                embeddings, positions, AttentionMetadata.one_token_each(self._pool, places, table, past)
+            )
 
         places = torch.zeros(len(embeddings), dtype=torch.int64, device=self._pool.device)
         table = places.new_zeros(len(embeddings), pages_for(context_tokens))
-        self._replay = Replay(decode, [embeddings, positions, places, table, torch.zeros_like(places)])
+        self._graphs = CUDAGraphRunner(decode, [embeddings, positions, places, table, torch.zeros_like(places)])
 
     @torch.inference_mode()
-    def run(self, embeddings: Tensor, positions: Tensor, counts: Mapping[Row, int]) -> Tensor:
+    def run(self, embeddings: Tensor, positions: Tensor, counts: Mapping[BlockTable, int]) -> Tensor:
         """Writes `counts[row]` tokens after each row's `length`, which the caller then raises.
 
         The rows have pages for them. Inputs and result hold each row's tokens in turn, in the order of `counts`.
         """
-        if self._replay is None or len(embeddings) > len(counts):
-            return self._body(embeddings, positions, Plan.causal(self._pool, counts))
+        if self._graphs is None or len(embeddings) > len(counts):
+            return self._backbone(embeddings, positions, AttentionMetadata.causal(self._pool, counts))
         rows, device = list(counts), self._pool.device
         places, past = upload([[row.place(row.length) for row in rows], [row.length for row in rows]], device)
-        return self._replay(embeddings, positions, places, upload(page_table(rows, 1), device), past)
+        return self._graphs(embeddings, positions, places, upload(page_table(rows, 1), device), past)

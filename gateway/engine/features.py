@@ -10,7 +10,7 @@ from torch import Tensor
 
 Layout = TypeVar("Layout")
 Encode = Callable[[], Generator[None, None, Tensor]]
-"""Runs an encoder over a decoded file, yielding after each short stretch of work."""
+"""Runs an encoder over a decoded file, yielding after each short chunk of work."""
 
 
 class Features(Generic[Layout]):
@@ -58,7 +58,7 @@ class FeatureCache(Generic[Layout]):
         return features
 
     def advance(self, features: Features[Layout]) -> None:
-        """For the step thread. Does one stretch of an encoding whose `value` is still None."""
+        """For the step thread. Does one chunk of an encoding whose `value` is still None."""
         assert features._encode is not None
         # If the encoder raises, the next job to need the file starts it afresh.
         work, features._work = features._work or features._encode(), None

@@ -9,7 +9,7 @@ from torch import Tensor
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
-class Replay:
+class CUDAGraphRunner:
     """Runs `function` on fixed buffers, with the batch padded to one of a few sizes, each captured at once.
 
     `buffers` are zeros, one for each argument, with as many rows as the largest batch. The function must not read

@@ -33,7 +33,7 @@ class KVShape:
 
 
 @dataclass(eq=False)
-class Row:
+class BlockTable:
     """One stream of positions that attend to each other. The first `length` places of its pages are written."""
 
     pages: list[int] = field(default_factory=list)
@@ -77,7 +77,7 @@ class KVPool:
     def used_bytes(self) -> int:
         return (self._pages - self.free_pages) * self._page_bytes
 
-    def reserve(self, row: Row, tokens: int) -> bool:
+    def reserve(self, row: BlockTable, tokens: int) -> bool:
         """Grows the row to hold `tokens` positions in all, or changes nothing and returns False."""
         missing = pages_for(tokens) - len(row.pages)
         if missing > self.free_pages:
@@ -88,7 +88,7 @@ class KVPool:
             row.pages.append(page)
         return True
 
-    def free(self, row: Row) -> None:
+    def free(self, row: BlockTable) -> None:
         """Empties the row, which can then be used again."""
         # Last page first, so that a prefix is evicted from its end.
         while row.pages:
@@ -101,7 +101,7 @@ class KVPool:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 
-    def adopt(self, row: Row, key: bytes) -> bool:
+    def adopt(self, row: BlockTable, key: bytes) -> bool:
         """Makes the page published under `key`, if there is one, the row's next full page."""
         page = self._page_by_key.get(key)
         if page is None:

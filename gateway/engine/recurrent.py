@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 from transformers.models.qwen3_5.modeling_qwen3_5 import l2norm, torch_chunk_gated_delta_rule
 
-from gateway.engine.attention import Group, Plan
+from gateway.engine.attention import AttentionGroup, AttentionMetadata
 from gateway.engine.memory import require_memory
 
 _CHUNK_TOKENS = 64
@@ -60,7 +60,7 @@ class _Rectangle:
     """(rows, tail length, 1): where each row's new tail lies, within its old tail followed by its tokens."""
 
     @classmethod
-    def of(cls, groups: list[Group], slots: Tensor, tail_length: int) -> "_Rectangle":
+    def of(cls, groups: list[AttentionGroup], slots: Tensor, tail_length: int) -> "_Rectangle":
         indexes, width = torch.arange(len(slots), device=slots.device), max(group.count for group in groups)
         lines = [pad(indexes[each.tokens].view(-1, each.count), (0, width - each.count), value=-1) for each in groups]
         tokens = torch.cat(lines)
@@ -69,15 +69,15 @@ class _Rectangle:
         return cls(tokens, slots[tokens[:, 0]], real, tail)
 
 
-class Scan:
+class RecurrentMetadata:
     """For one step, which tokens advance which slot. `slots` has one entry for each token."""
 
-    def __init__(self, state: RecurrentState, plan: Plan, slots: Tensor) -> None:
+    def __init__(self, state: RecurrentState, metadata: AttentionMetadata, slots: Tensor) -> None:
         self._state = state
         self._slots = slots
         # Rows of about the same length go together, so that padding at most doubles the work.
-        alike: dict[int, list[Group]] = defaultdict(list)
-        for group in plan.groups:
+        alike: dict[int, list[AttentionGroup]] = defaultdict(list)
+        for group in metadata.groups:
             chunks = (group.count - 1) // _CHUNK_TOKENS
             alike[0 if group.count == 1 else 1 + chunks.bit_length()].append(group)
         self._only_decodes = list(alike) == [0]

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from gateway.broker.messages import Sampling
 from gateway.engine.devices import download, upload
-from gateway.engine.graphs import Replay
+from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.noise import as_int64, uniform
 
 _BLOCK = 256
@@ -64,7 +64,7 @@ def choose(
 
 
 @dataclass
-class Chooser:
+class SamplingState:
     """One job's settings, and the tokens it has chosen so far."""
 
     settings: Sampling
@@ -92,7 +92,7 @@ class Chooser:
 
 
 @dataclass
-class Choice:
+class SampledToken:
     """Log-probabilities, where asked for, are the model's own: before temperature, biases and masks."""
 
     token: int
@@ -105,7 +105,7 @@ class Sampler:
         self.vocab_size = vocab_size
         self._device = device
         # Truncating needs a sort, which most batches can do without.
-        self._choose: dict[bool, partial[Tensor] | Replay] = {
+        self._choose: dict[bool, partial[Tensor] | CUDAGraphRunner] = {
             truncating: partial(choose, stage=stage, truncating=truncating) for truncating in (False, True)
         }
 
@@ -114,34 +114,38 @@ class Sampler:
         for truncating, function in self._choose.items():
             # Rows are independent, so it does not matter what the other graph leaves in the scores.
             settings = [*scores.new_zeros(2, max_rows), *scores.new_zeros(3, max_rows, dtype=torch.int64)]
-            self._choose[truncating] = Replay(function, [scores, *settings])
+            self._choose[truncating] = CUDAGraphRunner(function, [scores, *settings])
 
     @torch.inference_mode()
-    def sample(self, logits: Tensor, choosers: Sequence[Chooser], masks: Sequence[np.ndarray | None]) -> list[Choice]:
+    def sample(
+        self, logits: Tensor, states: Sequence[SamplingState], masks: Sequence[np.ndarray | None]
+    ) -> list[SampledToken]:
         """A mask is True for the tokens its row may take. This is where a step waits for the device."""
         scores = logits.to(torch.float32, copy=True)
-        for row, (chooser, allowed) in enumerate(zip(choosers, masks, strict=True)):
-            if (bias := chooser.bias(allowed, self.vocab_size)) is not None:
+        for row, (state, allowed) in enumerate(zip(states, masks, strict=True)):
+            if (bias := state.bias(allowed, self.vocab_size)) is not None:
                 scores[row].add_(upload(bias, self._device, np.float32))
-        tokens = self._pick(scores, choosers)
-        wanted = {row: n for row, each in enumerate(choosers) if (n := each.settings.top_logprobs) is not None}
+        tokens = self._pick(scores, states)
+        wanted = {row: n for row, each in enumerate(states) if (n := each.settings.top_logprobs) is not None}
         if not wanted:
-            return [Choice(token) for token in download([tokens])[0].tolist()]
+            return [SampledToken(token) for token in download([tokens])[0].tolist()]
         logprobs = logits.float().log_softmax(1)
         top = logprobs.topk(min(max(wanted.values()), self.vocab_size))
         results = download([tokens, logprobs.gather(1, tokens[:, None]), top.indices, top.values])
         ids, chosen, top_ids, top_logprobs = (each.tolist() for each in results)
-        choices = [Choice(token) for token in ids]
+        choices = [SampledToken(token) for token in ids]
         for row, n in wanted.items():
-            choices[row] = Choice(ids[row], chosen[row][0], list(zip(top_ids[row], top_logprobs[row], strict=True))[:n])
+            choices[row] = SampledToken(
+                ids[row], chosen[row][0], list(zip(top_ids[row], top_logprobs[row], strict=True))[:n]
+            )
         return choices
 
-    def _pick(self, scores: Tensor, choosers: Sequence[Chooser]) -> Tensor:
-        settings = [chooser.settings for chooser in choosers]
+    def _pick(self, scores: Tensor, states: Sequence[SamplingState]) -> Tensor:
+        settings = [state.settings for state in states]
         if not any(each.temperature for each in settings):
             return scores.argmax(1)
         top_k = [min(max(each.top_k or 0, 0), self.vocab_size) for each in settings]
         reals = [[each.temperature for each in settings], [each.top_p for each in settings]]
-        integers = [top_k, [as_int64(each.seed) for each in settings], [chooser.position for chooser in choosers]]
+        integers = [top_k, [as_int64(each.seed) for each in settings], [state.position for state in states]]
         pick = self._choose[any(top_k) or any(each.top_p < 1 for each in settings)]
         return pick(scores, *upload(reals, self._device, np.float32), *upload(integers, self._device))

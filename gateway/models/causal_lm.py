@@ -6,12 +6,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from gateway.config.catalogue import CATALOGUE
-from gateway.models.base import ModelSpec
-from gateway.models.chat.loading import download, load_parts
-from gateway.models.chat.model import ChatModel
-from gateway.models.chat.network import Network
-from gateway.models.chat.options import ChatOptions
 from gateway.models.hub import locate
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.language_model import LanguageModel
+from gateway.runners.chat.loading import download, load_parts
+from gateway.runners.chat.options import ChatOptions
+from gateway.runners.chat.runner import ChatRunner
 
 __all__ = ["download", "load"]
 
@@ -38,12 +38,12 @@ SMOLLM2_SIZES = {
 }
 
 
-def load(spec: ModelSpec) -> ChatModel:
+def load(spec: ModelSpec) -> ChatRunner:
     options = spec.read_options(ChatOptions)
     if options.precision == "auto" and _suits_int8(spec):
         options.precision = "int8"
-    stock, language = load_parts(spec, options.precision, AutoModelForCausalLM, random_config)
-    model = ChatModel(Network.dense(stock.model, stock.lm_head, options), language)
+    stock, tokenizer = load_parts(spec, options.precision, AutoModelForCausalLM, random_config)
+    model = ChatRunner(LanguageModel.dense(stock.model, stock.lm_head, options), tokenizer)
     model.warm_up(capture=model.network.device.type == "cuda")
     return model
 

@@ -17,15 +17,15 @@ from gateway.engine.features import Encode
 from gateway.engine.linear import Precision
 from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
-from gateway.models.base import ModelSpec
 from gateway.models.causal_lm import SMOLLM2_SIZES
-from gateway.models.chat.loading import download, load_parts
-from gateway.models.chat.model import ChatModel
-from gateway.models.chat.network import Network
-from gateway.models.chat.options import MB, ChatOptions, Count
-from gateway.models.chat.prompt import Prompter
-from gateway.models.chat.senses import FEATURE, Layout, Scale, Senses, halvings
-from gateway.models.chat.vision import VisionEncoder, read_processor, warm_up
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.language_model import LanguageModel
+from gateway.runners.chat.loading import download, load_parts
+from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
+from gateway.runners.chat.options import MB, ChatOptions, Count
+from gateway.runners.chat.renderer import PromptRenderer
+from gateway.runners.chat.runner import ChatRunner
+from gateway.runners.chat.vision import VisionEncoder, read_processor, warm_up
 
 __all__ = ["download", "load"]
 
@@ -39,17 +39,17 @@ class Options(ChatOptions):
     feature_cache_mb: Annotated[float, msgspec.Meta(ge=0)] = 64
 
 
-def load(spec: ModelSpec) -> ChatModel:
+def load(spec: ModelSpec) -> ChatRunner:
     options = spec.read_options(Options)
-    stock, language = load_parts(spec, options.precision, Idefics3ForConditionalGeneration, random_config)
+    stock, tokenizer = load_parts(spec, options.precision, Idefics3ForConditionalGeneration, random_config)
     if spec.random_weights:
         side = stock.config.vision_config.image_size
         processor = Idefics3ImageProcessorPil(size={"longest_edge": 4 * side}, max_image_size={"longest_edge": side})
     else:
         processor = read_processor(Idefics3ImageProcessorPil, spec.source)
     encoder = TileEncoder(stock.model, processor, options.precision)
-    network = Network.dense(stock.model.text_model, stock.lm_head, options)
-    model = ChatModel(network, language, Sight(encoder, processor, language.prompter, options))
+    network = LanguageModel.dense(stock.model.text_model, stock.lm_head, options)
+    model = ChatRunner(network, tokenizer, VisionProcessor(encoder, processor, tokenizer.renderer, options))
     warm_up(model, encoder)
     return model
 
@@ -110,34 +110,34 @@ class TileEncoder(VisionEncoder):
         return self._tower.embeddings(pixels.to(self._dtype), every_patch)
 
 
-class Sight(Senses):
+class VisionProcessor(MultiModalProcessor):
     """A picture's setting is the most tiles along its longer side, and a video's is the most frames."""
 
     kinds = ("image", "video")
 
-    def __init__(self, encoder: TileEncoder, processor: Any, prompter: Prompter, options: Options) -> None:
+    def __init__(self, encoder: TileEncoder, processor: Any, renderer: PromptRenderer, options: Options) -> None:
         super().__init__(int(options.feature_cache_mb * MB))
         self._encoder = encoder
         self._processor = processor
-        self._words = partial(prompter.encode, special=True)
+        self._words = partial(renderer.encode, special=True)
         self._side: int = processor.max_image_size["longest_edge"]
         self._max_across: int = max(1, processor.size["longest_edge"] // self._side)
         self._tile = [FEATURE] * encoder.tile_tokens
 
         most = options.max_frames or (8 if encoder.device.type == "cpu" else 64)
         frame_tokens = len(self._frame(99 * 3600))
-        self._video_scales = [Scale(count * frame_tokens, count) for count in halvings(most)]
+        self._video_scales = [MediaSize(count * frame_tokens, count) for count in halvings(most)]
         self._image_scales = [
-            Scale(len(self._picture(across, across) if across > 1 else self._picture()), across)
+            MediaSize(len(self._picture(across, across) if across > 1 else self._picture()), across)
             for across in range(self._max_across, 0, -1)
         ]
 
-    def scales(self, media: Media) -> list[Scale]:
+    def scales(self, media: Media) -> list[MediaSize]:
         if media.kind == "video":
             return self._video_scales
         return self._image_scales if media.detail == "high" else self._image_scales[-1:]
 
-    def read(self, media: Media, setting: int) -> tuple[Layout, Encode]:
+    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "video":
             frames = sample_frames(media.data, fps=_FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
             tokens = [token for frame in frames for token in self._frame(frame.time_s)]
@@ -151,7 +151,7 @@ class Sight(Senses):
             across = max(2, -(-max(image.size) // self._side))
             tiles = self._cut([image], size={"longest_edge": across * self._side}, do_image_splitting=True)
             tokens = self._picture(tiles["rows"][0][0], tiles["cols"][0][0])
-        return Layout(tokens), partial(self._encoder.encode, tiles["pixel_values"][0])
+        return MediaLayout(tokens), partial(self._encoder.encode, tiles["pixel_values"][0])
 
     def _cut(self, images: list[Image.Image], **settings: Any) -> Any:
         # Tiles wait for the encoder as bytes, a quarter of their final size.

@@ -11,7 +11,7 @@ from gateway.config import Config
 from gateway.errors import SetupError
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
-from gateway.workers.loader import RandomWeights, recipes
+from gateway.workers.loader import RandomWeights, model_loaders
 from gateway.workers.worker import Worker
 
 
@@ -34,8 +34,8 @@ async def run_worker(
             raise SetupError(f"Cannot serve metrics on port {metrics_port}: {error.strerror}.") from None
     loop, thread = asyncio.get_running_loop(), place.threads(1, "step")
     models = {}
-    for recipe in recipes(names, config):
-        models[recipe.name] = await loop.run_in_executor(thread, recipe.load, place.name, random_weights)
+    for loader in model_loaders(names, config):
+        models[loader.name] = await loop.run_in_executor(thread, loader.load, place.name, random_weights)
         if drain.is_set():
             return
     gc.freeze()  # A full collection over torch's objects would pause every stream.

@@ -16,8 +16,8 @@ from gateway.broker.messages import ModelInfo
 from gateway.config import ASSISTANT, Config, complete
 from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, REMOTE_FAMILY
 from gateway.errors import SetupError
-from gateway.models.base import Model, ModelSpec
 from gateway.models.hub import locate
+from gateway.runners.base import ModelSpec, Runner
 from gateway.telemetry.logs import nothing_private
 
 RandomWeights = Literal["tiny", "full"] | None
@@ -40,13 +40,13 @@ class _Common(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelLoader:
     name: str
     common: _Common
     options: dict[str, Any]
 
     @classmethod
-    def of(cls, name: str, config: Config) -> "Recipe":
+    def of(cls, name: str, config: Config) -> "ModelLoader":
         table = config.models.get(name, {})
         try:
             common = msgspec.convert(table, _Common)
@@ -64,11 +64,11 @@ class Recipe:
     def download(self) -> None:
         self._family().download(self._spec("cpu", None))
 
-    def load(self, device: str, random_weights: RandomWeights) -> Model[Any]:
+    def load(self, device: str, random_weights: RandomWeights) -> Runner[Any]:
         started = time.monotonic()
         logger.info("Loading %s on %s.", self.name, device)
         with nothing_private():
-            model: Model[Any] = self._family().load(self._spec(device, random_weights))
+            model: Runner[Any] = self._family().load(self._spec(device, random_weights))
         model.info.voice_aliases = self._voice_aliases(model.info)
         note = " Its weights are RANDOM, so its output is meaningless." if model.info.random_weights else ""
         logger.info("Loaded %s in %.1f s.%s", self.name, time.monotonic() - started, note)
@@ -119,10 +119,10 @@ class Recipe:
         return {alias: name for alias, name in aliases.items() if alias not in names}
 
 
-def recipes(names: Sequence[str], config: Config) -> list[Recipe]:
+def model_loaders(names: Sequence[str], config: Config) -> list[ModelLoader]:
     """A cascade's name stands for its parts."""
     models: list[str] = []
     for name in names:
         is_cascade = name == ASSISTANT or name in config.cascades
         models += filter(None, msgspec.structs.astuple(complete(config).cascades[name])) if is_cascade else [name]
-    return [Recipe.of(name, config) for name in dict.fromkeys(models)]
+    return [ModelLoader.of(name, config) for name in dict.fromkeys(models)]

@@ -20,7 +20,7 @@ MAX_SAFE_LEAD_S = 3.0
 
 
 @dataclass(eq=False)
-class Ticket:
+class SchedulerEntry:
     """A job's standing with the scheduler."""
 
     model: str
@@ -45,50 +45,50 @@ class Ticket:
 class Scheduler:
     def __init__(self, max_jobs: dict[str, int]) -> None:
         self._max_jobs = max_jobs
-        self._tickets: dict[str, dict[Ticket, None]] = {model: {} for model in max_jobs}
+        self._entries: dict[str, dict[SchedulerEntry, None]] = {model: {} for model in max_jobs}
 
     def held(self, model: str) -> int:
-        return len(self._tickets[model])
+        return len(self._entries[model])
 
     def has_room(self, model: str, lane: Priority) -> bool:
         """Some places are kept for live calls, and jobs yet to start leave some for requests that are under way."""
-        tickets, places = self._tickets[model], self._max_jobs[model]
-        standard, allowed = [ticket for ticket in tickets if ticket.lane != "live"], standard_places(places)
+        entries, places = self._entries[model], self._max_jobs[model]
+        standard, allowed = [entry for entry in entries if entry.lane != "live"], standard_places(places)
         # A standard job that was claimed beyond its share waits without a place.
-        taken = len(tickets) - max(0, len(standard) - allowed)
+        taken = len(entries) - max(0, len(standard) - allowed)
         if lane == "live" or taken >= places:
             return taken < places
-        unstarted = sum(ticket.lane == "standard" and not ticket.started for ticket in standard)
+        unstarted = sum(entry.lane == "standard" and not entry.started for entry in standard)
         return len(standard) < allowed and (lane == "ongoing" or 2 * unstarted < allowed)
 
-    def add(self, ticket: Ticket, lead_s: float, now: float) -> None:
+    def add(self, entry: SchedulerEntry, lead_s: float, now: float) -> None:
         """`lead_s` is how much audio the job's listener already has in hand."""
-        ticket.due = now + min(lead_s, MAX_LEAD_S) - MARGIN_S
-        ticket.playing = lead_s > 0
-        self._tickets[ticket.model][ticket] = None
+        entry.due = now + min(lead_s, MAX_LEAD_S) - MARGIN_S
+        entry.playing = lead_s > 0
+        self._entries[entry.model][entry] = None
 
-    def remove(self, ticket: Ticket) -> None:
-        self._tickets[ticket.model].pop(ticket, None)
+    def remove(self, entry: SchedulerEntry) -> None:
+        self._entries[entry.model].pop(entry, None)
 
-    def pick(self, can_step: Callable[[Ticket], bool], now: float) -> list[Ticket]:
+    def pick(self, can_step: Callable[[SchedulerEntry], bool], now: float) -> list[SchedulerEntry]:
         """The most urgent job that can advance, then the others of its model, which may share its step."""
-        wanted = [each for tickets in self._tickets.values() for each in tickets if each.credit > 0]
+        wanted = [each for entries in self._entries.values() for each in entries if each.credit > 0]
         ready, strained = list(filter(can_step, wanted)), _strained(wanted, now)
         ready.sort(key=lambda each: _rank(each, strained))
         if not ready or ready[0].alone:
             return ready[:1]
         return [each for each in ready if each.model == ready[0].model and not each.alone]
 
-    def record(self, ticket: Ticket, *, events: int, tokens: int, audio_s: float, now: float) -> None:
+    def record(self, entry: SchedulerEntry, *, events: int, tokens: int, audio_s: float, now: float) -> None:
         """Notes what a step that ended at `now` made for a job."""
-        ticket.started, ticket.ticking = True, False
-        ticket.credit -= events
-        ticket.playing |= audio_s > 0
-        if made_s := audio_s if ticket.playing else tokens * TOKEN_S:
-            ticket.due = min(max(ticket.due, now - MARGIN_S) + made_s, now + MAX_LEAD_S - MARGIN_S)
-        elif not (ticket.speaks or ticket.playing):
+        entry.started, entry.ticking = True, False
+        entry.credit -= events
+        entry.playing |= audio_s > 0
+        if made_s := audio_s if entry.playing else tokens * TOKEN_S:
+            entry.due = min(max(entry.due, now - MARGIN_S) + made_s, now + MAX_LEAD_S - MARGIN_S)
+        elif not (entry.speaks or entry.playing):
             # Long silent work, such as a prompt or a recording, takes turns with whatever else is due.
-            ticket.due = max(ticket.due, now)
+            entry.due = max(entry.due, now)
 
 
 def standard_places(max_jobs: int) -> int:
@@ -96,15 +96,15 @@ def standard_places(max_jobs: int) -> int:
     return max(1, max_jobs - max(1, max_jobs // 8))
 
 
-def _strained(tickets: Iterable[Ticket], now: float) -> bool:
+def _strained(entries: Iterable[SchedulerEntry], now: float) -> bool:
     """One stream alone does not count: a model slower than real time would keep everyone else out."""
-    leads_s = [ticket.due + MARGIN_S - now for ticket in tickets if ticket.playing]
+    leads_s = [entry.due + MARGIN_S - now for entry in entries if entry.playing]
     return len(leads_s) > 1 and min(leads_s) < min(len(leads_s) * SAFE_LEAD_PER_STREAM_S, MAX_SAFE_LEAD_S)
 
 
-def _rank(ticket: Ticket, strained: bool) -> tuple[int, float]:
+def _rank(entry: SchedulerEntry, strained: bool) -> tuple[int, float]:
     """A tick's answers reach their callers one by one, so the caller who has waited longest goes first."""
-    if ticket.ticking:
-        return 0, ticket.heard_at
-    is_new_stream = ticket.speaks and ticket.lane == "standard" and not ticket.started
-    return 2 if strained and is_new_stream else 1, ticket.deadline
+    if entry.ticking:
+        return 0, entry.heard_at
+    is_new_stream = entry.speaks and entry.lane == "standard" and not entry.started
+    return 2 if strained and is_new_stream else 1, entry.deadline

@@ -14,10 +14,10 @@ from gateway.broker.base import PRIORITIES, Broker, BrokerError, Priority, queue
 from gateway.broker.client import BLOCK_S, RECONNECT_S, BrokerClient
 from gateway.broker.messages import Cancel, Chunk, Control, Credit, Hosted, Job, Lease, Results
 from gateway.config import Queue
-from gateway.models.base import Model, ModelStats
+from gateway.runners.base import Runner, RunnerStats
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
-from gateway.workers.runner import Runner
+from gateway.workers.executor import Executor
 
 # An API process can pause its reading only between messages, to pass on what it has.
 _CHUNKS_PER_MESSAGE = 16
@@ -29,7 +29,7 @@ class Worker(BrokerClient):
     def __init__(
         self,
         broker: Broker,
-        models: dict[str, Model[Any]],
+        models: dict[str, Runner[Any]],
         device: Device,
         settings: Queue,
         metrics: WorkerMetrics,
@@ -42,19 +42,19 @@ class Worker(BrokerClient):
         self._settings = settings
         self._metrics = metrics
         self._announce_metrics = announce_metrics
-        self._runner = Runner(models, device, metrics, self._report)
-        self._counted = {name: ModelStats() for name in models}
+        self._executor = Executor(models, device, metrics, self._report)
+        self._counted = {name: RunnerStats() for name in models}
         self._draining = False
 
     async def run(self, step_thread: ThreadPoolExecutor, drain: asyncio.Event) -> None:
         """Serves until `drain` is set, then takes no more jobs and finishes those it has."""
         async with asyncio.TaskGroup() as group:
-            loops = (self._attend(), self._runner.run(step_thread), self._metrics.watch_loop_lag())
+            loops = (self._attend(), self._executor.run(step_thread), self._metrics.watch_loop_lag())
             background = [group.create_task(loop) for loop in loops]
             claims = [group.create_task(self._claim(model, lane)) for model in self._models for lane in PRIORITIES]
             await drain.wait()
             self._draining = True
-            self._runner.changed.set()
+            self._executor.changed.set()
             await asyncio.wait(claims)
             await self._finish()
             for task in background:
@@ -65,13 +65,13 @@ class Worker(BrokerClient):
         while not self._draining:
             if not self.connected:
                 await asyncio.sleep(RECONNECT_S / 10)
-            elif not self._runner.scheduler.has_room(model, lane):
-                self._runner.changed.clear()
-                await self._runner.changed.wait()
+            elif not self._executor.scheduler.has_room(model, lane):
+                self._executor.changed.clear()
+                await self._executor.changed.wait()
             else:
                 try:
                     if body := await self.broker.claim(queues, BLOCK_S):
-                        self._runner.start(msgspec.msgpack.decode(body, type=Job), lane)
+                        self._executor.start(msgspec.msgpack.decode(body, type=Job), lane)
                 except BrokerError:
                     await asyncio.sleep(RECONNECT_S)
                 except msgspec.DecodeError as error:
@@ -80,10 +80,10 @@ class Worker(BrokerClient):
     async def _finish(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_s):
-                while self._runner.jobs():
-                    self._runner.changed.clear()
-                    await self._runner.changed.wait()
-        self._runner.abandon("The worker was shut down.")
+                while self._executor.jobs():
+                    self._executor.changed.clear()
+                    await self._executor.changed.wait()
+        self._executor.abandon("The worker was shut down.")
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.lease_s):
                 await self._outbox.join()
@@ -94,20 +94,20 @@ class Worker(BrokerClient):
 
     def _received(self, message: Control) -> None:
         if isinstance(message, Cancel):
-            self._runner.cancel(message.job)
+            self._executor.cancel(message.job)
         elif isinstance(message, Credit):
-            self._runner.grant(message.job, message.total)
+            self._executor.grant(message.job, message.total)
         else:
-            self._runner.feed(message.job, message.pcm)
+            self._executor.feed(message.job, message.pcm)
 
     def _interrupted(self) -> None:
-        self._runner.abandon("The worker lost its lease.")
+        self._executor.abandon("The worker lost its lease.")
 
     async def _tick(self) -> None:
         limit_s = self._settings.step_timeout_s
-        if (started := self._runner.step_started) and time.monotonic() - started > limit_s:
+        if (started := self._executor.step_started) and time.monotonic() - started > limit_s:
             raise TimeoutError(f"A step has run for over {limit_s:g} s (queue.step_timeout_s), so the worker stops.")
-        held = {name: self._runner.scheduler.held(name) for name in self._models}
+        held = {name: self._executor.scheduler.held(name) for name in self._models}
         for name, count in held.items():
             self._measure(name, count)
         if memory := self._device.gpu_memory_bytes():
@@ -116,11 +116,11 @@ class Worker(BrokerClient):
         hosted = {} if self._draining else {name: Hosted(self._models[name].info, held[name]) for name in held}
         metrics = generate_latest(self._metrics.registry) if self._announce_metrics else b""
         # An API process announces itself before it submits, so only a roster read after a claim must list it.
-        claimed = self._runner.jobs()
+        claimed = self._executor.jobs()
         await self.renew(Lease(hosted, self._device.name, metrics))
         for job in claimed:
             if job.api not in self.leases:
-                self._runner.cancel(job.id)
+                self._executor.cancel(job.id)
 
     def _measure(self, name: str, held: int) -> None:
         metrics, model = self._metrics, self._models[name]
@@ -128,7 +128,7 @@ class Worker(BrokerClient):
         metrics.jobs.labels(name).set(held)
         metrics.max_jobs.labels(name).set(model.info.max_jobs)
         if model.info.task == "duplex":
-            metrics.calls.labels(name).set(self._runner.calls(name))
+            metrics.calls.labels(name).set(self._executor.calls(name))
             metrics.free_slots.labels(name).set(max(0, model.info.max_jobs - held))
         metrics.kv_used.labels(name).set(stats.kv_used_bytes)
         metrics.kv_total.labels(name).set(stats.kv_total_bytes)

@@ -8,7 +8,7 @@
 from gateway.broker import messages as m
 from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
-from gateway.models.base import TaskError
+from gateway.runners.base import TaskError
 from tests import fakes
 from tests.media import samples
 

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from gateway.engine import experts, experts_kernel
-from gateway.engine.attention import Group
+from gateway.engine.attention import AttentionGroup
 from gateway.engine.paged_kernel import attend_in_place
 from gateway.engine.pages import PAGE_TOKENS
 
@@ -19,7 +19,7 @@ for heads, kv_heads, size, pasts in CASES:
     table, past = torch.randperm(len(pasts) * width).view(-1, width), torch.tensor(pasts)
     layer = torch.randn(table.numel() * PAGE_TOKENS, 2 * kv_heads, size)
     queries = torch.randn(len(pasts), heads + 2 * kv_heads, size)
-    expected = Group(slice(None), table, past, 1, layer.dtype).attend(queries[:, :heads], layer, 0.2)
+    expected = AttentionGroup(slice(None), table, past, 1, layer.dtype).attend(queries[:, :heads], layer, 0.2)
     queries, layer, table, past = (each.to(sys.argv[1]) for each in (queries, layer, table, past))
     errors.append((attend_in_place(queries[:, :heads], layer, table, past, 0.2).cpu() - expected).abs().max())
 # Tokens, width and inner width. Expert 0 is never chosen, and many tokens take several blocks of the larger size.

@@ -7,17 +7,17 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from gateway.engine.bodies import DenseBody, StockBody
-from gateway.engine.decoder import Decoder
-from gateway.engine.graphs import Replay
-from gateway.engine.pages import KVPool, KVShape, Row
+from gateway.engine.backbones import DenseBackbone, StockBackbone
+from gateway.engine.decoder import PagedDecoder
+from gateway.engine.graphs import CUDAGraphRunner
+from gateway.engine.pages import BlockTable, KVPool, KVShape
 from gateway.engine.sampler import choose
 from gateway.engine.weights import random_model
 from gateway.errors import SetupError
 from gateway.models.causal_lm import SMOLLM2_SIZES
 from tests.engine.tracing import assert_capturable, trace_replays
 
-BODIES = {"dense": lambda model: DenseBody(model, "float32"), "stock": StockBody}
+BACKBONES = {"dense": lambda model: DenseBackbone(model, "float32"), "stock": StockBackbone}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WIDTH = SMOLLM2_SIZES["tiny"]["hidden_size"]
 
@@ -27,9 +27,9 @@ def tiny(model_type, device="cpu", **settings):
     return random_model(AutoModel, config, torch.device(device), torch.float32)
 
 
-def decoder_of(model, body):
+def decoder_of(model, backbone):
     pool = KVPool(KVShape.of(model.config, torch.float32), 2**22, model.device)
-    return Decoder(BODIES[body](model), pool), pool
+    return PagedDecoder(BACKBONES[backbone](model), pool), pool
 
 
 def step(decoder, pool, inputs, counts):
@@ -45,14 +45,14 @@ def step(decoder, pool, inputs, counts):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("captured", [False, True])
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("backbone", BACKBONES)
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
-def test_rows_in_mixed_chunks_equal_each_row_whole(model_type, body, captured, device):
+def test_rows_in_mixed_chunks_equal_each_row_whole(model_type, backbone, captured, device):
     torch.manual_seed(0)
     model = tiny(model_type, device)
-    inputs = {Row(): torch.randn(length, WIDTH, device=device) for length in (300, 45, 38)}
+    inputs = {BlockTable(): torch.randn(length, WIDTH, device=device) for length in (300, 45, 38)}
     expected = {row: model(inputs_embeds=values[None]).last_hidden_state[0] for row, values in inputs.items()}
-    decoder, pool = decoder_of(model, body)
+    decoder, pool = decoder_of(model, backbone)
     if captured:
         decoder.capture(torch.zeros(8, WIDTH, device=device), torch.zeros(8, device=device).long(), 320)
     a, b, c = inputs
@@ -73,33 +73,33 @@ def test_the_paged_kernel_equals_the_plain_path(device):
     assert float(result.stdout) < 1e-4
 
 
-@pytest.mark.parametrize("body", BODIES)
-def test_a_captured_step_has_fixed_shapes_and_addresses(body, monkeypatch):
-    decoder, pool = decoder_of(tiny("qwen3"), body)
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_a_captured_step_has_fixed_shapes_and_addresses(backbone, monkeypatch):
+    decoder, pool = decoder_of(tiny("qwen3"), backbone)
     decoder.capture(torch.zeros(4, WIDTH), torch.zeros(4).long(), 64)
     traces = trace_replays(monkeypatch)
-    inputs = {Row(): torch.randn(64, WIDTH) for _ in range(4)}
+    inputs = {BlockTable(): torch.randn(64, WIDTH) for _ in range(4)}
     a, b, c, d = inputs
     for counts in ({a: 1, b: 1, c: 1}, {a: 40}, {d: 1, c: 1, b: 1, a: 1}):
         step(decoder, pool, inputs, counts)
     assert_capturable(traces, stages=1)
 
 
-@pytest.mark.parametrize("body", BODIES)
-def test_a_captured_step_reads_nothing_back_to_the_host(body):
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_a_captured_step_reads_nothing_back_to_the_host(backbone):
     """Tensors on the meta device have no values, so any attempt to read one raises."""
     model = tiny("qwen3").to("meta")
-    decoder, pool = decoder_of(model, body)
+    decoder, pool = decoder_of(model, backbone)
     reals, integers = torch.zeros(3, device="meta"), torch.zeros(3, dtype=torch.int64, device="meta")
     decoder.capture(reals.new_zeros(4, WIDTH), integers.new_zeros(4), 64)
-    inputs = {Row(): reals.new_zeros(1, WIDTH) for _ in range(3)}
+    inputs = {BlockTable(): reals.new_zeros(1, WIDTH) for _ in range(3)}
     hidden = torch.cat(list(step(decoder, pool, inputs, dict.fromkeys(inputs, 1)).values()))
     assert choose(hidden, reals, reals, integers, integers, integers, stage=0, truncating=True).shape == (3,)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_replay_pads_with_zeros_whatever_ran_before(device):
-    replay = Replay(lambda values: values + values.sum(), [torch.zeros(6, device=device)])
+    replay = CUDAGraphRunner(lambda values: values + values.sum(), [torch.zeros(6, device=device)])
     for rows in (6, 3, 5, 1):
         assert replay(torch.ones(rows, device=device)).tolist() == [1 + rows] * rows
 
@@ -113,4 +113,4 @@ def test_a_replay_pads_with_zeros_whatever_ran_before(device):
 )
 def test_attention_that_the_pool_cannot_give_is_refused(settings, cause):
     with pytest.raises(SetupError, match=cause):
-        DenseBody(tiny("qwen2", **settings), "float32")
+        DenseBackbone(tiny("qwen2", **settings), "float32")

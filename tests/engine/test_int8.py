@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from gateway.engine.attention import Group
+from gateway.engine.attention import AttentionGroup
 from gateway.engine.int8.attention import attention_for
 from gateway.engine.int8.product import Int8Linear
 from gateway.engine.int8.rows import gated
@@ -48,7 +48,7 @@ def test_attention_in_place_equals_attention_over_gathered_pages(past, count, sh
     queries = 4 * random.standard_normal((rows * count, 2 * sharing, size), np.float32)
     tokens, out = random.permutation(rows * count).reshape(rows, count), np.empty_like(queries)
     attention_for(size)(queries, 0.25, layer, tokens, table, np.array(past), out)
-    group = Group(slice(None), torch.from_numpy(table), torch.tensor(past), count, torch.float32)
+    group = AttentionGroup(slice(None), torch.from_numpy(table), torch.tensor(past), count, torch.float32)
     expected = group.attend(torch.from_numpy(queries[tokens.ravel()]), torch.from_numpy(layer), 0.25)
     np.testing.assert_allclose(out[tokens.ravel()], expected.numpy(), atol=2e-5)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gateway.engine.batcher import Batcher, Sequence
-from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape, Row, pages_for
+from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, KVShape, pages_for
 
 SHAPE = KVShape(layers=1, heads=1, head_size=2, dtype=torch.float32)
 PAGE_BYTES = SHAPE.token_bytes * PAGE_TOKENS
@@ -31,7 +31,7 @@ def cached_tokens(batcher, tokens, tenant=""):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_rows_never_share_a_page_and_none_is_lost(seed):
-    rng, pool, rows = random.Random(seed), pool_of(12), [Row() for _ in range(5)]
+    rng, pool, rows = random.Random(seed), pool_of(12), [BlockTable() for _ in range(5)]
     for _ in range(200):
         row, tokens = rng.choice(rows), rng.randrange(100)
         before, free = list(row.pages), pool.free_pages

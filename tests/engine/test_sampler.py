@@ -5,7 +5,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from gateway.broker.messages import Sampling
 from gateway.engine.noise import uniform
-from gateway.engine.sampler import Chooser, Sampler, draw, truncate
+from gateway.engine.sampler import Sampler, SamplingState, draw, truncate
 
 CPU = torch.device("cpu")
 
@@ -14,8 +14,8 @@ def random_logits(rows, size=600):
     return 2 * torch.randn(rows, size, generator=torch.Generator().manual_seed(0))
 
 
-def pick(logits, chooser, mask=None):
-    return Sampler(len(logits), CPU).sample(torch.tensor([logits]), [chooser], [mask])[0]
+def pick(logits, state, mask=None):
+    return Sampler(len(logits), CPU).sample(torch.tensor([logits]), [state], [mask])[0]
 
 
 def test_noise_is_uniform_and_differs_by_seed_stage_and_position():
@@ -46,20 +46,22 @@ def test_truncation_keeps_the_tokens_that_transformers_keeps(top_k, top_p):
 @pytest.mark.parametrize("padded", [False, True])
 def test_a_row_is_sampled_the_same_alone_as_in_any_batch(padded):
     settings = [{}, {"temperature": 0}, {"top_p": 0.5}, {"top_k": 3}, {"temperature": 2, "top_logprobs": 2}] * 4
-    choosers = [Chooser(Sampling(seed=(-3) ** (3 * row), **each), position=row) for row, each in enumerate(settings)]
-    logits, sampler = random_logits(len(choosers)), Sampler(600, CPU)
+    states = [
+        SamplingState(Sampling(seed=(-3) ** (3 * row), **each), position=row) for row, each in enumerate(settings)
+    ]
+    logits, sampler = random_logits(len(states)), Sampler(600, CPU)
     if padded:
         sampler.capture(32)
-    together = sampler.sample(logits, choosers, [None] * len(choosers))
-    assert together == [pick(row.tolist(), chooser) for row, chooser in zip(logits, choosers, strict=True)]
+    together = sampler.sample(logits, states, [None] * len(states))
+    assert together == [pick(row.tolist(), state) for row, state in zip(logits, states, strict=True)]
 
 
 def test_penalties_count_the_replys_own_tokens():
     def after_two_zeros(**penalties):
-        chooser = Chooser(Sampling(temperature=0, **penalties))
-        chooser.record(0)
-        chooser.record(0)
-        return pick([1.0, 0.0], chooser).token
+        state = SamplingState(Sampling(temperature=0, **penalties))
+        state.record(0)
+        state.record(0)
+        return pick([1.0, 0.0], state).token
 
     assert [after_two_zeros(presence_penalty=value) for value in (0.9, 1.1)] == [0, 1]
     assert [after_two_zeros(frequency_penalty=value) for value in (0.45, 0.55)] == [0, 1]
@@ -68,6 +70,6 @@ def test_penalties_count_the_replys_own_tokens():
 @pytest.mark.parametrize("temperature", [0, 1e-9, 1])
 def test_a_mask_outranks_a_bias_and_neither_changes_the_logprobs(temperature):
     logits = [3.0, 2.0, 1.0, 0.0]
-    chooser = Chooser(Sampling(temperature=temperature, logit_bias={2: 50, 3: 100}, top_logprobs=1))
-    choice, expected = pick(logits, chooser, np.array([True, True, True, False])), torch.tensor(logits).log_softmax(0)
+    state = SamplingState(Sampling(temperature=temperature, logit_bias={2: 50, 3: 100}, top_logprobs=1))
+    choice, expected = pick(logits, state, np.array([True, True, True, False])), torch.tensor(logits).log_softmax(0)
     assert (choice.token, choice.logprob, choice.top) == (2, expected[2].item(), [(0, expected[0].item())])

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gateway.engine.graphs import Replay
+from gateway.engine.graphs import CUDAGraphRunner
 
 HOST_OPERATIONS = ("item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "lift_fresh", "equal")
 
@@ -37,7 +37,7 @@ class Trace(TorchDispatchMode):
 
 def trace_replays(monkeypatch):
     """From now on, keeps a trace of every run of each replay, by its number of rows."""
-    traces, run_bucket = defaultdict(list), Replay._run
+    traces, run_bucket = defaultdict(list), CUDAGraphRunner._run
 
     def traced(replay, rows):
         with monkeypatch.context() as patch, Trace() as trace:
@@ -48,7 +48,7 @@ def trace_replays(monkeypatch):
         traces[replay, rows].append(trace.frozen)
         return output
 
-    monkeypatch.setattr(Replay, "_run", traced)
+    monkeypatch.setattr(CUDAGraphRunner, "_run", traced)
     return traces
 
 

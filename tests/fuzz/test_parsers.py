@@ -22,7 +22,7 @@ from gateway.wire.responses import ResponsesRequest
 from gateway.wire.speech import SpeechRequest
 from gateway.wire.transcription import TranscriptionRequest
 from gateway.wire.voices import VoiceRequest
-from gateway.workers.loader import recipes
+from gateway.workers.loader import model_loaders
 from tests.api.calls import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, refusal
 from tests.fakes import FAKES
 from tests.fuzz.inputs import damaged, encoded, fuzzed, junk, nearly, some_file
@@ -148,4 +148,4 @@ def test_configuration_files(tmp_path, rng):
     with suppress(SetupError):
         config = complete(read_config(tmp_path / "gateway.toml"))
         read_keys(config)
-        assert {recipe.name for recipe in recipes(config.serve, config)} == set(config.serve)
+        assert {loader.name for loader in model_loaders(config.serve, config)} == set(config.serve)

@@ -14,11 +14,11 @@ from gateway.engine.pages import KVShape
 from gateway.engine.weights import random_model
 from gateway.errors import SetupError
 from gateway.models import causal_lm
-from gateway.models.base import ModelSpec, TaskError
-from gateway.models.chat.model import ChatModel
-from gateway.models.chat.reply import Reply
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.hub import locate
+from gateway.runners.base import ModelSpec, TaskError
+from gateway.runners.chat.reply import ReplyParser
+from gateway.runners.chat.runner import ChatRunner
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.models.chat_runs import answer, ask, assert_equals_generate, run
 
 SMOLLM2 = CATALOGUE["smollm2"].source
@@ -118,7 +118,7 @@ def test_a_seeded_reply_is_the_same_alone_or_in_a_batch(tiny):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_captured_steps_equal_uncaptured_ones(device, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ChatModel, "warm_up", lambda *_, **__: None)
+        patch.setattr(ChatRunner, "warm_up", lambda *_, **__: None)
         model = load(random_weights="tiny", device=device, precision="float32", context_tokens=256, max_jobs=6)
     tasks = [ask(STORY[:n], max_tokens=n, temperature=n % 2, top_p=0.9, top_logprobs=0) for n in (9, 20, 31, 40, 15)]
     uncaptured = run(model, tasks, steps_apart=2, tenant="first")
@@ -195,7 +195,7 @@ def test_a_grammar_that_gives_out_fails_only_its_own_job(tiny, monkeypatch):
         if next(calls) == 2:
             raise TaskError("Too complex.", "invalid_schema")
 
-    monkeypatch.setattr(Reply, "allowed", allowed)
+    monkeypatch.setattr(ReplyParser, "allowed", allowed)
     ends = [outcome.end for outcome in run(tiny, [ask(text, logit_bias=ENDLESS) for text in "ab"])]
     assert ends[0] == Failed("Too complex.", "invalid_schema", "request") and ends[1].output_tokens == 12
 

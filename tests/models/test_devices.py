@@ -8,7 +8,7 @@ import torch
 
 from gateway.broker.messages import Audio, Converse, Failed, Speak, Token
 from gateway.config.catalogue import CATALOGUE
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 from tests.engine.stand_in import stand_in_gpu
 from tests.models.chat_runs import ask
 from tests.models.personaplex.runs import noise, sample

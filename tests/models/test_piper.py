@@ -15,11 +15,11 @@ from gateway.broker.messages import Audio, Speak, Transcribe
 from gateway.errors import SetupError
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
 from gateway.models import piper
-from gateway.models.base import ModelSpec, TaskError
 from gateway.models.piper.finish import Finisher
 from gateway.models.piper.speaker import VoiceFile
 from gateway.models.piper.vits import Utterance
 from gateway.models.piper.voices import find_voices
+from gateway.runners.base import ModelSpec, TaskError
 from tests.models.whisper_runs import run, run_together, text_of, whisper_of, words_of
 
 SENTENCE = "Please open the window, and then sit down."

@@ -12,9 +12,9 @@ from gateway.config.catalogue import CATALOGUE
 from gateway.engine.weights import random_model
 from gateway.errors import MediaError, SetupError
 from gateway.models import smolvlm
-from gateway.models.base import ModelSpec, TaskError
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.hub import locate
+from gateway.runners.base import ModelSpec, TaskError
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.media.samples import picture, video
 from tests.models.chat_runs import answer, ask, assert_equals_generate, run
 

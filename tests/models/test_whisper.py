@@ -11,11 +11,11 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from gateway.broker.messages import Partial, Speak
 from gateway.errors import SetupError
 from gateway.models import whisper
-from gateway.models.base import ModelSpec, TaskError
 from gateway.models.hub import locate
 from gateway.models.whisper.checkpoint import PUBLISHED_SHAPES
 from gateway.models.whisper.draft import before_repeats
 from gateway.models.whisper.network import Network
+from gateway.runners.base import ModelSpec, TaskError
 from tests.media.samples import RATE, hiss, jfk, silence, speech, tone
 from tests.models.whisper_runs import run, run_together, stock_tokens, task, text_of, whisper_of, words_of
 

@@ -9,7 +9,7 @@ import numpy as np
 from gateway.broker.messages import Done, Event, Task, Transcribe
 from gateway.media.pcm import from_pcm16, to_pcm16
 from gateway.models import whisper
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 
 
 @cache

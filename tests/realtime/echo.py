@@ -3,7 +3,7 @@
 from collections import deque
 
 from gateway.broker import messages as m
-from gateway.models.base import Model, TaskError
+from gateway.runners.base import Runner, TaskError
 
 SEATS = 3
 
@@ -14,7 +14,7 @@ class Slot:
         self.unheard = deque()
 
 
-class Echo(Model):
+class Echo(Runner):
     def __init__(self):
         self.info = m.ModelInfo("duplex", SEATS, voices=[m.Voice("ann", "en", "female"), m.Voice("bob", "en", "male")])
 

@@ -5,21 +5,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.broker.base import PRIORITIES
-from gateway.workers.scheduler import Scheduler, Ticket
+from gateway.workers.scheduler import Scheduler, SchedulerEntry
 
 
-def always(ticket):
+def always(entry):
     return True
 
 
 def add(scheduler, now=0.0, lead_s=0.0, *, model="a", lane="standard", credit=10**9, **fields):
-    ticket = Ticket(model, lane, credit, **fields)
-    scheduler.add(ticket, lead_s, now)
-    return ticket
+    entry = SchedulerEntry(model, lane, credit, **fields)
+    scheduler.add(entry, lead_s, now)
+    return entry
 
 
-def record(scheduler, ticket, now, *, tokens=0, audio_s=0.0):
-    scheduler.record(ticket, events=1, tokens=tokens, audio_s=audio_s, now=now)
+def record(scheduler, entry, now, *, tokens=0, audio_s=0.0):
+    scheduler.record(entry, events=1, tokens=tokens, audio_s=audio_s, now=now)
 
 
 @pytest.fixture
@@ -57,16 +57,16 @@ def test_live_jobs_go_first_but_standard_ones_do_not_starve(scheduler):
     standard, live = add(scheduler), add(scheduler, model="b", lane="live")
     order = []
     for step in range(100):
-        [ticket] = scheduler.pick(always, step / 10)
-        record(scheduler, ticket, (step + 1) / 10)
-        order.append(ticket)
+        [entry] = scheduler.pick(always, step / 10)
+        record(scheduler, entry, (step + 1) / 10)
+        order.append(entry)
     assert order[0] is live
     assert 3 <= order.count(standard) <= 10
 
 
 def test_a_job_out_of_credit_waits(scheduler):
-    ticket = add(scheduler, credit=1)
-    record(scheduler, ticket, 0.1, tokens=1)
+    entry = add(scheduler, credit=1)
+    record(scheduler, entry, 0.1, tokens=1)
     assert scheduler.pick(always, 0.1) == []
 
 
@@ -88,15 +88,15 @@ def test_at_five_times_capacity_the_streams_that_started_do_not_run_dry(seed):
         while queued and scheduler.has_room("a", "standard"):
             left_s[add(scheduler, now, speaks=True)] = 10.0
             queued -= 1
-        ticket, made_s = scheduler.pick(always, now)[0], rng.uniform(0.2, 0.6)
+        entry, made_s = scheduler.pick(always, now)[0], rng.uniform(0.2, 0.6)
         now += made_s / 10
-        gaps += now > runs_out.get(ticket, now)
-        runs_out[ticket] = max(now, runs_out.get(ticket, now)) + made_s
-        record(scheduler, ticket, now, audio_s=made_s)
-        left_s[ticket] -= made_s
-        if left_s[ticket] <= 0:
-            scheduler.remove(ticket)
-            del left_s[ticket]
+        gaps += now > runs_out.get(entry, now)
+        runs_out[entry] = max(now, runs_out.get(entry, now)) + made_s
+        record(scheduler, entry, now, audio_s=made_s)
+        left_s[entry] -= made_s
+        if left_s[entry] <= 0:
+            scheduler.remove(entry)
+            del left_s[entry]
     assert gaps == 0
 
 
@@ -122,13 +122,13 @@ def test_any_mix_of_jobs_finishes_within_its_places_in_proper_batches(jobs, plac
                 steps_left[add(scheduler, now, **job)] = rng.randint(1, 6)
         assert max(scheduler.held("a"), scheduler.held("b")) <= places
         batch = scheduler.pick(always, now)
-        assert len({ticket.model for ticket in batch}) == 1
-        assert len(batch) == 1 or not any(ticket.alone for ticket in batch)
+        assert len({entry.model for entry in batch}) == 1
+        assert len(batch) == 1 or not any(entry.alone for entry in batch)
         now += rng.uniform(0.001, 0.3)
-        for ticket in batch[: rng.randint(1, len(batch))]:
-            record(scheduler, ticket, now, **{"audio_s" if ticket.speaks else "tokens": rng.randint(0, 2)})
-            steps_left[ticket] -= 1
-            if not steps_left[ticket]:
-                scheduler.remove(ticket)
-                del steps_left[ticket]
+        for entry in batch[: rng.randint(1, len(batch))]:
+            record(scheduler, entry, now, **{"audio_s" if entry.speaks else "tokens": rng.randint(0, 2)})
+            steps_left[entry] -= 1
+            if not steps_left[entry]:
+                scheduler.remove(entry)
+                del steps_left[entry]
     assert scheduler.held("a") == scheduler.held("b") == 0

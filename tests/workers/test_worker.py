@@ -18,7 +18,7 @@ from gateway.pipelines.voices import ResolvedVoices
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.text import ScriptLine
 from gateway.workers.device import Device
-from gateway.workers.loader import Recipe
+from gateway.workers.loader import ModelLoader
 from gateway.workers.scheduler import Scheduler
 from gateway.workers.worker import Worker
 from tests.fakes import WORD_S
@@ -44,7 +44,7 @@ async def services():
 @asynccontextmanager
 async def announced_worker(services):
     config, device = services.config, Device("cpu")
-    models = {"voice": Recipe.of("voice", config).load("cpu", None)}
+    models = {"voice": ModelLoader.of("voice", config).load("cpu", None)}
     worker = Worker(services.broker, models, device, config.queue, WorkerMetrics(), announce_metrics=False)
     with device.threads(1, "step") as thread:
         task = asyncio.create_task(worker.run(thread, asyncio.Event()))
@@ -87,9 +87,9 @@ async def test_lanes_that_claim_at_the_same_time_leave_the_place_that_is_kept_fo
 async def test_a_listeners_lead_is_reckoned_in_stretched_audio(services, monkeypatch):
     recorded_s, record = [], Scheduler.record
 
-    def noting(self, ticket, **made):
+    def noting(self, entry, **made):
         recorded_s.append(made["audio_s"])
-        record(self, ticket, **made)
+        record(self, entry, **made)
 
     monkeypatch.setattr(Scheduler, "record", noting)
     async with announced_worker(services):

@@ -5,13 +5,13 @@ from typing import Any
 from transformers import MiniCPMV4_6ForConditionalGeneration, MiniCPMV4_6ImageProcessorPil
 
 from gateway.errors import SetupError
-from gateway.models.base import ModelSpec
-from gateway.models.chat.loading import download, load_parts
-from gateway.models.chat.vision import read_processor, warm_up
 from gateway.models.minicpm_v.config import Options, random_config
 from gateway.models.minicpm_v.encoder import CropEncoder
-from gateway.models.minicpm_v.model import HybridModel, HybridNetwork
-from gateway.models.minicpm_v.sight import Sight
+from gateway.models.minicpm_v.model import HybridLanguageModel, HybridRunner
+from gateway.models.minicpm_v.processor import VisionProcessor
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.loading import download, load_parts
+from gateway.runners.chat.vision import read_processor, warm_up
 
 __all__ = ["download", "load"]
 
@@ -19,15 +19,15 @@ __all__ = ["download", "load"]
 _END_TOKENS = ("<|endoftext|>", "<|im_end|>")
 
 
-def load(spec: ModelSpec) -> HybridModel:
+def load(spec: ModelSpec) -> HybridRunner:
     options = spec.read_options(Options)
     architecture = MiniCPMV4_6ForConditionalGeneration
-    stock, language = load_parts(spec, options.precision, architecture, random_config, _END_TOKENS)
+    stock, tokenizer = load_parts(spec, options.precision, architecture, random_config, _END_TOKENS)
     _check_supported(stock.config)
     processor = _processor(spec, options.downsample or stock.config.downsample_mode)
     encoder = CropEncoder(stock.model, processor, options.precision)
-    network = HybridNetwork(stock.model.language_model, stock.lm_head, options)
-    model = HybridModel(network, language, Sight(encoder, processor, language.prompter, options))
+    network = HybridLanguageModel(stock.model.language_model, stock.lm_head, options)
+    model = HybridRunner(network, tokenizer, VisionProcessor(encoder, processor, tokenizer.renderer, options))
     warm_up(model, encoder)
     return model
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from transformers import MiniCPMV4_6Config
 
-from gateway.models.base import ModelSpec
-from gateway.models.chat.options import ChatOptions, Count
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.options import ChatOptions, Count
 
 _TEXT = {
     "tiny": {

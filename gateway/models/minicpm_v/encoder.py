@@ -15,7 +15,7 @@ from transformers.vision_utils import get_vision_nearest_position_ids
 
 from gateway.engine.devices import upload
 from gateway.engine.linear import Precision
-from gateway.models.chat.vision import VisionEncoder
+from gateway.runners.chat.vision import VisionEncoder
 
 _GPU_CROPS_PER_STEP = 12
 

@@ -8,7 +8,6 @@ from gateway.engine.linear import Precision, compute_dtype
 from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
 from gateway.errors import SetupError
-from gateway.models.base import ModelSpec
 from gateway.models.hub import locate
 from gateway.models.moss.capacity import plan_capacity
 from gateway.models.moss.checkpoint import Checkpoint
@@ -17,6 +16,7 @@ from gateway.models.moss.config import Options
 from gateway.models.moss.model import Moss
 from gateway.models.moss.network import Network
 from gateway.models.moss.prompt import Prompter
+from gateway.runners.base import ModelSpec
 
 
 def download(spec: ModelSpec) -> None:

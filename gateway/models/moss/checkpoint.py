@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerFast
 from gateway.engine.checkpoints import checkpoint_files, read_weights
 from gateway.engine.weights import randomise
 from gateway.errors import SetupError
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.codec.transformer import own_key
 from gateway.models.moss.codec import CodecWeights
 from gateway.models.moss.config import CodecConfig, LanguageConfig, QuantiserConfig, TransformerConfig, UnfoldConfig
 from gateway.models.moss.network import LanguageWeights
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 
 Config = TypeVar("Config")
 

@@ -10,7 +10,7 @@ from torch.nn.functional import embedding_bag, linear
 from torch.nn.utils.parametrizations import weight_norm
 
 from gateway.engine.devices import upload
-from gateway.engine.graphs import Replay
+from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import Precision, compact_linears
 from gateway.models.codec.transformer import StreamingTransformer, TransformerShape
 from gateway.models.moss.config import CodecConfig, QuantiserConfig, TransformerConfig
@@ -61,7 +61,7 @@ class Codec:
         self._offsets = torch.arange(codebooks, device=self._device) * (len(self._table) // codebooks)
         self._steps = weights.steps
         self._max_rows = min(streams, _MAX_CALL_ROWS)
-        self._replays: dict[int, Replay] = {}
+        self._replays: dict[int, CUDAGraphRunner] = {}
         # Rounding to 8 bits is too coarse for a waveform.
         compact_linears(weights.decoder, "float32" if precision == "float32" else "auto")
         for transformer in weights.transformers:
@@ -70,7 +70,7 @@ class Codec:
     def capture(self) -> None:
         for frames in (SHORT_CHUNK_FRAMES, LONG_CHUNK_FRAMES):
             codes = self._offsets.new_zeros(self._max_rows, frames, len(self._offsets))
-            self._replays[frames] = Replay(self._samples, [codes, *codes.new_zeros(2, self._max_rows)])
+            self._replays[frames] = CUDAGraphRunner(self._samples, [codes, *codes.new_zeros(2, self._max_rows)])
 
     def decode(self, chunks: Sequence[Chunk]) -> list[Tensor]:
         """The samples of each chunk, on the device."""

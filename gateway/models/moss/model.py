@@ -10,8 +10,6 @@ from gateway.broker.messages import Done, Event, Failed, ModelInfo, Speak, Task
 from gateway.engine.batcher import Batcher
 from gateway.engine.devices import download
 from gateway.errors import quoted
-from gateway.models.base import Model, ModelStats, TaskError
-from gateway.models.chat.encoder import well_formed
 from gateway.models.moss.codec import Chunk, Codec
 from gateway.models.moss.config import LanguageConfig
 from gateway.models.moss.job import Job
@@ -19,6 +17,8 @@ from gateway.models.moss.network import Network
 from gateway.models.moss.prompt import Prompter
 from gateway.models.moss.take import Bounds
 from gateway.models.moss.voices import VOICES, describe
+from gateway.runners.base import Runner, RunnerStats, TaskError
+from gateway.runners.chat.text_encoder import well_formed
 
 CONTEXT_TOKENS = 8192
 # Each piece is a new speaker, so pieces are long: about 40 s of English.
@@ -26,7 +26,7 @@ _PIECE_CHARS = 500
 _MAX_TAKES = 2
 
 
-class Moss(Model[Job]):
+class Moss(Runner[Job]):
     def __init__(
         self, config: LanguageConfig, prompter: Prompter, network: Network, codec: Codec, max_jobs: int, random: bool
     ) -> None:
@@ -108,8 +108,8 @@ class Moss(Model[Job]):
             self._free_codec_slots.append(slot.codec_slot)
             slot.codec_slot = 0
 
-    def stats(self) -> ModelStats:
-        return ModelStats(self.network.pool.used_bytes, self.network.pool.total_bytes)
+    def stats(self) -> RunnerStats:
+        return RunnerStats(self.network.pool.used_bytes, self.network.pool.total_bytes)
 
     def _ending(self, job: Job) -> list[Event]:
         if job.decoded_frames != job.take.frames:

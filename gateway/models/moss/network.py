@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 from transformers import Qwen3Model
 
-from gateway.engine.attention import Plan
-from gateway.engine.bodies import DenseBody
-from gateway.engine.decoder import Decoder
+from gateway.engine.attention import AttentionMetadata
+from gateway.engine.backbones import DenseBackbone
+from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import upload
-from gateway.engine.graphs import Replay
+from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import compact
 from gateway.engine.noise import as_int64
 from gateway.engine.pages import KVPool
@@ -55,16 +55,16 @@ class Network:
 
         # Its frequencies are not in the checkpoint, so they are still on the meta device.
         qwen3.rotary_emb = type(qwen3.rotary_emb)(qwen3.config).to(device)
-        self._body = DenseBody(qwen3, options.precision, dtype)
-        self._decoder = Decoder(self._hidden, pool)
-        self._replay: Replay | None = None
+        self._backbone = DenseBackbone(qwen3, options.precision, dtype)
+        self._decoder = PagedDecoder(self._hidden, pool)
+        self._replay: CUDAGraphRunner | None = None
 
     def capture(self, max_rows: int, context_tokens: int) -> None:
         rows = self._columns.new_zeros(max_rows, len(self._columns))
         self._decoder.capture(rows, rows.new_zeros(max_rows), context_tokens)
         hidden = self._code_table.new_zeros(max_rows, self._width)
         used_codes = rows.new_zeros(max_rows, 2, self._codes + 1, dtype=torch.bool)
-        self._replay = Replay(self._draw, [hidden, used_codes, *rows.new_zeros(2, max_rows)])
+        self._replay = CUDAGraphRunner(self._draw, [hidden, used_codes, *rows.new_zeros(2, max_rows)])
 
     def read(self, counts: Mapping[Take, int]) -> Tensor:
         """Computes each take's next `counts[take]` rows. Returns the last state of those that thereby catch up."""
@@ -89,10 +89,10 @@ class Network:
         logits = self._heads(hidden).float()
         return logits[:, -2:], logits[:, :-2].unflatten(1, (-1, self._codes))
 
-    def _hidden(self, rows: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+    def _hidden(self, rows: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Embeds here, so that the embedding is captured with the layers."""
         codes = embedding_bag(rows[:, 1:] + self._code_offsets, self._code_table, mode="sum")
-        return self._body(self._text_table[rows[:, 0]].to(codes.dtype) + codes, positions, plan)
+        return self._backbone(self._text_table[rows[:, 0]].to(codes.dtype) + codes, positions, metadata)
 
     def _draw(self, hidden: Tensor, used_codes: Tensor, seeds: Tensor, row_numbers: Tensor) -> Tensor:
         options, columns = self._options, self._columns

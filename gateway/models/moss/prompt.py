@@ -3,8 +3,8 @@
 from transformers import PreTrainedTokenizerFast
 
 from gateway.errors import quoted
-from gateway.models.base import TaskError
-from gateway.models.chat.encoder import Encoder
+from gateway.runners.base import TaskError
+from gateway.runners.chat.text_encoder import TextEncoder
 
 _LANGUAGES = {"en": "English", "english": "English", "zh": "Chinese", "chinese": "Chinese"}
 _FIELDS = ("Reference(s)", "Instruction", "Tokens", "Quality", "Sound Event", "Ambient Sound", "Language", "Text")
@@ -12,7 +12,7 @@ _FIELDS = ("Reference(s)", "Instruction", "Tokens", "Quality", "Sound Event", "A
 
 class Prompter:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._encoder = Encoder(tokenizer)
+        self._encoder = TextEncoder(tokenizer)
 
     def encode(self, text: str, description: str, language: str | None) -> list[int]:
         """Tokenised in one piece, since a value's last mark merges with the line break after it."""

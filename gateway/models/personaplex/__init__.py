@@ -7,12 +7,12 @@ import msgspec
 import torch
 
 from gateway.engine.linear import compute_dtype
-from gateway.models.base import ModelSpec
 from gateway.models.hub import locate
 from gateway.models.personaplex.capacity import plan_capacity
 from gateway.models.personaplex.checkpoint import FILES, Checkpoint
 from gateway.models.personaplex.model import PersonaPlex
 from gateway.models.personaplex.sizes import FULL, TINY
+from gateway.runners.base import ModelSpec
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):

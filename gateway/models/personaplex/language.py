@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from gateway.engine.attention import Plan
+from gateway.engine.attention import AttentionMetadata
 from gateway.engine.noise import uniform
 from gateway.models.personaplex.sizes import CODEBOOKS, STREAMS, Sizes
 
@@ -58,12 +58,12 @@ class Temporal:
     def embed(self, columns: Tensor) -> Tensor:
         return self._table[columns + self._offsets].sum(1)
 
-    def __call__(self, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+    def __call__(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         heads, hidden, rotations = self._heads, embeddings.clone(), self.rotations(positions)
         for index, layer in enumerate(self._layers):
             qkv = layer.project(hidden).view(-1, 3 * heads, self._head_size)
             rotate(qkv[:, : 2 * heads], rotations)
-            layer.finish(hidden, plan.attend(index, qkv[:, :heads], qkv[:, heads:], self._head_size**-0.5))
+            layer.finish(hidden, metadata.attend(index, qkv[:, :heads], qkv[:, heads:], self._head_size**-0.5))
         return _norm(hidden, self._norm)
 
     def rotations(self, positions: Tensor) -> Tensor:

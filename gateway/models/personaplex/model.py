@@ -12,7 +12,6 @@ from gateway.engine.features import FeatureCache, Features
 from gateway.errors import quoted
 from gateway.media.audio import decode_audio
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
-from gateway.models.base import Model, ModelStats, TaskError
 from gateway.models.personaplex.call import Call
 from gateway.models.personaplex.capacity import Capacity
 from gateway.models.personaplex.checkpoint import Checkpoint
@@ -21,6 +20,7 @@ from gateway.models.personaplex.prompt import VoicePrompt, tagged
 from gateway.models.personaplex.sizes import PAD
 from gateway.models.personaplex.voices import as_frames, describe, plan_encoding
 from gateway.models.personaplex.window import slide
+from gateway.runners.base import Runner, RunnerStats, TaskError
 
 # Few enough to be read between two ticks.
 _GPU_PREFILL_FRAMES, _CPU_PREFILL_FRAMES = 256, 64
@@ -30,7 +30,7 @@ _MAX_ROLE_CHARS = 50_000
 _VOICE_CACHE_BYTES = 8_000_000
 
 
-class PersonaPlex(Model[Call]):
+class PersonaPlex(Runner[Call]):
     def __init__(self, checkpoint: Checkpoint, capacity: Capacity) -> None:
         self._sizes, self._vocabulary, self._voices = checkpoint.sizes, checkpoint.vocabulary, checkpoint.voices
         self.window_frames = capacity.window_frames
@@ -101,10 +101,10 @@ class PersonaPlex(Model[Call]):
         self._batcher.release(slot.row)
         self._free_seats.append(slot.seat)
 
-    def stats(self) -> ModelStats:
+    def stats(self) -> RunnerStats:
         hits = {"prefix": self._reused_frames, "feature": self._custom_voices.hits}
         misses = {"prefix": self._read_frames, "feature": self._custom_voices.misses}
-        return ModelStats(self._pool.used_bytes, self._pool.total_bytes, hits, misses)
+        return RunnerStats(self._pool.used_bytes, self._pool.total_bytes, hits, misses)
 
     def _voice(self, voice: str | Sample, tenant: str) -> VoicePrompt | Features[int]:
         if isinstance(voice, Sample):

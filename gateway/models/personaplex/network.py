@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gateway.engine.decoder import Decoder
+from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import download, upload, wait_for
-from gateway.engine.graphs import Replay
-from gateway.engine.pages import KVPool, Row
+from gateway.engine.graphs import CUDAGraphRunner
+from gateway.engine.pages import BlockTable, KVPool
 from gateway.models.personaplex import mimi
 from gateway.models.personaplex.call import Call
 from gateway.models.personaplex.capacity import Capacity
@@ -31,7 +31,7 @@ class Network:
             for name, _ in list(weights.named_children()):
                 delattr(weights, name)
         self.pool = KVPool(capacity.kv, capacity.kv_bytes, self._device)
-        self._think = Decoder(self.temporal, self.pool)
+        self._think = PagedDecoder(self.temporal, self.pool)
         self._encode: Callable[..., Tensor] = mimi.Encoder(self.mimi, capacity.calls)
         self._decode: Callable[..., Tensor] = mimi.Decoder(self.mimi, capacity.calls)
         self._silence = upload(self._sizes.silence, self._device)
@@ -45,9 +45,9 @@ class Network:
 
         hidden = zeros(self._sizes.temporal.width, dtype=self.pool.dtype)
         self._think.capture(hidden.clone(), zeros(), self._capacity.window_frames)
-        self._draw = Replay(self._draw, [hidden, zeros(), zeros(), zeros(2, dtype=torch.float32)])
-        self._decode = Replay(self._decode, [zeros(1, CODEBOOKS), zeros(), zeros()])
-        self._encode = Replay(self._encode, [zeros(FRAME_SAMPLES, dtype=torch.float32), zeros(), zeros()])
+        self._draw = CUDAGraphRunner(self._draw, [hidden, zeros(), zeros(), zeros(2, dtype=torch.float32)])
+        self._decode = CUDAGraphRunner(self._decode, [zeros(1, CODEBOOKS), zeros(), zeros()])
+        self._encode = CUDAGraphRunner(self._encode, [zeros(FRAME_SAMPLES, dtype=torch.float32), zeros(), zeros()])
 
     def read_prompts(self, counts: Mapping[Call, int]) -> None:
         """Every id of a prompt is given, so it needs no depformer, and many columns can be read at once."""
@@ -61,7 +61,7 @@ class Network:
             wanted = slice(max(0, start - voice.embedded), max(0, end - voice.embedded))
             inputs.append(self.temporal.embed(upload(voice.with_role(call.role, self._sizes)[wanted], self._device)))
             positions += range(start, end)
-        rows: dict[Row, int] = {call.row: count for call, count in counts.items()}
+        rows: dict[BlockTable, int] = {call.row: count for call, count in counts.items()}
         self._think.run(torch.cat(inputs), upload(positions, self._device), rows)
         # Otherwise the work would seem to take no time, and would delay the next tick instead.
         wait_for(self._device)

@@ -16,10 +16,10 @@ from gateway.engine.devices import upload
 from gateway.engine.features import Encode
 from gateway.errors import SetupError
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
-from gateway.models.base import TaskError
 from gateway.models.personaplex.mimi import Encoder, Mimi
 from gateway.models.personaplex.prompt import VoicePrompt
 from gateway.models.personaplex.sizes import CODEBOOKS, FRAME_SAMPLES, STREAMS, Sizes
+from gateway.runners.base import TaskError
 
 _GROUPS = {"NATF": 4, "NATM": 4, "VARF": 5, "VARM": 5}
 _MADE_UP_FRAMES = 50

@@ -7,7 +7,7 @@ as many positions. The prompt then seems to come just before what is left, and n
 from collections.abc import Sequence
 
 from gateway.engine.devices import upload
-from gateway.engine.pages import PAGE_TOKENS, KVPool, Row, pages_for
+from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 from gateway.models.personaplex.call import Call
 from gateway.models.personaplex.language import Temporal, rotate
 
@@ -25,8 +25,8 @@ def slide(calls: Sequence[Call], pool: KVPool, temporal: Temporal) -> None:
         places = range(pinned * PAGE_TOKENS)
         sources += map(row.place, places)
         # Other calls may share the prompt's pages, so the turned keys go to new ones.
-        pool.free(Row(row.pages[: pinned + dropped]))
-        prompt = Row()
+        pool.free(BlockTable(row.pages[: pinned + dropped]))
+        prompt = BlockTable()
         pool.reserve(prompt, len(places))
         row.pages[: pinned + dropped] = prompt.pages
         row.length -= dropped * PAGE_TOKENS

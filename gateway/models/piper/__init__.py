@@ -1,8 +1,8 @@
 """Piper: small VITS voices that run on a CPU."""
 
-from gateway.models.base import ModelSpec
 from gateway.models.piper.model import Piper
 from gateway.models.piper.voices import Options, find_voices
+from gateway.runners.base import ModelSpec
 
 
 def download(spec: ModelSpec) -> None:

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from gateway.broker.messages import Event, ModelInfo, Speak, Task
 from gateway.errors import quoted
-from gateway.models.base import Model, TaskError
 from gateway.models.piper.speaker import Speaker, VoiceFile
 from gateway.models.piper.voices import VoiceSetting
+from gateway.runners.base import Runner, TaskError
 
 _MIN_SPEED, _MAX_SPEED = 0.25, 4.0
 
 Steps = Iterator[list[Event]]
 
 
-class Piper(Model[Steps]):
+class Piper(Runner[Steps]):
     """A slot is a generator that does one step each time it is advanced. On a CPU, batching would gain nothing."""
 
     batches = False

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from gateway.errors import SetupError
-from gateway.models.base import ModelSpec
 from gateway.models.hub import locate
+from gateway.runners.base import ModelSpec
 
 _PUBLISHED = "rhasspy/piper-voices"
 

@@ -1,4 +1,4 @@
-"""transformers' model of the whole family, from a checkpoint or with random weights, and its language."""
+"""transformers' model of the whole family, from a checkpoint or with random weights, and its tokenizer."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ from gateway.engine.memory import require_memory
 from gateway.engine.pages import KVShape
 from gateway.engine.weights import count_parameters, load_checkpoint, random_model
 from gateway.errors import SetupError
-from gateway.models.base import ModelSpec
-from gateway.models.chat.language import Language
-from gateway.models.chat.options import MB
 from gateway.models.hub import locate
 from gateway.models.qwen3_omni.options import Options
 from gateway.models.qwen3_omni.sizes import random_config, random_tokenizer
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.options import MB
+from gateway.runners.chat.tokenizer import ChatTokenizer
 
 # Left as it is, a thinker makes the whole model ignore the talker's and the vocoder's unused keys.
 Qwen3OmniMoeThinkerModel._keys_to_ignore_on_load_unexpected = None
@@ -28,15 +28,15 @@ _USUAL_CONTEXT_TOKENS = 32768
 _NO_EMPTY_THOUGHT = "{%- set enable_thinking = true -%}"
 
 
-def load_stock(spec: ModelSpec, options: Options) -> tuple[Any, Language]:
+def load_stock(spec: ModelSpec, options: Options) -> tuple[Any, ChatTokenizer]:
     device = torch.device(spec.device)
     dtype = compute_dtype(device, options.precision)
     config = random_config(spec.random_weights) if spec.random_weights else _read_config(spec.source)
     _require_room(config, options, device, dtype)
     if spec.random_weights:
         tokenizer = random_tokenizer()
-        language = Language(tokenizer, {tokenizer.eos_token_id}, config.get_text_config().vocab_size)
-        return random_stock(config, device, dtype), language
+        chat_tokenizer = ChatTokenizer(tokenizer, {tokenizer.eos_token_id}, config.get_text_config().vocab_size)
+        return random_stock(config, device, dtype), chat_tokenizer
     folder = locate(spec.source)
     try:
         stock = load_checkpoint(Qwen3OmniMoeForConditionalGeneration, folder, device, dtype)
@@ -46,7 +46,7 @@ def load_stock(spec: ModelSpec, options: Options) -> tuple[Any, Language]:
         raise SetupError(
             f"The experts' weights in {folder} could not be joined: some are missing or misshapen."
         ) from None
-    return stock, Language.read(folder, stock, _NO_EMPTY_THOUGHT if stock.has_talker else "")
+    return stock, ChatTokenizer.read(folder, stock, _NO_EMPTY_THOUGHT if stock.has_talker else "")
 
 
 def random_stock(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -55,9 +55,9 @@ def random_stock(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     for module in stock.modules():
         if isinstance(module, torch.nn.Embedding):
             module.weight.mul_(module.embedding_dim**0.5)
-    for body in (stock.thinker.model.language_model, stock.talker.model):
-        for layer in body.layers:
-            layer.self_attn.o_proj.weight.div_(len(body.layers) ** 0.5)
+    for backbone in (stock.thinker.model.language_model, stock.talker.model):
+        for layer in backbone.layers:
+            layer.self_attn.o_proj.weight.div_(len(backbone.layers) ** 0.5)
             for weight in layer.mlp.experts.parameters():
                 weight.mul_(weight.shape[1] ** 0.5)  # They were scaled as if an expert's matrix were one row.
     for weight in stock.code2wav.decoder[-1].parameters():

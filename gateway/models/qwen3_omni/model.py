@@ -10,43 +10,45 @@ from msgspec.structs import replace
 
 from gateway.broker.messages import Chat, Done, Event, Failed, Message, Sampling, Task, Token
 from gateway.errors import quoted
-from gateway.models.base import ModelStats, TaskError
-from gateway.models.chat.job import Job
-from gateway.models.chat.language import Language
-from gateway.models.chat.model import ChatModel
-from gateway.models.qwen3_omni.job import OmniJob, layout_of
+from gateway.models.qwen3_omni.processor import OmniLayout, OmniProcessor
 from gateway.models.qwen3_omni.script import Script
-from gateway.models.qwen3_omni.senses import OmniLayout, OmniSenses
+from gateway.models.qwen3_omni.sequence import OmniSequence, layout_of
 from gateway.models.qwen3_omni.speaker import Speaker
 from gateway.models.qwen3_omni.speech import ORDINARY_PACE, SLOWEST_PACE, Speech, overhear
 from gateway.models.qwen3_omni.thinker import Thinker
 from gateway.models.qwen3_omni.towers import RATE
+from gateway.runners.base import RunnerStats, TaskError
+from gateway.runners.chat.runner import ChatRunner
+from gateway.runners.chat.sequence import ChatSequence
+from gateway.runners.chat.tokenizer import ChatTokenizer
 
 # A step that reads prompts lasts about as long as a frame plays, so new listeners first get this many in hand.
 _HEAD_START_FRAMES = 3
-# A spoken question is encoded in one short stretch, and those that arrive together should not queue for a step each.
+# A spoken question is encoded in one short chunk, and those that arrive together should not queue for a step each.
 _RECORDINGS_PER_STEP = 8
 
 
-class Qwen3Omni(ChatModel):
-    job_type = OmniJob
+class Qwen3Omni(ChatRunner):
+    sequence_type = OmniSequence
 
-    def __init__(self, thinker: Thinker, language: Language, senses: OmniSenses, speaker: Speaker | None) -> None:
-        super().__init__(thinker, language, senses)
+    def __init__(
+        self, thinker: Thinker, tokenizer: ChatTokenizer, processor: OmniProcessor, speaker: Speaker | None
+    ) -> None:
+        super().__init__(thinker, tokenizer, processor)
         self.info.voices = speaker.voices if speaker else []
-        self.thinker, self.senses, self.speaker = thinker, senses, speaker
+        self.thinker, self.processor, self.speaker = thinker, processor, speaker
         self._new_script = partial(
-            Script, language.replies.token_bytes, partial(language.prompter.encode, special=False)
+            Script, tokenizer.parsers.token_bytes, partial(tokenizer.renderer.encode, special=False)
         )
-        self._pace = ORDINARY_PACE if language.is_toy else SLOWEST_PACE
+        self._pace = ORDINARY_PACE if tokenizer.is_toy else SLOWEST_PACE
 
     @torch.inference_mode()
     def warm_up(self, capture: bool) -> None:
-        eyes, ears = self.senses.eyes, self.senses.ears
+        vision_tower, audio_tower = self.processor.vision_tower, self.processor.audio_tower
         if capture:
-            ears.capture()
-        list(ears.encode(ears.spectrogram(np.zeros(RATE, np.float32))))
-        list(eyes.encode(np.zeros((1, 1, eyes.token_side, eyes.token_side, 3), np.uint8)))
+            audio_tower.capture()
+        list(audio_tower.encode(audio_tower.spectrogram(np.zeros(RATE, np.float32))))
+        list(vision_tower.encode(np.zeros((1, 1, vision_tower.token_side, vision_tower.token_side, 3), np.uint8)))
         if self.speaker:
             if capture:
                 self.speaker.capture()
@@ -60,8 +62,8 @@ class Qwen3Omni(ChatModel):
             self.release(job)
         super().warm_up(capture)
 
-    def prepare(self, task: Task, tenant: str) -> OmniJob:
-        job = cast(OmniJob, super().prepare(task, tenant))
+    def prepare(self, task: Task, tenant: str) -> OmniSequence:
+        job = cast(OmniSequence, super().prepare(task, tenant))
         if isinstance(task, Chat) and task.voice:
             if self.speaker is None or task.voice not in self.speaker.ids:
                 raise TaskError(f"This model has no voice {quoted(task.voice)}.", "voice_not_found", "voice")
@@ -72,8 +74,8 @@ class Qwen3Omni(ChatModel):
             job.speech = Speech(heard, self._new_script(), voice, task.sampling.seed, tenant, config, self._pace)
         return job
 
-    def admit(self, slot: Job) -> bool:
-        speech = cast(OmniJob, slot).speech
+    def admit(self, slot: ChatSequence) -> bool:
+        speech = cast(OmniSequence, slot).speech
         if speech and self.speaker and not self.speaker.admit(speech):
             return False
         if not (admitted := super().admit(slot)):
@@ -81,15 +83,15 @@ class Qwen3Omni(ChatModel):
         return admitted
 
     @torch.inference_mode()
-    def step(self, slots: Sequence[Job]) -> dict[Job, list[Event]]:
+    def step(self, slots: Sequence[ChatSequence]) -> dict[ChatSequence, list[Event]]:
         """The talker gets the tokens of earlier steps, so that every stage is queued before the step waits."""
-        jobs = cast(Sequence[OmniJob], slots)
+        jobs = cast(Sequence[OmniSequence], slots)
         ready = {job.speech: job for job in jobs if job.speech and job.speech.get_ready()}
         collect_speech = self.speaker.begin_step(list(ready)) if self.speaker else dict
         thinking = [job for job in jobs if not job.is_only_speaking]
         if any(speech.frames < _HEAD_START_FRAMES and not speech.pending for speech in ready):
             thinking = [job for job in thinking if len(job.tokens) > job.input_tokens]
-        events: dict[Job, list[Event]] = {job: [] for job in self._encode_recordings(thinking)}
+        events: dict[ChatSequence, list[Event]] = {job: [] for job in self._encode_recordings(thinking)}
         events |= super().step(thinking)
         for job in thinking:
             if job.speech and job in events:
@@ -102,19 +104,19 @@ class Qwen3Omni(ChatModel):
                 events.setdefault(job, []).append(replace(job.ending, reason="length") if was_cut else job.ending)
         return events
 
-    def release(self, slot: Job) -> None:
+    def release(self, slot: ChatSequence) -> None:
         super().release(slot)
-        if self.speaker and (speech := cast(OmniJob, slot).speech):
+        if self.speaker and (speech := cast(OmniSequence, slot).speech):
             self.speaker.release(speech)
 
-    def stats(self) -> ModelStats:
+    def stats(self) -> RunnerStats:
         stats = super().stats()
         if self.speaker:
             stats.kv_used_bytes += self.speaker.talker.pool.used_bytes
             stats.kv_total_bytes += self.speaker.talker.pool.total_bytes
         return stats
 
-    def _encode_recordings(self, jobs: list[OmniJob]) -> list[OmniJob]:
+    def _encode_recordings(self, jobs: list[OmniSequence]) -> list[OmniSequence]:
         """Returns the jobs whose recordings advanced."""
         waiting = {job: features for job in jobs if (features := job.unencoded())}
         recordings = [
@@ -122,10 +124,10 @@ class Qwen3Omni(ChatModel):
         ]
         chosen = recordings[:_RECORDINGS_PER_STEP]
         for features in chosen:
-            self.senses.cache.advance(features)
+            self.processor.cache.advance(features)
         return [job for job, features in waiting.items() if features in chosen]
 
-    def _dictate(self, job: OmniJob, speech: Speech, events: list[Event]) -> list[Event]:
+    def _dictate(self, job: OmniSequence, speech: Speech, events: list[Event]) -> list[Event]:
         """Gives the talker what the thinker has just written. Returns the events but for `Done`, which has to wait."""
         assert self.speaker is not None
         if isinstance(job.ending, Failed):

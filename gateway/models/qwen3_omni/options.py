@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 import torch
 
-from gateway.models.chat.options import ChatOptions
+from gateway.runners.chat.options import ChatOptions
 
 MIN_VIDEO_TOKENS = 64
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gateway.engine.attention import Group, Plan
-from gateway.engine.bodies import DenseBody
+from gateway.engine.attention import AttentionGroup, AttentionMetadata
+from gateway.engine.backbones import DenseBackbone
 from gateway.engine.noise import uniform
 from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape
 
@@ -29,7 +29,7 @@ class Predictor:
         self._forbidden = torch.arange(self._sizes[0], device=device) >= predictor.vocab_size
         self._forbidden[talker.config.codec_eos_token_id] = not may_stop
         self._drawn = torch.zeros(max_jobs + 1, self._sizes[0], dtype=torch.bool, device=device)
-        self._body = DenseBody(predictor.model, "float32")
+        self._backbone = DenseBackbone(predictor.model, "float32")
         # A frame's passes fill one page, and nothing outlasts the frame, so row r of any batch has page r.
         self._pool = KVPool(shape, max_jobs * PAGE_TOKENS * shape.token_bytes, device)
         self._pages = torch.arange(max_jobs, device=device)[:, None]
@@ -59,8 +59,12 @@ class Predictor:
         """`inputs` (rows, count, width) are the positions just before `end`. Returns the last one's output."""
         rows, count, _ = inputs.shape
         positions, places = (each[end - count : end, :rows].T.flatten() for each in (self._positions, self._places))
-        group = Group(slice(None), self._pages[:rows], self._positions[end - count, :rows], count, inputs.dtype)
-        return self._body(inputs.flatten(0, 1), positions, Plan(self._pool, places, [group]))[count - 1 :: count]
+        group = AttentionGroup(
+            slice(None), self._pages[:rows], self._positions[end - count, :rows], count, inputs.dtype
+        )
+        return self._backbone(inputs.flatten(0, 1), positions, AttentionMetadata(self._pool, places, [group]))[
+            count - 1 :: count
+        ]
 
 
 def pick(scores: Tensor, delays: Tensor, temperature: float, top_p: float) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerFast, Qwen3OmniMoeConfig
 
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 
 _ROLES = ["system", "user", "assistant"]
 _MARKS = ["vision_start", "vision_end", "audio_start", "audio_end", "image_pad", "video_pad", "audio_pad"]

@@ -9,21 +9,21 @@ from torch import Tensor
 from gateway.broker.messages import Audio, Event, Voice
 from gateway.engine.batcher import Batcher
 from gateway.engine.devices import download, upload
-from gateway.engine.graphs import Replay
+from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.noise import as_int64
 from gateway.media.pcm import to_pcm16
-from gateway.models.chat.options import Limits
 from gateway.models.qwen3_omni.predictor import Predictor
 from gateway.models.qwen3_omni.speech import Speech
 from gateway.models.qwen3_omni.talker import Talker
 from gateway.models.qwen3_omni.vocoder import Vocoder
+from gateway.runners.chat.options import ChatLimits
 
 # The first is the maker's default.
 _KNOWN_VOICES = [Voice("ethan", gender="male"), Voice("chelsie", gender="female"), Voice("aiden", gender="male")]
 
 
 class Speaker:
-    def __init__(self, stock: Any, limits: Limits, prompt_tokens: int, temperature: float, may_stop: bool) -> None:
+    def __init__(self, stock: Any, limits: ChatLimits, prompt_tokens: int, temperature: float, may_stop: bool) -> None:
         self.config = stock.config
         self.ids: dict[str, int] = stock.config.talker_config.speaker_id
         known = {voice.name: voice for voice in _KNOWN_VOICES if voice.name in self.ids}
@@ -42,8 +42,8 @@ class Speaker:
         self.talker.capture(self._limits.context_tokens)
         hidden = torch.zeros(rows, config.text_config.hidden_size, dtype=pool.dtype, device=pool.device)
         codes = hidden.new_zeros(rows, config.num_code_groups, dtype=torch.int64)
-        self._draw = Replay(self._draw, [hidden, *codes.new_zeros(3, rows)])
-        self._sound = Replay(self._sound, [codes, *codes.new_zeros(2, rows)])
+        self._draw = CUDAGraphRunner(self._draw, [hidden, *codes.new_zeros(3, rows)])
+        self._sound = CUDAGraphRunner(self._sound, [codes, *codes.new_zeros(2, rows)])
 
     def admit(self, speech: Speech) -> bool:
         """A speech has no inputs yet, and gets its pages when it begins."""

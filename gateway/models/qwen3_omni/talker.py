@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gateway.engine.bodies import DenseBody
-from gateway.engine.decoder import Decoder
+from gateway.engine.backbones import DenseBackbone
+from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import upload
 from gateway.engine.memory import require_memory
 from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape
@@ -36,7 +36,7 @@ class Talker:
             self._device, tokens * shape.token_bytes, "The talker's KV cache", "Lower max_jobs or kv_cache_mb."
         )
         self.pool = KVPool(shape, tokens * shape.token_bytes, self._device)
-        self._decoder = Decoder(DenseBody(stock.model, "float32"), self.pool)
+        self._decoder = PagedDecoder(DenseBackbone(stock.model, "float32"), self.pool)
 
     def capture(self, context_tokens: int) -> None:
         embeddings = self._codes.new_zeros(self._max_jobs, self._codes.shape[1])

@@ -1,4 +1,4 @@
-"""The vision and audio encoders, run a short stretch at a time on transformers' own layers."""
+"""The vision and audio encoders, run a short chunk at a time on transformers' own layers."""
 
 from collections.abc import Callable, Generator
 from typing import Any
@@ -11,7 +11,7 @@ from transformers import WhisperFeatureExtractor
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from gateway.engine.devices import upload
-from gateway.engine.graphs import Replay
+from gateway.engine.graphs import CUDAGraphRunner
 
 RATE = 16000
 TOKENS_PER_S = 13
@@ -23,13 +23,13 @@ _GPU_PATCHES_PER_STEP = 3072
 _GPU_WINDOWS_PER_STEP = 4
 
 
-class Eyes:
+class VisionTower:
     """A token's row is its embedding, then what is added to it after each of the thinker's first layers."""
 
     def __init__(self, tower: Any) -> None:
         self._tower = tower
         self._patches_per_step = _GPU_PATCHES_PER_STEP if tower.device.type == "cuda" else 0
-        """How many go through all the layers in one stretch. The least is one layer of one pair."""
+        """How many go through all the layers in one chunk. The least is one layer of one pair."""
         self.token_side: int = tower.patch_size * tower.spatial_merge_size
 
     def encode(self, pairs: np.ndarray) -> Generator[None, None, Tensor]:
@@ -68,7 +68,7 @@ class Eyes:
         return hidden, tower.rotary_emb(hidden, upload(get_vision_position_ids(grid, merge), device))
 
 
-class Ears:
+class AudioTower:
     """Sound is convolved a second at a time and attends within windows of 8 s, so every window has the same shape."""
 
     def __init__(self, tower: Any) -> None:
@@ -76,12 +76,12 @@ class Ears:
         self._window_s: int = tower.n_window_infer // _FRAMES_PER_S
         self._batch = _GPU_WINDOWS_PER_STEP if tower.device.type == "cuda" else 1
         self._extractor = WhisperFeatureExtractor(feature_size=tower.num_mel_bins)
-        self._hear: Callable[..., Tensor] = self._windows
+        self._encode_windows: Callable[..., Tensor] = self._windows
 
     def capture(self) -> None:
         shape = self._batch, self._window_s, self._tower.num_mel_bins, _FRAMES_PER_S
         mel = torch.zeros(shape, device=self._tower.device)
-        self._hear = Replay(self._windows, [mel, *mel.new_zeros(2, self._batch, dtype=torch.int64)])
+        self._encode_windows = CUDAGraphRunner(self._windows, [mel, *mel.new_zeros(2, self._batch, dtype=torch.int64)])
 
     def spectrogram(self, samples: np.ndarray) -> np.ndarray:
         """(bands, frames). For side threads."""
@@ -104,7 +104,7 @@ class Ears:
                 yield
             part, last = (each[start : start + self._batch] for each in (windows, last_tokens))
             lengths = upload([last, [frames] * len(last)], device)
-            features.append(self._hear(upload(part, device, np.float32), *lengths).flatten(0, 1))
+            features.append(self._encode_windows(upload(part, device, np.float32), *lengths).flatten(0, 1))
         return torch.cat(features)[:tokens].clone()
 
     def _windows(self, mel: Tensor, last_tokens: Tensor, clip_frames: Tensor) -> Tensor:

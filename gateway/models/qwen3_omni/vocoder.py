@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from gateway.engine.attention import Plan
-from gateway.engine.bodies import DenseBody
+from gateway.engine.attention import AttentionMetadata
+from gateway.engine.backbones import DenseBackbone
 from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape, pages_for
 from gateway.models.codec.convolution import Chain, Convolution, Link, extend
 
@@ -21,7 +21,7 @@ class Vocoder:
         device, shape = stock.device, KVShape.of(stock.config, stock.dtype)
         self._embedding, self._group_starts = stock.code_embedding, stock.code_offset.flatten()
         self._window: int = stock.config.sliding_window
-        self._body = _transformer(stock.pre_transformer)
+        self._backbone = _transformer(stock.pre_transformer)
         pages = pages_for(self._window)
         self._pool = KVPool(shape, (max_jobs + 1) * pages * PAGE_TOKENS * shape.token_bytes, device)
         self._pages = torch.arange((max_jobs + 1) * pages, device=device).view(-1, pages)
@@ -36,14 +36,14 @@ class Vocoder:
         # Keys are stored rotated, so their order does not matter, and a slot's pages can be a ring.
         table = self._pages[slots]
         places = table[:, 0] * PAGE_TOKENS + frames % self._window
-        plan = Plan.one_token_each(self._pool, places, table, frames.clamp_max(self._window - 1))
-        hidden = self._body(self._embedding(codes + self._group_starts).mean(1), frames, plan)
+        metadata = AttentionMetadata.one_token_each(self._pool, places, table, frames.clamp_max(self._window - 1))
+        hidden = self._backbone(self._embedding(codes + self._group_starts).mean(1), frames, metadata)
         signal, tails = self._chain(hidden[:, None], self._tails[slots].masked_fill_((frames == 0)[:, None], 0))
         self._tails.index_copy_(0, slots, tails)
         return signal.flatten(1).float()
 
 
-def _transformer(stock: Any) -> DenseBody:
+def _transformer(stock: Any) -> DenseBackbone:
     """With each branch's scale folded into its last matrix, the layers are Llama's."""
     for layer in stock.layers:
         layer.self_attn.o_proj.weight.mul_(layer.self_attn_layer_scale.scale[:, None])
@@ -51,7 +51,7 @@ def _transformer(stock: Any) -> DenseBody:
         del layer.self_attn.q_norm, layer.self_attn.k_norm
     # The ring keeps the window, which the engine would refuse.
     stock.config = SimpleNamespace(rope_parameters=stock.config.rope_parameters)
-    return DenseBody(stock, "float32")
+    return DenseBackbone(stock, "float32")
 
 
 def _links(stock: Any) -> Iterator[Link]:

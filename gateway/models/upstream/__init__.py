@@ -1,8 +1,8 @@
 """A chat model that is another OpenAI-compatible server, such as vLLM, SGLang, llama.cpp or Ollama."""
 
-from gateway.models.base import ModelSpec
 from gateway.models.upstream.model import Upstream
 from gateway.models.upstream.options import Options
+from gateway.runners.base import ModelSpec
 
 
 def download(spec: ModelSpec) -> None:

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from gateway.broker.messages import Chat, Done, Event, Failed, ModelInfo, Task
-from gateway.models.base import Model, TaskError
 from gateway.models.upstream.client import Client
 from gateway.models.upstream.failures import Failures
 from gateway.models.upstream.options import Options
 from gateway.models.upstream.request import Json, request_body
+from gateway.runners.base import Runner, TaskError
 
 # So that a job overshoots its credit by little, however much arrived while it had none.
 _EVENTS_PER_STEP = 32
@@ -30,7 +30,7 @@ class _Job:
     request: Future[None] | None = None
 
 
-class Upstream(Model[_Job]):
+class Upstream(Runner[_Job]):
     def __init__(self, name: str, options: Options) -> None:
         self.info = ModelInfo("chat", options.max_jobs, list(options.media))
         key = options.read_key(name)

@@ -9,11 +9,11 @@ from gateway.engine.linear import Precision, compute_dtype
 from gateway.engine.memory import trim_heap
 from gateway.errors import SetupError
 from gateway.models import piper
-from gateway.models.base import ModelSpec
 from gateway.models.vibevoice.capacity import plan_capacity
 from gateway.models.vibevoice.checkpoint import find_checkpoint, random_checkpoint
 from gateway.models.vibevoice.model import VibeVoice
 from gateway.models.vibevoice.voices import PIPER, Recording, VoiceSetting, read_recording, stock_recordings
+from gateway.runners.base import ModelSpec
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):

@@ -11,10 +11,10 @@ from transformers import VibeVoiceConfig, VibeVoiceForConditionalGeneration
 
 from gateway.engine.weights import count_parameters, load_checkpoint, random_model
 from gateway.errors import SetupError
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.hub import locate
 from gateway.models.vibevoice import original
 from gateway.models.vibevoice.prompt import CONTROL_TOKENS, Vocabulary
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 
 # The original repositories have no tokenizer. Both sizes were trained with this one.
 _TOKENIZER_SOURCE = "Qwen/Qwen2.5-1.5B"

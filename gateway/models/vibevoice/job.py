@@ -12,14 +12,14 @@ from gateway.broker.messages import Sample, Speak
 from gateway.engine import batcher
 from gateway.engine.features import Encode, FeatureCache
 from gateway.engine.noise import as_int64
-from gateway.engine.pages import Row
+from gateway.engine.pages import BlockTable
 from gateway.errors import quoted
 from gateway.media.pcm import from_pcm16
-from gateway.models.base import TaskError
 from gateway.models.vibevoice.network import Network, Stream
 from gateway.models.vibevoice.prompt import Clip, Control, Part, Vocabulary, most_frames, read_script
 from gateway.models.vibevoice.solver import MAX_STEPS
 from gateway.models.vibevoice.voices import Recording, check_sample, level
+from gateway.runners.base import TaskError
 
 MAX_SPEAKERS = 4
 
@@ -43,7 +43,7 @@ class Job:
     """The model's latest choice, on which the next step acts. None until the prompt has been read."""
     prompted: batcher.Sequence = field(init=False)
     """The branch that has read the prompt. Its `tokens` are the prompt's alone."""
-    unprompted: Row = field(default_factory=Row)
+    unprompted: BlockTable = field(default_factory=BlockTable)
     """The guidance branch, which hears only the frames since the latest START."""
 
     def __post_init__(self) -> None:

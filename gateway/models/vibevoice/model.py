@@ -10,26 +10,26 @@ import numpy as np
 import torch
 
 from gateway.broker.messages import Audio, Done, Event, Failed, ModelInfo, Speak, Task
+from gateway.engine.backbones import DenseBackbone
 from gateway.engine.batcher import Batcher
-from gateway.engine.bodies import DenseBody
-from gateway.engine.decoder import Decoder
+from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import download, upload
 from gateway.engine.linear import Precision, compute_dtype
-from gateway.engine.pages import KVPool, KVShape, Row, pages_for
+from gateway.engine.pages import BlockTable, KVPool, KVShape, pages_for
 from gateway.media.pcm import to_pcm16
-from gateway.models.base import Model, ModelStats, TaskError
 from gateway.models.vibevoice.capacity import Capacity
 from gateway.models.vibevoice.checkpoint import Checkpoint
 from gateway.models.vibevoice.job import MAX_SPEAKERS, Job, JobMaker
 from gateway.models.vibevoice.network import Network
 from gateway.models.vibevoice.prompt import Control
 from gateway.models.vibevoice.voices import Recording
+from gateway.runners.base import Runner, RunnerStats, TaskError
 
 # About 40 s of English: enough context for natural phrasing, and little to repeat after a worker is lost.
 _PIECE_CHARS = 600
 
 
-class VibeVoice(Model[Job]):
+class VibeVoice(Runner[Job]):
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -42,12 +42,12 @@ class VibeVoice(Model[Job]):
         stock = checkpoint.load(device, dtype)
         shape = KVShape.of(checkpoint.config.text_config, dtype)
         self._capacity = capacity
-        body = DenseBody(stock.model.language_model, precision)
+        backbone = DenseBackbone(stock.model.language_model, precision)
         # Rounding the signal itself to eight bits would be heard.
         audio_precision = "auto" if precision == "int8" else precision
         self._network = Network(stock, checkpoint.vocabulary.control_ids, capacity.jobs, audio_precision)
         self._pool = KVPool(shape, capacity.kv_tokens * shape.token_bytes, device)
-        self._decoder = Decoder(body, self._pool)
+        self._decoder = PagedDecoder(backbone, self._pool)
         self._batcher = Batcher(self._pool, capacity.prefill_tokens)
         self._maker = JobMaker(self._network, checkpoint.vocabulary, recordings)
         self._free_seats = list(range(capacity.jobs, 0, -1))
@@ -109,10 +109,10 @@ class VibeVoice(Model[Job]):
         self._pool.free(slot.unprompted)
         self._free_seats.append(slot.stream.seat)
 
-    def stats(self) -> ModelStats:
+    def stats(self) -> RunnerStats:
         hits = {"prefix": self._reused_tokens, "feature": self._maker.clips.hits}
         misses = {"prefix": self._read_tokens, "feature": self._maker.clips.misses}
-        return ModelStats(self._pool.used_bytes, self._pool.total_bytes, hits, misses)
+        return RunnerStats(self._pool.used_bytes, self._pool.total_bytes, hits, misses)
 
     @torch.inference_mode()
     def step(self, slots: Sequence[Job]) -> dict[Job, list[Event]]:
@@ -153,7 +153,7 @@ class VibeVoice(Model[Job]):
         The unprompted branch takes the same input as the prompted one, but keeps it only if a frame follows.
         """
         network = self._network
-        counts: dict[Row, int] = {row: 1 for job in speaking for row in (job.prompted, job.unprompted)}
+        counts: dict[BlockTable, int] = {row: 1 for job in speaking for row in (job.prompted, job.unprompted)}
         inputs = [network.inputs([job.stream.seat for job in speaking for _ in range(2)])] if speaking else []
         ends = {job: 2 * (index + 1) for index, job in enumerate(speaking)}
         for job, count in reading.items():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gateway.engine.devices import upload
-from gateway.engine.graphs import Replay
+from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import Precision
 from gateway.engine.noise import uniform
 from gateway.models.vibevoice.codec import Codec
@@ -74,7 +74,7 @@ class Network:
             self._solve: [zeros(3), zeros(dtype=torch.float32), zeros(*state, dtype=torch.float32)],
             self._render: [zeros(), zeros(self._latent_size, dtype=torch.float32)],
         }
-        self._stages = {stage: Replay(stage, inputs) for stage, inputs in buffers.items()}
+        self._stages = {stage: CUDAGraphRunner(stage, inputs) for stage, inputs in buffers.items()}
 
     def embed(self, part: Part) -> Tensor:
         if isinstance(part, list):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from gateway.engine.features import Features
 from gateway.errors import SetupError, quoted
-from gateway.models.base import TaskError
+from gateway.runners.base import TaskError
 
 
 class Control(IntEnum):

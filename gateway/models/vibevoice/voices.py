@@ -13,7 +13,7 @@ from gateway.errors import MediaError, SetupError
 from gateway.media.audio import decode_audio
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
 from gateway.models import piper
-from gateway.models.base import Model, ModelSpec
+from gateway.runners.base import ModelSpec, Runner
 
 _MIN_SAMPLE_S, _MAX_SAMPLE_S = 0.5, 60
 _TONE_S = 2
@@ -68,7 +68,7 @@ def stock_recordings(random_weights: bool) -> list[Recording]:
     return list(map(Recording, voices, samples))
 
 
-def _read_passage(readers: Model[Any], stock: _Stock) -> np.ndarray:
+def _read_passage(readers: Runner[Any], stock: _Stock) -> np.ndarray:
     # Slowing a recording lowers its pitch, so it is read faster to begin with.
     slot = readers.prepare(Speak(_PASSAGE, stock.reader, speed=1 / stock.pitch), "")
     events: list[Event] = []

@@ -5,10 +5,10 @@ from typing import Annotated
 import msgspec
 
 from gateway.engine.linear import Precision
-from gateway.models.base import ModelSpec
 from gateway.models.hub import locate
 from gateway.models.whisper.checkpoint import random_checkpoint, read_checkpoint
 from gateway.models.whisper.model import Whisper
+from gateway.runners.base import ModelSpec
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):

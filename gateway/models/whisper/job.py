@@ -16,13 +16,13 @@ from torch import Tensor
 from gateway.broker.messages import Done, Event, Logprob, Partial, Segment, Transcribe, Transcript
 from gateway.media.pcm import from_pcm16
 from gateway.media.vad import RATE
-from gateway.models.base import TaskError
 from gateway.models.whisper.checkpoint import Checkpoint
 from gateway.models.whisper.choice import Chooser
 from gateway.models.whisper.draft import Draft, before_repeats
 from gateway.models.whisper.network import POSITIONS_PER_S, Row
 from gateway.models.whisper.sound import WINDOW_S, Spectrogram, has_speech
 from gateway.models.whisper.timing import split_segments, timed_words, token_edges
+from gateway.runners.base import TaskError
 
 Result = TypeVar("Result")
 Request = tuple[Row, list[int]]

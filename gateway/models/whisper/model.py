@@ -9,11 +9,11 @@ from torch import Tensor
 
 from gateway.broker.messages import Event, ModelInfo, Task, Transcribe
 from gateway.media.vad import RATE
-from gateway.models.base import Model, TaskError
 from gateway.models.whisper.checkpoint import Checkpoint
 from gateway.models.whisper.choice import Chooser
 from gateway.models.whisper.job import Job, Request, Tools
 from gateway.models.whisper.sound import Spectrogram, has_speech
+from gateway.runners.base import Runner, TaskError
 
 # Long prompts that arrive together take turns.
 _MAX_STEP_TOKENS = 256
@@ -33,7 +33,7 @@ class Slot:
         return events
 
 
-class Whisper(Model[Slot]):
+class Whisper(Runner[Slot]):
     def __init__(self, checkpoint: Checkpoint, max_jobs: int, short_context: bool) -> None:
         self._network = checkpoint.network
         spectrogram = Spectrogram(checkpoint.network.shape.num_mel_bins)

@@ -7,7 +7,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from gateway.errors import quoted
-from gateway.models.base import TaskError
+from gateway.runners.base import TaskError
 
 # Whisper's vocabularies are one token short of this when they are for English only.
 MULTILINGUAL_SIZE = 51865

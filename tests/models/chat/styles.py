@@ -9,10 +9,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gateway.broker.messages import Chat, Message, Token, Tool
 from gateway.config.catalogue import CATALOGUE
-from gateway.models.chat.prompt import Prompter
-from gateway.models.chat.reply import Replies
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.hub import locate
+from gateway.runners.chat.renderer import PromptRenderer
+from gateway.runners.chat.reply import ReplyParsers
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 
 QWEN = r"""
 {%- if tools %}
@@ -101,15 +101,15 @@ def _sentencepiece() -> Tokenizer:
 
 
 @cache
-def prompter_of(style: str) -> Prompter:
-    return Prompter(tokenizer_of(style))
+def prompter_of(style: str) -> PromptRenderer:
+    return PromptRenderer(tokenizer_of(style))
 
 
 @cache
-def replies_of(style: str) -> Replies:
+def replies_of(style: str) -> ReplyParsers:
     tokenizer = tokenizer_of(style)
     # A checkpoint's output layer is often wider than its vocabulary.
-    return Replies(tokenizer, {tokenizer.eos_token_id}, len(tokenizer) + 7)
+    return ReplyParsers(tokenizer, {tokenizer.eos_token_id}, len(tokenizer) + 7)
 
 
 def chat(*messages: Message, **settings) -> Chat:

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from msgspec import to_builtins
 
 from gateway.broker.messages import Chat, Media, Message, Tool, ToolCall
-from gateway.models.base import TaskError
-from gateway.models.chat.prompt import without_oldest_turn
+from gateway.runners.base import TaskError
+from gateway.runners.chat.renderer import without_oldest_turn
 from tests.models.chat.styles import CLOCK, STYLES, WEATHER, chat, prompter_of, tokenizer_of
 
 PICTURE, CLIP = Media("image", "1", b""), Media("video", "2", b"")

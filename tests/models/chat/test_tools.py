@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from gateway.broker.messages import Message, Sampling, Tool, ToolCall
-from gateway.models.base import TaskError
+from gateway.runners.base import TaskError
 from tests.models.chat.styles import CLOCK, WEATHER, chat, replies_of, tokenizer_of, write
 
 GRAMMAR_STYLES = ["smollm2", "qwen", "llama3", "sentencepiece", "toy"]

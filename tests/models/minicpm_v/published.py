@@ -13,9 +13,9 @@ from transformers import (
 )
 
 from gateway.engine.weights import random_model
-from gateway.models.base import ModelSpec
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.minicpm_v.config import random_config
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 
 CROP_SIDE = 224
 """Half of the published size, for speed."""

@@ -3,7 +3,7 @@ from unittest.mock import patch
 import torch
 
 from gateway.models import minicpm_v
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 from tests.models.chat_runs import ask
 from tests.models.minicpm_v.published import tokenizer
 from tests.models.test_smolvlm import image

@@ -12,10 +12,10 @@ from gateway.config import Config
 from gateway.engine import recurrent
 from gateway.errors import SetupError
 from gateway.models import minicpm_v
-from gateway.models.base import ModelSpec, TaskError
 from gateway.models.minicpm_v.config import random_config
-from gateway.models.minicpm_v.model import HybridModel
-from gateway.workers.loader import Recipe
+from gateway.models.minicpm_v.model import HybridRunner
+from gateway.runners.base import ModelSpec, TaskError
+from gateway.workers.loader import ModelLoader
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.media.samples import picture
 from tests.models.chat_runs import answer, ask, run
@@ -47,7 +47,7 @@ def test_full_size_has_the_published_number_of_parameters():
 
 
 def test_a_folder_is_recognised_and_a_reply_ends_at_either_end_token(checkpoint):
-    model = Recipe.of(str(checkpoint[0]), Config()).load("cpu", None)
+    model = ModelLoader.of(str(checkpoint[0]), Config()).load("cpu", None)
     assert model.info.media == ["image", "video"]
     for token in NO_END:
         assert answer(model, ask("Hi", logit_bias={token: 100})).end.output_tokens == 1
@@ -137,5 +137,5 @@ def test_the_delta_rule_is_the_plain_one_whatever_kernels_are_installed():
 @pytest.mark.gpu
 def test_captured_equals_uncaptured(checkpoint, monkeypatch):
     captured = run(with_logits(load(checkpoint[0], "cuda", max_jobs=4)), crowd(), steps_apart=1)
-    monkeypatch.setattr(HybridModel, "warm_up", lambda model, capture: None)
+    monkeypatch.setattr(HybridRunner, "warm_up", lambda model, capture: None)
     assert_same_logits(captured, run(with_logits(load(checkpoint[0], "cuda", max_jobs=4)), crowd(), steps_apart=1))

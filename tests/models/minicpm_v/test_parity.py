@@ -5,8 +5,8 @@ import torch
 
 from gateway.engine import recurrent
 from gateway.media.video import sample_frames
-from gateway.models.chat.job import Job
 from gateway.models.minicpm_v import encoder, model
+from gateway.runners.chat.sequence import ChatSequence
 from tests.media.samples import picture
 from tests.models.chat_runs import answer, ask, assert_equals_generate, run
 from tests.models.minicpm_v.published import stock_inputs, write_checkpoint
@@ -100,7 +100,7 @@ def test_a_preempted_job_rebuilds_its_state(checkpoint, alone):
     ("owner", "name", "broken"),
     [
         (recurrent.RecurrentState, "clear", lambda state, slot: None),
-        (model.HybridJob, "next_shareable_key", Job.next_shareable_key),
+        (model.HybridSequence, "next_shareable_key", ChatSequence.next_shareable_key),
     ],
 )
 def test_stale_or_missing_state_would_be_noticed(checkpoint, alone, monkeypatch, owner, name, broken):

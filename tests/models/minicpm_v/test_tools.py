@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 
 from gateway.broker.messages import Message, Tool, ToolCall
-from gateway.models.base import TaskError
-from gateway.models.chat.prompt import Prompter
-from gateway.models.chat.tagged_calls import TAGGED
+from gateway.runners.base import TaskError
+from gateway.runners.chat.renderer import PromptRenderer
+from gateway.runners.chat.tagged_calls import TAGGED
 from tests.models.chat import styles
 from tests.models.chat.styles import WEATHER, chat, write
 from tests.models.chat.test_tools import TOOLS, assert_valid_calls
@@ -82,7 +82,7 @@ def test_earlier_calls_are_written_by_the_template_even_if_they_were_cut_short()
     calls = [ToolCall("a", "get_weather", '{"city": "Oslo"}'), ToolCall("b", "get_weather", '{"ci')]
     task = chat(Message("user", ["Hi"]), Message("assistant", [], calls), Message("tool", ["Rain"]), tools=[WEATHER])
     tokenizer = published.tokenizer()
-    prompt = tokenizer.decode(Prompter(tokenizer).render(task)[0])
+    prompt = tokenizer.decode(PromptRenderer(tokenizer).render(task)[0])
     assert TAGGED.write("get_weather", {"city": "Oslo"}) in prompt and '{"ci\n' in prompt
     assert "You can call these functions" not in prompt
 

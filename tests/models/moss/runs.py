@@ -4,7 +4,7 @@ import numpy as np
 
 from gateway.broker.messages import Audio, Speak
 from gateway.models import moss
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 
 
 def load_tiny(device="cpu", **options):

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from gateway.engine.sampler import truncate
 from gateway.errors import SetupError
 from gateway.models import moss
-from gateway.models.base import ModelSpec
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.codec.transformer import StreamingTransformer, TransformerShape
 from gateway.models.moss.codec import Chunk
 from gateway.models.moss.job import Job
 from gateway.models.moss.take import Bounds, Take
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.models.moss.runs import assert_same_audio, run, samples
 from tests.servers import ROOT
 

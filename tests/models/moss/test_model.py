@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 
 from gateway.broker.messages import Audio, Done, Sample
 from gateway.engine import memory
-from gateway.engine.pages import PAGE_TOKENS, Row, pages_for
+from gateway.engine.pages import PAGE_TOKENS, BlockTable, pages_for
 from gateway.errors import SetupError
 from gateway.models import moss
-from gateway.models.base import ModelSpec, TaskError
 from gateway.models.moss.checkpoint import Checkpoint
 from gateway.models.moss.config import LanguageConfig
 from gateway.models.moss.job import Job
 from gateway.models.moss.take import Bounds, Take
+from gateway.runners.base import ModelSpec, TaskError
 from tests.models.moss.runs import assert_same_audio, load_tiny, prepare, run, samples
 
 REQUESTS = [
@@ -47,7 +47,7 @@ def test_a_job_in_a_busy_batch_or_a_used_slot_equals_the_job_alone(alone, padded
 def test_jobs_that_lose_their_pages_still_equal_the_jobs_alone(alone):
     model = load_tiny()
     jobs, pool = [prepare(model, **request) for request in REQUESTS[1:]], model.network.pool
-    pool.reserve(Row(), PAGE_TOKENS * (pool.free_pages - sum(pages_for(job.take.pending) for job in jobs)))
+    pool.reserve(BlockTable(), PAGE_TOKENS * (pool.free_pages - sum(pages_for(job.take.pending) for job in jobs)))
     for events, expected in zip(run(model, jobs), alone[1:], strict=True):
         assert_same_audio(samples(events), expected)
     assert any(job.take.was_preempted for job in jobs)

@@ -2,10 +2,10 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from gateway.models.base import TaskError
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.moss.prompt import Prompter
 from gateway.models.moss.voices import VOICES, describe
+from gateway.runners.base import TaskError
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.models.moss.published import DESCRIPTION, PUBLISHED_IDS, QWEN_PIECES, TEXT
 
 TOY = toy_tokenizer()

@@ -9,7 +9,7 @@ import torch
 
 from gateway.config.catalogue import CATALOGUE
 from gateway.models import moss
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 from tests.models.moss.published import DESCRIPTION, GREEDY_CODES, PUBLISHED_IDS, TEXT
 from tests.models.moss.runs import assert_same_audio, prepare
 from tests.models.real import needs_real

@@ -10,7 +10,7 @@ import torch
 from gateway.broker.messages import FRAME_BYTES, Audio, Converse, Sample, Token
 from gateway.media.pcm import to_pcm16
 from gateway.models import personaplex
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 
 
 def load_tiny(device="cpu", **options):

@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from gateway.broker.messages import FRAME_BYTES, Audio, Converse, Done, Media, Speak
-from gateway.engine.attention import Plan
-from gateway.engine.pages import KVPool, Row
+from gateway.engine.attention import AttentionMetadata
+from gateway.engine.pages import BlockTable, KVPool
 from gateway.media.encode import encode_whole
 from gateway.media.pcm import from_pcm16, to_pcm16
-from gateway.models.base import TaskError
 from gateway.models.personaplex import window
 from gateway.models.personaplex.capacity import Capacity, plan_capacity
 from gateway.models.personaplex.checkpoint import Checkpoint
@@ -19,6 +18,7 @@ from gateway.models.personaplex.prompt import tagged
 from gateway.models.personaplex.sizes import PAD, TINY, Stack
 from gateway.models.personaplex.vocabulary import Vocabulary
 from gateway.models.personaplex.voices import loudness_lufs
+from gateway.runners.base import TaskError
 from tests.models.personaplex.runs import assert_same, load_tiny, noise, run, sample, samples, start, words
 
 CPU = torch.device("cpu")
@@ -127,9 +127,9 @@ def test_beyond_the_window_the_model_sees_its_prompt_and_then_the_latest_frames(
     assert len(call.row.pages) <= 4
 
     kept, temporal = torch.tensor(np.array(columns[:32] + columns[32 + 32 :])), model.network.temporal
-    pool, row = KVPool(plan_capacity(sizes, CPU, torch.float32, 20, 1).kv, 10**6, CPU), Row()
+    pool, row = KVPool(plan_capacity(sizes, CPU, torch.float32, 20, 1).kv, 10**6, CPU), BlockTable()
     pool.reserve(row, len(kept))
-    expected = temporal(temporal.embed(kept), torch.arange(len(kept)), Plan.causal(pool, {row: len(kept)}))
+    expected = temporal(temporal.embed(kept), torch.arange(len(kept)), AttentionMetadata.causal(pool, {row: len(kept)}))
     assert torch.allclose(contexts[-1][0], expected[-1], atol=1e-4) == turned
 
 

@@ -14,11 +14,11 @@ from gateway.config.catalogue import CATALOGUE
 from gateway.engine import memory
 from gateway.errors import SetupError
 from gateway.models import hub, personaplex
-from gateway.models.base import ModelSpec
 from gateway.models.personaplex import capacity
 from gateway.models.personaplex.checkpoint import FILES
 from gateway.models.personaplex.layout import language_weights, mimi_weights
 from gateway.models.personaplex.sizes import FULL, TINY
+from gateway.runners.base import ModelSpec
 from tests.models.personaplex.runs import assert_same, noise, pack_voices, run
 
 

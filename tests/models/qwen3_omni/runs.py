@@ -5,9 +5,9 @@ import torch
 from msgspec.structs import replace
 
 from gateway.models import qwen3_omni
-from gateway.models.base import ModelSpec
 from gateway.models.qwen3_omni.checkpoint import random_stock
 from gateway.models.qwen3_omni.sizes import random_config, random_tokenizer
+from gateway.runners.base import ModelSpec
 from tests.media.samples import hiss, recording, video
 from tests.models.chat_runs import ask
 from tests.models.test_smolvlm import file, speckles

@@ -9,14 +9,14 @@ from transformers import Qwen3OmniMoeForConditionalGeneration
 
 from gateway.broker.messages import Tool
 from gateway.engine import memory
-from gateway.engine.sampler import Choice
+from gateway.engine.sampler import SampledToken
 from gateway.errors import SetupError
 from gateway.models import qwen3_omni
-from gateway.models.base import ModelSpec, TaskError
-from gateway.models.chat.tools import HERMES
 from gateway.models.qwen3_omni import speech
 from gateway.models.qwen3_omni.checkpoint import random_stock
 from gateway.models.qwen3_omni.sizes import random_config, random_tokenizer
+from gateway.runners.base import ModelSpec, TaskError
+from gateway.runners.chat.tools import HERMES
 from tests.models.chat_runs import answer, ask
 from tests.models.qwen3_omni.reference import assert_equals, generate
 from tests.models.qwen3_omni.runs import END, TOKENIZER, load_tiny, sound, spoken
@@ -66,7 +66,7 @@ def test_words_before_a_call_are_spoken_and_a_talker_that_never_stops_is_cut_off
 
     def reply(text):
         tokens = iter([*TOKENIZER.encode(text), END])
-        monkeypatch.setattr(model._sampler, "sample", lambda *_: [Choice(next(tokens))])
+        monkeypatch.setattr(model._sampler, "sample", lambda *_: [SampledToken(next(tokens))])
         outcome = answer(model, task)
         return TOKENIZER.decode(outcome.job.speech.script.tokens), outcome.job.speech.frames, outcome.end.reason
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from PIL import Image
 
 from gateway.broker.messages import Audio, CallDelta, Media, Token, Tool
-from gateway.engine.pages import Row
-from gateway.models.base import TaskError
+from gateway.engine.pages import BlockTable
 from gateway.models.qwen3_omni.script import Script
+from gateway.runners.base import TaskError
 from tests.models.chat_runs import answer, ask, run
 from tests.models.qwen3_omni.runs import (
     END,
@@ -62,7 +62,7 @@ def test_jobs_that_lose_their_pages_in_either_pool_go_on_unchanged(small):
     tasks = [spoken(sound(1.7, seed), max_tokens=4, seed=seed) for seed in range(2)]
     expected, preempted = run(small, tasks), []
     for pool, pages in ((small.network.pool, 4), (small.speaker.talker.pool, 6)):
-        ballast = Row()
+        ballast = BlockTable()
         assert pool.reserve(ballast, (pool.free_pages - pages) * 16)
         outcomes = run(small, tasks, tenant=str(pages))
         pool.free(ballast)
@@ -173,5 +173,5 @@ def test_a_recording_of_a_few_samples_is_heard(tiny):
 @given(st.integers(1, 700), st.integers(1, 700), st.integers(16, 200), st.booleans())
 def test_a_picture_of_any_shape_keeps_within_its_tokens(tiny, width, height, tokens, is_frame):
     least_pixels = min(tokens, 128) * 32 * 32 if is_frame else 3136
-    _, rows, columns, _ = tiny.senses._resized([Image.new("RGB", (width, height))], least_pixels, tokens).shape
+    _, rows, columns, _ = tiny.processor._resized([Image.new("RGB", (width, height))], least_pixels, tokens).shape
     assert rows % 32 == columns % 32 == 0 and 0 < rows * columns <= tokens * 32 * 32

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from gateway.broker.messages import Message
-from gateway.models.qwen3_omni import predictor, senses, vocoder
+from gateway.models.qwen3_omni import predictor, processor, vocoder
 from gateway.models.qwen3_omni.positions import line_offsets
 from tests.models.chat_runs import answer, run
 from tests.models.qwen3_omni.reference import assert_equals, generate
@@ -49,8 +49,8 @@ def test_text_codes_and_sound_are_those_of_generate_for_any_mix_of_media_in_one_
 
 def test_a_prefix_that_is_reused_gives_the_talker_the_same_states(greedy, expected, monkeypatch):
     """The files are encoded in a GPU's longer stretches."""
-    monkeypatch.setattr(greedy.senses.eyes, "_patches_per_step", 3072)
-    monkeypatch.setattr(greedy.senses.ears, "_batch", 4)
+    monkeypatch.setattr(greedy.processor.vision_tower, "_patches_per_step", 3072)
+    monkeypatch.setattr(greedy.processor.audio_tower, "_batch", 4)
     answer(greedy, replace(TASKS["everything"], voice=None), "text first")
     outcome = answer(greedy, TASKS["everything"], "text first")
     assert outcome.end.cached_tokens > outcome.job.files[2].places[-1]
@@ -59,7 +59,7 @@ def test_a_prefix_that_is_reused_gives_the_talker_the_same_states(greedy, expect
 
 BREAKS = {
     "tapped layer": lambda model: (model.thinker, "_tapped_layer", 1),
-    "flat positions": lambda model: (senses, "grid_offsets", lambda t, h, w: line_offsets(len(t) * h * w)),
+    "flat positions": lambda model: (processor, "grid_offsets", lambda t, h, w: line_offsets(len(t) * h * w)),
     "code groups": lambda model: (model.speaker._draw, "_embeddings", model.speaker._draw._embeddings[::-1]),
     "speaker": lambda model: (model.speaker, "ids", {"chelsie": 2302}),
     "vocoder's start": lambda model: (vocoder._Late, "__call__", lambda _, signal, tail: (signal, tail)),

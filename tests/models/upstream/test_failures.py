@@ -8,7 +8,7 @@ import pytest
 from gateway.broker.messages import Chat, Done, Message
 from gateway.errors import SetupError
 from gateway.models import upstream
-from gateway.models.base import ModelSpec
+from gateway.runners.base import ModelSpec
 from tests.api.calls import CHAT, answer, events, refusal, send_raw, user
 from tests.models.upstream.mock import DONE, DROP, KEY, STALL, Status, call, delta, says
 from tests.servers import wait_until

@@ -5,9 +5,9 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models
 
-from gateway.models.chat.toy_tokenizer import toy_tokenizer
 from gateway.models.vibevoice.checkpoint import random_checkpoint
 from gateway.models.vibevoice.prompt import CONTROL_TOKENS
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.models.vibevoice.runs import load_tiny
 from tests.servers import ROOT
 

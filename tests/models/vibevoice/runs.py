@@ -10,8 +10,8 @@ import torch
 from gateway.broker.messages import Audio, Done, Failed, Sample
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
 from gateway.models import vibevoice
-from gateway.models.base import ModelSpec
 from gateway.models.vibevoice.solver import schedule
+from gateway.runners.base import ModelSpec
 
 
 def load_tiny(device="cpu", **options):

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from gateway.engine import memory
 from gateway.errors import SetupError
 from gateway.models import vibevoice
-from gateway.models.base import ModelSpec
 from gateway.models.vibevoice import capacity
 from gateway.models.vibevoice.checkpoint import find_checkpoint, random_checkpoint
+from gateway.runners.base import ModelSpec
 
 CPU = torch.device("cpu")
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from gateway.broker.messages import Done, Sample, Speak, Transcribe
 from gateway.errors import MediaError
-from gateway.models.base import TaskError
 from gateway.models.vibevoice.prompt import Control
+from gateway.runners.base import TaskError
 from tests.models.vibevoice.runs import job_of, run, sample, say
 
 START, END, FRAME, EOS = Control

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from gateway.broker.messages import Speak
-from gateway.models.base import TaskError
 from gateway.models.vibevoice.prompt import CONTROL_TOKENS, Vocabulary, most_frames, read_script
+from gateway.runners.base import TaskError
 
 START, END = 151652, 151653
 TASK = [15226, 279, 1467, 3897, 553, 5257, 21326, 1119, 8806, 2550, 11, 34888, 279, 12460, 7743, 315, 1817, 19511]

@@ -8,8 +8,8 @@ from gateway.broker.messages import Speak, Voice
 from gateway.errors import SetupError
 from gateway.media.pcm import OUTPUT_RATE
 from gateway.models import piper, vibevoice
-from gateway.models.base import ModelSpec
 from gateway.models.vibevoice import voices
+from gateway.runners.base import ModelSpec
 from tests.models.vibevoice.runs import load_tiny, sample, say
 
 

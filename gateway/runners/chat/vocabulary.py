@@ -4,9 +4,9 @@ import re
 
 from transformers import PreTrainedTokenizerFast
 
-from gateway.models.chat.template import END_THINK, THINK
-from gateway.models.chat.tools import HERMES
-from gateway.models.chat.toy_tokenizer import TOY_NAME, toy_word
+from gateway.runners.chat.template import END_THINK, THINK
+from gateway.runners.chat.tools import HERMES
+from gateway.runners.chat.toy_tokenizer import TOY_NAME, toy_word
 
 # A reply is parsed as text, so these are kept even where a checkpoint flags them as special.
 _TAGS = {THINK, END_THINK, HERMES.opening.strip(), HERMES.closing.strip()}

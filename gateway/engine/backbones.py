@@ -1,4 +1,4 @@
-"""Two ways to run a transformers decoder body (the model without its head) on the KV pool."""
+"""Two ways to run a transformers decoder backbone (the model without its head) on the KV pool."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from gateway.engine.attention import Plan
+from gateway.engine.attention import AttentionMetadata
 from gateway.engine.experts import Experts
 from gateway.engine.linear import Precision, compact, fuse
 from gateway.errors import SetupError
@@ -25,7 +25,7 @@ def check_supported(config: Any) -> None:
         raise SetupError(f"The model's rope type, {rope_type!r}, changes with a text's length, which is not supported.")
 
 
-class StockBody:
+class StockBackbone:
     """Runs the model's own code, with only its attention function replaced. Suits any architecture."""
 
     def __init__(self, model: Any) -> None:
@@ -34,8 +34,10 @@ class StockBody:
         model.set_attn_implementation(_ATTENTION_NAME)
         self._model = model
 
-    def __call__(self, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
-        output = self._model(inputs_embeds=embeddings[None], position_ids=_ids(positions), use_cache=False, plan=plan)
+    def __call__(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
+        output = self._model(
+            inputs_embeds=embeddings[None], position_ids=_ids(positions), use_cache=False, metadata=metadata
+        )
         return output.last_hidden_state[0]
 
 
@@ -45,13 +47,21 @@ def _ids(positions: Tensor) -> Tensor:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, plan: Plan, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    metadata: AttentionMetadata,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     keys_values = torch.cat([key[0], value[0]]).transpose(0, 1)
-    return plan.attend(module.layer_idx, query[0].transpose(0, 1), keys_values, scaling)[None], None
+    return metadata.attend(module.layer_idx, query[0].transpose(0, 1), keys_values, scaling)[None], None
 
 
-class DenseBody:
+class DenseBackbone:
     """Llama, Qwen2 and Qwen3 with fused projections and a third of the calls, which dominate a small model's step.
 
     Takes the layers out of `model` one by one, and converts each to `dtype` if given, so that no weight is held twice.
@@ -65,14 +75,18 @@ class DenseBody:
         self._norm = _Norm(model.norm.to(dtype))
 
     def __call__(
-        self, embeddings: Tensor, positions: Tensor, plan: Plan, visit: Callable[[int, Tensor], None] | None = None
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        metadata: AttentionMetadata,
+        visit: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
         """`visit` is given each layer's index and output, which it may change in place."""
         cos, sin = (each[0, :, None] for each in self._rotary(embeddings, _ids(positions)))
         sin[..., : sin.shape[-1] // 2].neg_()
         hidden = embeddings.clone()
         for index, layer in enumerate(self._layers):
-            layer.add_to(hidden, cos, sin, plan)
+            layer.add_to(hidden, cos, sin, metadata)
             if visit:
                 visit(index, hidden)
         return self._norm(hidden)
@@ -129,7 +143,7 @@ class _DenseLayer:
         self._mlp_norm = _Norm(stock.post_attention_layernorm)
         self._mlp = fused_mlp(stock.mlp, precision)
 
-    def add_to(self, hidden: Tensor, cos: Tensor, signed_sin: Tensor, plan: Plan) -> None:
+    def add_to(self, hidden: Tensor, cos: Tensor, signed_sin: Tensor, metadata: AttentionMetadata) -> None:
         heads, kv_heads = self._heads, self._kv_heads
         qkv = self._qkv(self._attention_norm(hidden)).view(-1, heads + 2 * kv_heads, self._head_size)
         rotated = qkv.narrow(1, 0, heads + kv_heads)
@@ -139,5 +153,5 @@ class _DenseLayer:
         swapped = rotated.roll(self._head_size // 2, 2)
         rotated.mul_(cos).addcmul_(swapped, signed_sin)
         queries, keys_values = qkv.split_with_sizes((heads, 2 * kv_heads), 1)
-        hidden.add_(self._out(plan.attend(self._index, queries, keys_values, self._scale).flatten(1)))
+        hidden.add_(self._out(metadata.attend(self._index, queries, keys_values, self._scale).flatten(1)))
         hidden.add_(self._mlp(self._mlp_norm(hidden)))

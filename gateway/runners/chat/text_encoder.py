@@ -16,7 +16,7 @@ _MARKUP = re.compile(r"<.+>|\[.+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 GAP_ID = -1
-"""What `Encoder.gap` is encoded as."""
+"""What `TextEncoder.gap` is encoded as."""
 
 
 def well_formed(text: str) -> str:
@@ -29,7 +29,7 @@ def _is_control(token: AddedToken) -> bool:
     return bool(token.special or _MARKUP.fullmatch(token.content))
 
 
-class Encoder:
+class TextEncoder:
     """A twin of the tokenizer that knows each control token only by a secret name. It never changes once built."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:

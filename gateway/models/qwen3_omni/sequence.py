@@ -3,19 +3,19 @@
 from typing import cast
 
 from gateway.broker.messages import Chat
-from gateway.models.chat.composer import Prompt, Shown
-from gateway.models.chat.job import Job
-from gateway.models.chat.reply import Replies
 from gateway.models.qwen3_omni.positions import Positions
-from gateway.models.qwen3_omni.senses import OmniLayout
+from gateway.models.qwen3_omni.processor import OmniLayout
 from gateway.models.qwen3_omni.speech import Speech
+from gateway.runners.chat.prompt_builder import Placeholder, Prompt
+from gateway.runners.chat.reply import ReplyParsers
+from gateway.runners.chat.sequence import ChatSequence
 
 
-class OmniJob(Job):
+class OmniSequence(ChatSequence):
     """A spoken reply's `ending` is that of its text. The job goes on until its speech has ended too."""
 
-    def __init__(self, task: Chat, tenant: str, prompt: Prompt, replies: Replies, context_tokens: int) -> None:
-        super().__init__(task, tenant, prompt, replies, context_tokens)
+    def __init__(self, task: Chat, tenant: str, prompt: Prompt, parsers: ReplyParsers, context_tokens: int) -> None:
+        super().__init__(task, tenant, prompt, parsers, context_tokens)
         self.positions = Positions((file.places[0], layout_of(file).offsets) for file in self.files)
         self.speech: Speech | None = None
 
@@ -24,5 +24,5 @@ class OmniJob(Job):
         return bool(self.ending and self.speech and self.speech.script.is_complete)
 
 
-def layout_of(file: Shown) -> OmniLayout:
+def layout_of(file: Placeholder) -> OmniLayout:
     return cast(OmniLayout, file.features.layout)

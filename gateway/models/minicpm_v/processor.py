@@ -10,25 +10,25 @@ from gateway.broker.messages import Media
 from gateway.engine.features import Encode
 from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
-from gateway.models.chat.options import MB
-from gateway.models.chat.prompt import Prompter
-from gateway.models.chat.senses import FEATURE, Layout, Scale, Senses, halvings
 from gateway.models.minicpm_v.config import Options
 from gateway.models.minicpm_v.encoder import CropEncoder
+from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
+from gateway.runners.chat.options import MB
+from gateway.runners.chat.renderer import PromptRenderer
 
 _FRAMES_PER_S = 1
 
 
-class Sight(Senses):
+class VisionProcessor(MultiModalProcessor):
     """A picture's setting is the most slices, of which 1 means none. A video's is the most frames."""
 
     kinds = ("image", "video")
 
-    def __init__(self, encoder: CropEncoder, processor: Any, prompter: Prompter, options: Options) -> None:
+    def __init__(self, encoder: CropEncoder, processor: Any, renderer: PromptRenderer, options: Options) -> None:
         super().__init__(int(options.feature_cache_mb * MB))
         self._encoder = encoder
         self._processor = processor
-        self._words = partial(prompter.encode, special=True)
+        self._words = partial(renderer.encode, special=True)
         self._side: int = processor.scale_resolution
         self._geometry = processor.scale_resolution, processor.patch_size, processor.downsample_mode
         # A crop's sides are rounded to whole tokens.
@@ -38,20 +38,20 @@ class Sight(Senses):
         part = len(self._marked("slice", self._max_crop_tokens) + self._words("\n"))
         slices = {"low": 1, "auto": min(processor.max_slice_nums, options.max_slices), "high": options.max_slices}
         self._image_scales = {
-            detail: [Scale(whole + count * part * (count > 1), count) for count in halvings(most)]
+            detail: [MediaSize(whole + count * part * (count > 1), count) for count in halvings(most)]
             for detail, most in slices.items()
         }
         frames = options.max_frames or (16 if encoder.device.type == "cpu" else 128)
-        self._video_scales = [Scale(count * whole, count) for count in halvings(frames)]
+        self._video_scales = [MediaSize(count * whole, count) for count in halvings(frames)]
 
-    def scales(self, media: Media) -> list[Scale]:
+    def scales(self, media: Media) -> list[MediaSize]:
         return self._video_scales if media.kind == "video" else self._image_scales[media.detail]
 
     def label(self, media: Media, number: int) -> list[int]:
         numbered = media.kind == "image" and self._processor.use_image_id
         return self._words(f"<image_id>{number}</image_id>") if numbered else []
 
-    def read(self, media: Media, setting: int) -> tuple[Layout, Encode]:
+    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "video":
             frames = sample_frames(media.data, fps=_FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
             crops = [self._overview(frame.image) for frame in frames]
@@ -64,7 +64,7 @@ class Sight(Senses):
             for index, line in enumerate(lines):
                 tokens += self._words("\n") * (index > 0) + self._marked("slice", self._tokens_of(line[0])) * len(line)
                 crops += line
-        return Layout(tokens), partial(self._encoder.encode, crops)
+        return MediaLayout(tokens), partial(self._encoder.encode, crops)
 
     def _overview(self, image: Image.Image) -> np.ndarray:
         size = self._processor.find_best_resize(image.size[::-1], *self._geometry, allow_upscale=True)

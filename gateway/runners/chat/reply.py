@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerFast
 
 from gateway.broker.messages import Chat, Token
-from gateway.models.chat.grammar import Constraint, Grammars
-from gateway.models.chat.scanner import Scanner
-from gateway.models.chat.template import END_THINK, THINK, Template
-from gateway.models.chat.tools import CALL_START, callable_tools
-from gateway.models.chat.vocabulary import Vocabulary
+from gateway.runners.chat.grammar import Constraint, Grammars
+from gateway.runners.chat.scanner import Scanner
+from gateway.runners.chat.template import END_THINK, THINK, ChatTemplate
+from gateway.runners.chat.tools import CALL_START, callable_tools
+from gateway.runners.chat.vocabulary import Vocabulary
 
 # A small model may otherwise repeat a call until its context is full.
 _MAX_CALLS = 16
@@ -37,10 +37,12 @@ class _Phase(Enum):
     """Free, so that a model which goes on with anything but a call ends its reply and is not forced into one."""
 
 
-class Reply:
+class ReplyParser:
     """One reply as it is written. The same tokens always give the same events."""
 
-    def __init__(self, task: Chat, vocabulary: Vocabulary, template: Template, constraint: Constraint | None) -> None:
+    def __init__(
+        self, task: Chat, vocabulary: Vocabulary, template: ChatTemplate, constraint: Constraint | None
+    ) -> None:
         self.finished: Literal["stop", "tool_calls"] | None = None
         self._vocabulary = vocabulary
         self._constraint = constraint
@@ -207,23 +209,23 @@ class Reply:
         return opening + rest if self._constraint.advance_text(rest) else opening
 
 
-class Replies:
+class ReplyParsers:
     """What one model's replies share."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, eos_ids: set[int], vocab_size: int) -> None:
         self._vocabulary = Vocabulary(tokenizer, eos_ids, vocab_size)
-        self._template = Template(tokenizer)
+        self._template = ChatTemplate(tokenizer)
         self._grammars: Grammars | None = None
         self._building = threading.Lock()
 
-    def start(self, task: Chat) -> Reply:
+    def start(self, task: Chat) -> ReplyParser:
         """Compiles the task's grammar, if it has one. Raises `TaskError` for a schema that cannot be enforced."""
         constraint = None
         if callable_tools(task) or task.json_schema is not None:
             with self._building:
                 self._grammars = self._grammars or Grammars(self._vocabulary, self._template.call_format)
             constraint = self._grammars.constrain(task)
-        return Reply(task, self._vocabulary, self._template, constraint)
+        return ReplyParser(task, self._vocabulary, self._template, constraint)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._vocabulary.prose(token_id)

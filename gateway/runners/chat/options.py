@@ -31,14 +31,14 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Limits:
+class ChatLimits:
     max_jobs: int
     context_tokens: int
     kv_bytes: int
     prefill_tokens: int
 
     @classmethod
-    def choose(cls, options: ChatOptions, shape: KVShape, trained_tokens: int, device: torch.device) -> "Limits":
+    def choose(cls, options: ChatOptions, shape: KVShape, trained_tokens: int, device: torch.device) -> "ChatLimits":
         """For a model whose weights are already on the device. The pool always holds one whole context."""
         on_cpu = device.type == "cpu"
         max_jobs = options.max_jobs or (16 if on_cpu else 128)

@@ -1,7 +1,7 @@
 """The interface between the worker and every model family.
 
 A family is a module with two functions: `download(spec)`, which fetches its files, and `load(spec)`, which fetches
-them too and returns a warm `Model`.
+them too and returns a warm `Runner`.
 """
 
 from abc import ABC, abstractmethod
@@ -47,7 +47,7 @@ class TaskError(Exception):
 
 
 @dataclass
-class ModelStats:
+class RunnerStats:
     kv_used_bytes: int = 0
     kv_total_bytes: int = 0
     cache_hits: dict[str, int] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class ModelStats:
     cache_misses: dict[str, int] = field(default_factory=dict)
 
 
-class Model(ABC, Generic[Slot]):
+class Runner(ABC, Generic[Slot]):
     """A slot is the family's own record of one job, hashed by identity.
 
     `prepare` runs on side threads, several at once and during steps. `stats` too may run during a step, so it
@@ -89,7 +89,7 @@ class Model(ABC, Generic[Slot]):
 
     @abstractmethod
     def step(self, slots: Sequence[Slot]) -> dict[Slot, list[Event]]:
-        """Does one short stretch of work for the first slot, the most urgent, and as many others as batch with it.
+        """Does one short chunk of work for the first slot, the most urgent, and as many others as batch with it.
 
         The result has a key for each slot that advanced, even if it has no events.
         """
@@ -97,5 +97,5 @@ class Model(ABC, Generic[Slot]):
     def release(self, slot: Slot) -> None:
         """Frees an admitted slot, whether it finished, was cancelled, or was in a step that raised."""
 
-    def stats(self) -> ModelStats:
-        return ModelStats()
+    def stats(self) -> RunnerStats:
+        return RunnerStats()

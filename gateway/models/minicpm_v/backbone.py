@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
-from gateway.engine.attention import Plan
-from gateway.engine.bodies import check_supported, fused_mlp, joined
+from gateway.engine.attention import AttentionMetadata
+from gateway.engine.backbones import check_supported, fused_mlp, joined
 from gateway.engine.linear import Precision
-from gateway.engine.recurrent import RecurrentState, Scan
+from gateway.engine.recurrent import RecurrentMetadata, RecurrentState
 
 
-class HybridBody:
+class HybridBackbone:
     """Takes the layers out of `model` one by one, and converts each to `dtype`, so that no weight is held twice."""
 
     def __init__(self, model: Any, precision: Precision, dtype: torch.dtype) -> None:
@@ -28,14 +28,16 @@ class HybridBody:
         self._rotary = model.rotary_emb
         self._norm = _norm(model.norm.to(dtype))
 
-    def __call__(self, state: RecurrentState, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+    def __call__(
+        self, state: RecurrentState, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         """Each row of `positions` is a token's index in its job, then the job's slot in `state`."""
         indexes, slots = positions.T.contiguous()
         cos, sin = (each[0] for each in self._rotary(embeddings, indexes[None]))
-        scan, hidden = Scan(state, plan, slots), embeddings.clone()
+        recurrent, hidden = RecurrentMetadata(state, metadata, slots), embeddings.clone()
         for layer in self._layers:
             normed, mixer = layer.mixer_norm(hidden), layer.mixer
-            hidden.add_(mixer(normed, scan) if isinstance(mixer, _DeltaNet) else mixer(normed, cos, sin, plan))
+            hidden.add_(mixer(normed, recurrent) if isinstance(mixer, _DeltaNet) else mixer(normed, cos, sin, metadata))
             hidden.add_(layer.mlp(layer.mlp_norm(hidden)))
         return self._norm(hidden)
 
@@ -71,10 +73,10 @@ class _DeltaNet:
         self._epsilon = stock.norm.variance_epsilon
         self._out = joined(precision, stock.out_proj)
 
-    def __call__(self, hidden: Tensor, scan: Scan) -> Tensor:
+    def __call__(self, hidden: Tensor, recurrent: RecurrentMetadata) -> Tensor:
         inputs, gate, decay, rate = self._in(hidden).float().split_with_sizes(self._widths, 1)
         log_decay = self._decay_scale * softplus(decay + self._decay_bias)
-        mixed = scan.advance(self._index, inputs, self._taps, log_decay, rate.sigmoid())
+        mixed = recurrent.advance(self._index, inputs, self._taps, log_decay, rate.sigmoid())
         mixed = torch.rms_norm(mixed, self._gain.shape, self._gain, self._epsilon).flatten(1)
         return self._out((mixed * silu(gate)).to(hidden.dtype))
 
@@ -87,9 +89,9 @@ class _GatedAttention:
         self._query_norm, self._key_norm = _norm(stock.q_norm), _norm(stock.k_norm)
         self._out = joined(precision, stock.o_proj)
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, plan: Plan) -> Tensor:
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, metadata: AttentionMetadata) -> Tensor:
         paired, keys, values = self._in(hidden).unflatten(1, (-1, self._head_size)).split_with_sizes(self._heads, 1)
         queries, gates = paired[:, 0::2], paired[:, 1::2]
         queries, keys = apply_rotary_pos_emb(self._query_norm(queries), self._key_norm(keys), cos, sin)
-        mixed = plan.attend(self._index, queries, torch.cat([keys, values], 1), self._scale)
+        mixed = metadata.attend(self._index, queries, torch.cat([keys, values], 1), self._scale)
         return self._out((mixed * gates.sigmoid()).flatten(1))

@@ -5,27 +5,27 @@ import numpy as np
 from gateway.broker.messages import Chat, Done, Event, Failed, Logprob, Token
 from gateway.engine.batcher import Sequence
 from gateway.engine.features import Features
-from gateway.engine.sampler import Choice, Chooser
-from gateway.models.base import TaskError
-from gateway.models.chat.composer import Prompt
-from gateway.models.chat.reply import Replies
-from gateway.models.chat.senses import Layout
+from gateway.engine.sampler import SampledToken, SamplingState
+from gateway.runners.base import TaskError
+from gateway.runners.chat.multimodal import MediaLayout
+from gateway.runners.chat.prompt_builder import Prompt
+from gateway.runners.chat.reply import ReplyParsers
 
 
-class Job(Sequence):
-    def __init__(self, task: Chat, tenant: str, prompt: Prompt, replies: Replies, context_tokens: int) -> None:
+class ChatSequence(Sequence):
+    def __init__(self, task: Chat, tenant: str, prompt: Prompt, parsers: ReplyParsers, context_tokens: int) -> None:
         super().__init__(prompt.tokens, tenant)
         self.files = prompt.files
         self.input_tokens = len(prompt.tokens)
-        self.chooser = Chooser(task.sampling)
+        self.sampling = SamplingState(task.sampling)
         self.ending: Done | Failed | None = None
-        self._replies = replies
-        self._reply = replies.start(task)
+        self._parsers = parsers
+        self._reply = parsers.start(task)
         self._max_tokens = min(task.sampling.max_tokens or context_tokens, context_tokens - self.input_tokens)
         for token_id in task.resume:
             self._append(token_id)
 
-    def unencoded(self) -> Features[Layout] | None:
+    def unencoded(self) -> Features[MediaLayout] | None:
         """The first file that the encoder has yet to finish."""
         return next((file.features for file in self.files if file.features.value is None), None)
 
@@ -37,7 +37,7 @@ class Job(Sequence):
             self._fail(error)
             return None
 
-    def accept(self, choice: Choice) -> list[Event]:
+    def accept(self, choice: SampledToken) -> list[Event]:
         if self.ending:
             return []
         try:
@@ -45,7 +45,7 @@ class Job(Sequence):
         except TaskError as error:
             self._fail(error)
             return []
-        spell = self._replies.token_bytes
+        spell = self._parsers.token_bytes
         # The token that ends a reply spells nothing, and is not part of it.
         if choice.logprob is not None and (spelling := spell(choice.token)):
             token.logprob = Logprob(spelling, choice.logprob, [(spell(each), value) for each, value in choice.top])
@@ -53,7 +53,7 @@ class Job(Sequence):
 
     def _append(self, token_id: int) -> Token:
         self.tokens.append(token_id)
-        self.chooser.record(token_id)
+        self.sampling.record(token_id)
         made = len(self.tokens) - self.input_tokens
         last = made >= self._max_tokens
         token = self._reply.push(token_id, last)

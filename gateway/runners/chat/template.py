@@ -6,9 +6,9 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
 from gateway.broker.messages import Tool
-from gateway.models.base import TaskError
-from gateway.models.chat.tagged_calls import TAGGED
-from gateway.models.chat.tools import HERMES, LLAMA, declaration
+from gateway.runners.base import TaskError
+from gateway.runners.chat.tagged_calls import TAGGED
+from gateway.runners.chat.tools import HERMES, LLAMA, declaration
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -20,7 +20,7 @@ _USER = {"role": "user", "content": "Hello"}
 _ASSISTANT = {"role": "assistant", "content": "Hello"}
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self._tokenizer = tokenizer
         self._takes_strings = True

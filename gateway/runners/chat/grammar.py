@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from gateway.broker.messages import Chat, Tool
 from gateway.errors import quoted
-from gateway.models.base import TaskError
-from gateway.models.chat.encoder import well_formed
-from gateway.models.chat.schemas import Schema, enforceable
-from gateway.models.chat.tools import CallFormat, callable_tools
-from gateway.models.chat.vocabulary import Vocabulary
+from gateway.runners.base import TaskError
+from gateway.runners.chat.schemas import Schema, enforceable
+from gateway.runners.chat.text_encoder import well_formed
+from gateway.runners.chat.tools import CallFormat, callable_tools
+from gateway.runners.chat.vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _GRAMMAR_REFERENCE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \| .*", re.DOTALL)

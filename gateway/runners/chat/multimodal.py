@@ -1,4 +1,4 @@
-"""What a family that sees or hears tells the chat model about a file."""
+"""What a family that sees or hears tells the chat runner about a file."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ FEATURE = -1
 """In a layout, a position that takes the next row of the file's features instead of a token's embedding."""
 
 
-class Scale(NamedTuple):
+class MediaSize(NamedTuple):
     """One size at which a file can be shown."""
 
     max_tokens: int
@@ -25,22 +25,22 @@ def halvings(most: int, least: int = 1) -> list[int]:
 
 
 @dataclass
-class Layout:
+class MediaLayout:
     """What stands for a file in the prompt. A family whose positions depend on the file's shape adds that."""
 
     tokens: list[int]
 
 
-class Senses(ABC):
+class MultiModalProcessor(ABC):
     """The methods run on side threads."""
 
     kinds: tuple[Literal["image", "video", "audio"], ...]
 
     def __init__(self, cache_bytes: int) -> None:
-        self.cache: FeatureCache[Layout] = FeatureCache(cache_bytes)
+        self.cache: FeatureCache[MediaLayout] = FeatureCache(cache_bytes)
 
     @abstractmethod
-    def scales(self, media: Media) -> list[Scale]:
+    def scales(self, media: Media) -> list[MediaSize]:
         """Largest first, and found without decoding. Few, so that a file stays cached as its conversation grows."""
 
     def label(self, media: Media, number: int) -> list[int]:
@@ -48,5 +48,5 @@ class Senses(ABC):
         return []
 
     @abstractmethod
-    def read(self, media: Media, setting: int) -> tuple[Layout, Encode]:
+    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         """Decodes the file. The result may depend only on its kind, its content and the setting."""

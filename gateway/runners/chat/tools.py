@@ -8,8 +8,8 @@ from typing import Any
 
 from gateway.broker.messages import CallDelta, Chat, Tool
 from gateway.errors import quoted
-from gateway.models.base import TaskError
-from gateway.models.chat.schemas import Schema
+from gateway.runners.base import TaskError
+from gateway.runners.chat.schemas import Schema
 
 
 @dataclass(frozen=True)

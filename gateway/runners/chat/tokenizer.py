@@ -8,24 +8,26 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gateway.errors import SetupError
-from gateway.models.chat.prompt import Prompter
-from gateway.models.chat.reply import Replies
-from gateway.models.chat.toy_tokenizer import TOY_NAME, toy_tokenizer
+from gateway.runners.chat.renderer import PromptRenderer
+from gateway.runners.chat.reply import ReplyParsers
+from gateway.runners.chat.toy_tokenizer import TOY_NAME, toy_tokenizer
 
 
-class Language:
+class ChatTokenizer:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, eos_ids: set[int], vocab_size: int) -> None:
         self.is_toy = tokenizer.name_or_path == TOY_NAME
-        self.prompter = Prompter(tokenizer)
-        self.replies = Replies(tokenizer, eos_ids, vocab_size)
+        self.renderer = PromptRenderer(tokenizer)
+        self.parsers = ReplyParsers(tokenizer, eos_ids, vocab_size)
 
     @classmethod
-    def toy(cls, vocab_size: int) -> "Language":
+    def toy(cls, vocab_size: int) -> "ChatTokenizer":
         tokenizer = toy_tokenizer()
         return cls(tokenizer, {tokenizer.eos_token_id}, vocab_size)
 
     @classmethod
-    def read(cls, folder: Path, model: Any, template_prefix: str = "", end_tokens: Sequence[str] = ()) -> "Language":
+    def read(
+        cls, folder: Path, model: Any, template_prefix: str = "", end_tokens: Sequence[str] = ()
+    ) -> "ChatTokenizer":
         """`template_prefix` is Jinja, for a family to set the template's variables.
 
         `end_tokens` end a reply even if the checkpoint does not say so.

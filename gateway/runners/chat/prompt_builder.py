@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from gateway.broker.messages import Chat, Media, Message
 from gateway.engine.features import Features
-from gateway.models.base import TaskError
-from gateway.models.chat.prompt import Prompter, leading_system, without_oldest_turn
-from gateway.models.chat.senses import FEATURE, Layout, Scale, Senses
+from gateway.runners.base import TaskError
+from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor
+from gateway.runners.chat.renderer import PromptRenderer, leading_system, without_oldest_turn
 
 _USUAL_REPLY_TOKENS = 512
 # Dropping a message changes the prompt's start, so all of it is read again. Dropping many at once makes that rare.
@@ -19,10 +19,10 @@ _DROPPED_TOGETHER = 16
 
 
 @dataclass
-class Shown:
+class Placeholder:
     """A file in a prompt. Row n of its features goes at index `places[n]`."""
 
-    features: Features[Layout]
+    features: Features[MediaLayout]
     places: list[int]
 
 
@@ -30,13 +30,13 @@ class Shown:
 class Prompt:
     tokens: list[int] = field(default_factory=list)
     """Where a feature goes, a negative number that identifies its file and scale."""
-    files: list[Shown] = field(default_factory=list)
+    files: list[Placeholder] = field(default_factory=list)
 
 
 @dataclass
-class _Draft:
+class _UnsizedPrompt:
     pieces: list[list[int] | Media]
-    scales: list[list[Scale]]
+    scales: list[list[MediaSize]]
     """For each file, those still open to it."""
 
     def tokens(self, scale_index: int) -> int:
@@ -51,35 +51,35 @@ class _Draft:
             excess -= largest.pop(0).max_tokens - largest[0].max_tokens
 
 
-class Composer:
+class PromptBuilder:
     """Safe to use from several threads at once."""
 
-    def __init__(self, prompter: Prompter, senses: Senses | None, context_tokens: int) -> None:
-        self._prompter = prompter
-        self._senses = senses
+    def __init__(self, renderer: PromptRenderer, processor: MultiModalProcessor | None, context_tokens: int) -> None:
+        self._renderer = renderer
+        self._processor = processor
         self._context_tokens = context_tokens
 
-    def compose(self, task: Chat, tenant: str) -> Prompt:
+    def build(self, task: Chat, tenant: str) -> Prompt:
         """Takes no account of `task.resume`, so that every attempt at a task gets the same prompt."""
         context = self._context_tokens
         room = context - min(task.sampling.max_tokens or _USUAL_REPLY_TOKENS, context // 4)
-        draft = self._draft(task)
-        if task.drop_oldest and draft.tokens(-1) > room:
-            draft = self._draft(self._latest_turns(task, room))
-        self._check_length(draft.tokens(-1), draft)
-        draft.shrink_to(room)
-        prompt, scales = Prompt(), iter(draft.scales)
-        for piece in draft.pieces:
+        unsized = self._unsized(task)
+        if task.drop_oldest and unsized.tokens(-1) > room:
+            unsized = self._unsized(self._latest_turns(task, room))
+        self._check_length(unsized.tokens(-1), unsized)
+        unsized.shrink_to(room)
+        prompt, scales = Prompt(), iter(unsized.scales)
+        for piece in unsized.pieces:
             if isinstance(piece, Media):
-                self._show(prompt, piece, next(scales)[0].setting, tenant)
+                self._append_media(prompt, piece, next(scales)[0].setting, tenant)
             else:
                 prompt.tokens += piece
-        self._check_length(len(prompt.tokens), draft)  # A recording may be longer than its header said.
+        self._check_length(len(prompt.tokens), unsized)  # A recording may be longer than its header said.
         return prompt
 
-    def _check_length(self, needed: int, draft: _Draft) -> None:
+    def _check_length(self, needed: int, unsized: _UnsizedPrompt) -> None:
         if needed >= self._context_tokens:
-            scaled = ", with their media at the smallest size" if draft.scales else ""
+            scaled = ", with their media at the smallest size" if unsized.scales else ""
             raise TaskError(
                 f"This model's maximum context length is {self._context_tokens} tokens. However, your messages "
                 f"resulted in {needed} tokens{scaled}, which leaves no room for a reply.",
@@ -87,41 +87,43 @@ class Composer:
                 "messages",
             )
 
-    def _draft(self, task: Chat) -> _Draft:
+    def _unsized(self, task: Chat) -> _UnsizedPrompt:
         files = [part for message in task.messages for part in message.parts if isinstance(part, Media)]
-        scales = [list(self._senses_for(media).scales(media)) for media in files]
+        scales = [list(self._processor_for(media).scales(media)) for media in files]
         pieces: list[list[int] | Media] = []
         shown: Counter[str] = Counter()
-        for piece in self._prompter.render(task):
+        for piece in self._renderer.render(task):
             if isinstance(piece, Media):
-                pieces.append(self._senses_for(piece).label(piece, shown[piece.kind]))
+                pieces.append(self._processor_for(piece).label(piece, shown[piece.kind]))
                 shown[piece.kind] += 1
             pieces.append(piece)
-        return _Draft(pieces, scales)
+        return _UnsizedPrompt(pieces, scales)
 
     def _latest_turns(self, task: Chat, room: int) -> Chat:
         def is_enough(index: int) -> bool:
             shorter = _turns_from(task, index)
-            return shorter is None or self._draft(shorter).tokens(-1) <= room
+            return shorter is None or self._unsized(shorter).tokens(-1) <= room
 
         count = len(task.messages)
         start = bisect_left(range(count), True, key=is_enough)
         rounded = start + -start % _DROPPED_TOGETHER if count - start > 2 * _DROPPED_TOGETHER else start
         return _turns_from(task, rounded) or _turns_from(task, start) or _turns_from(task, start - 1) or task
 
-    def _show(self, prompt: Prompt, media: Media, setting: int, tenant: str) -> None:
-        senses = self._senses_for(media)
-        features = senses.cache.get(tenant, media.digest, (media.kind, setting), lambda: senses.read(media, setting))
+    def _append_media(self, prompt: Prompt, media: Media, setting: int, tenant: str) -> None:
+        processor = self._processor_for(media)
+        features = processor.cache.get(
+            tenant, media.digest, (media.kind, setting), lambda: processor.read(media, setting)
+        )
         identity = -1 - (int.from_bytes(hashlib.sha256(repr(features.key).encode()).digest()[:8]) >> 1)
         tokens = features.layout.tokens
         places = [place for place, token in enumerate(tokens, len(prompt.tokens)) if token == FEATURE]
         prompt.tokens += [identity if token == FEATURE else token for token in tokens]
-        prompt.files.append(Shown(features, places))
+        prompt.files.append(Placeholder(features, places))
 
-    def _senses_for(self, media: Media) -> Senses:
-        if self._senses is None or media.kind not in self._senses.kinds:
+    def _processor_for(self, media: Media) -> MultiModalProcessor:
+        if self._processor is None or media.kind not in self._processor.kinds:
             raise TaskError(f"This model does not support {media.kind} input.", "unsupported_modality", "messages")
-        return self._senses
+        return self._processor
 
 
 def _turns_from(task: Chat, index: int) -> Chat | None:

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.broker.messages import CallDelta, Tool
-from gateway.models.chat.schemas import Schema
-from gateway.models.chat.tools import CallFormat, CallReader, to_json
+from gateway.runners.chat.schemas import Schema
+from gateway.runners.chat.tools import CallFormat, CallReader, to_json
 
 _END_VALUE = "\n</parameter>\n"
 _TAG = re.compile("<function=|<parameter=|</function>")

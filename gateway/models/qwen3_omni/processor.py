@@ -20,12 +20,12 @@ from gateway.media.audio import decode_audio
 from gateway.media.containers import declared_seconds, elapsed_seconds, open_container
 from gateway.media.images import decode_image
 from gateway.media.video import has_sound, sample_frames
-from gateway.models.chat.options import MB, Limits
-from gateway.models.chat.prompt import Prompter
-from gateway.models.chat.senses import FEATURE, Layout, Scale, Senses, halvings
 from gateway.models.qwen3_omni.options import MIN_VIDEO_TOKENS, Options
 from gateway.models.qwen3_omni.positions import grid_offsets, line_offsets
-from gateway.models.qwen3_omni.towers import RATE, TOKENS_PER_S, Ears, Eyes
+from gateway.models.qwen3_omni.towers import RATE, TOKENS_PER_S, AudioTower, VisionTower
+from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
+from gateway.runners.chat.options import MB, ChatLimits
+from gateway.runners.chat.renderer import PromptRenderer
 
 _IMAGE_TOKENS = {"low": 256, "auto": 1024, "high": 4096}
 _MIN_IMAGE_TOKENS = 16
@@ -38,45 +38,53 @@ _REMEMBERED_FILES = 4096
 
 
 @dataclass
-class OmniLayout(Layout):
+class OmniLayout(MediaLayout):
     offsets: np.ndarray
     """Each feature's position, from that of the first."""
     has_pictures: bool
     has_sound: bool
 
 
-class OmniSenses(Senses):
+class OmniProcessor(MultiModalProcessor):
     """The setting of a picture or a video is the most tokens that its pixels may take. Sound has only one size."""
 
     kinds = ("image", "video", "audio")
 
     def __init__(
-        self, eyes: Eyes, ears: Ears, prompter: Prompter, options: Options, limits: Limits, on_gpu: bool
+        self,
+        vision_tower: VisionTower,
+        audio_tower: AudioTower,
+        renderer: PromptRenderer,
+        options: Options,
+        limits: ChatLimits,
+        on_gpu: bool,
     ) -> None:
         super().__init__(int(options.feature_cache_mb * MB))
-        self.eyes, self.ears = eyes, ears
-        self._marks = partial(prompter.encode, special=True)
+        self.vision_tower, self.audio_tower = vision_tower, audio_tower
+        self._marks = partial(renderer.encode, special=True)
         self._video_tokens = options.max_video_tokens or (12288 if on_gpu else 2048)
         # Only a file whose header understates its length gets this far.
         self._max_sound_s = math.ceil(limits.context_tokens / TOKENS_PER_S)
         # A conversation shows all its files again at every turn.
         self._seconds_by_digest: Callable[[str], dict[str, float]] = lru_cache(_REMEMBERED_FILES)(lambda digest: {})
 
-    def scales(self, media: Media) -> list[Scale]:
+    def scales(self, media: Media) -> list[MediaSize]:
         if media.kind == "image":
-            return [Scale(most + 2, most) for most in halvings(_IMAGE_TOKENS[media.detail], _MIN_IMAGE_TOKENS)]
+            return [MediaSize(most + 2, most) for most in halvings(_IMAGE_TOKENS[media.detail], _MIN_IMAGE_TOKENS)]
         sound = math.ceil(self._seconds(media, "audio") * TOKENS_PER_S)
         if media.kind == "audio":
-            return [Scale(sound + 3, 0)]
+            return [MediaSize(sound + 3, 0)]
         pairs = self._pairs(media)
         most = min(self._video_tokens, pairs * (_MIN_PAIR_TOKENS if media.detail == "low" else _MAX_PAIR_TOKENS))
-        return [Scale(tokens + sound + 5, tokens) for tokens in halvings(most, MIN_VIDEO_TOKENS)]
+        return [MediaSize(tokens + sound + 5, tokens) for tokens in halvings(most, MIN_VIDEO_TOKENS)]
 
-    def read(self, media: Media, setting: int) -> tuple[Layout, Encode]:
+    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "audio":
             mel = self._spectrogram(media)
-            return self._layout(line_offsets(self.ears.tokens(mel)), "audio"), partial(self.ears.encode, mel)
-        side = self.eyes.token_side
+            return self._layout(line_offsets(self.audio_tower.tokens(mel)), "audio"), partial(
+                self.audio_tower.encode, mel
+            )
+        side = self.vision_tower.token_side
         if media.kind == "image":
             image = decode_image(media.data, max_side=4 * side * math.isqrt(setting))
             pairs, times_s = self._resized([image], _MIN_IMAGE_PIXELS, setting)[None], [0.0]
@@ -84,31 +92,31 @@ class OmniSenses(Senses):
             pairs, times_s = self._sample(media, setting)
         seen = grid_offsets(np.array(times_s) * TOKENS_PER_S, pairs.shape[2] // side, pairs.shape[3] // side)
         if media.kind == "image" or not has_sound(media.data):
-            return self._layout(seen, "vision"), partial(self.eyes.encode, pairs)
+            return self._layout(seen, "vision"), partial(self.vision_tower.encode, pairs)
         mel = self._spectrogram(media)
-        offsets = np.concatenate([seen, line_offsets(self.ears.tokens(mel))])
+        offsets = np.concatenate([seen, line_offsets(self.audio_tower.tokens(mel))])
         order = offsets[:, 0].argsort(kind="stable")
         return self._layout(offsets[order], "vision", "audio"), partial(self._encode_both, pairs, mel, order)
 
-    def _layout(self, offsets: np.ndarray, *senses: str) -> OmniLayout:
-        opening = self._marks("".join(f"<|{sense}_start|>" for sense in senses))
-        closing = self._marks("".join(f"<|{sense}_end|>" for sense in reversed(senses)))
-        return OmniLayout(opening + [FEATURE] * len(offsets) + closing, offsets, "vision" in senses, "audio" in senses)
+    def _layout(self, offsets: np.ndarray, *kinds: str) -> OmniLayout:
+        opening = self._marks("".join(f"<|{kind}_start|>" for kind in kinds))
+        closing = self._marks("".join(f"<|{kind}_end|>" for kind in reversed(kinds)))
+        return OmniLayout(opening + [FEATURE] * len(offsets) + closing, offsets, "vision" in kinds, "audio" in kinds)
 
     def _encode_both(self, pairs: np.ndarray, mel: np.ndarray, order: np.ndarray) -> Generator[None, None, Tensor]:
-        heard = yield from self.ears.encode(mel)
+        heard = yield from self.audio_tower.encode(mel)
         yield
-        seen = yield from self.eyes.encode(pairs)
+        seen = yield from self.vision_tower.encode(pairs)
         return torch.cat([seen, pad(heard, (0, seen.shape[1] - heard.shape[1]))])[upload(order, seen.device)]
 
     def _spectrogram(self, media: Media) -> np.ndarray:
         blocks = decode_audio(media.data, max_seconds=self._max_sound_s, rate=RATE)
-        return self.ears.spectrogram(np.concatenate([np.zeros(0, np.float32), *blocks]))
+        return self.audio_tower.spectrogram(np.concatenate([np.zeros(0, np.float32), *blocks]))
 
     def _sample(self, video: Media, tokens: int) -> tuple[np.ndarray, list[float]]:
         """Frames shrink first. Only at their smallest size are fewer taken, spread over the whole clip."""
         count = max(1, min(self._pairs(video), tokens // _MIN_PAIR_TOKENS))
-        pair_tokens, side = min(tokens // count, _MAX_PAIR_TOKENS), self.eyes.token_side
+        pair_tokens, side = min(tokens // count, _MAX_PAIR_TOKENS), self.vision_tower.token_side
         widescreen = math.ceil(side * math.sqrt(pair_tokens * 16 / 9))
         frames = sample_frames(video.data, fps=2 * _PAIRS_PER_S, max_frames=2 * count, max_side=widescreen)
         frames += frames[-1:] * (len(frames) % 2)
@@ -118,7 +126,7 @@ class OmniSenses(Senses):
 
     def _resized(self, images: list[Image.Image], least_pixels: int, tokens: int) -> np.ndarray:
         """All at the size that suits the first: a whole number of tokens each way, and at most `tokens` in all."""
-        side, (width, height) = self.eyes.token_side, images[0].size
+        side, (width, height) = self.vision_tower.token_side, images[0].size
         height, width = min(height, _MAX_ASPECT * width), min(width, _MAX_ASPECT * height)
         rows, columns = (each // side for each in smart_resize(height, width, side, least_pixels, tokens * side**2))
         # Rounding up, to the least size or to one token across, may have passed the limit.

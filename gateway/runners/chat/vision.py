@@ -8,8 +8,8 @@ from torch import nn
 
 from gateway.engine.linear import Precision, compact_linears, compute_dtype
 from gateway.errors import SetupError
-from gateway.models.chat.model import ChatModel
 from gateway.models.hub import locate
+from gateway.runners.chat.runner import ChatRunner
 
 
 class VisionEncoder(ABC):
@@ -36,7 +36,7 @@ def read_processor(kind: Any, source: str, **settings: Any) -> Any:
 
 
 @torch.inference_mode()
-def warm_up(model: ChatModel, encoder: VisionEncoder) -> None:
+def warm_up(model: ChatRunner, encoder: VisionEncoder) -> None:
     """A CPU has no kernels to load, so running its encoder would only delay the start."""
     if on_gpu := encoder.device.type == "cuda":
         encoder.encode_blank()

@@ -1,4 +1,4 @@
-"""A whole Llama, Qwen2 or Qwen3 body on the int8 kernels, with no call to torch between its layers."""
+"""A whole Llama, Qwen2 or Qwen3 backbone on the int8 kernels, with no call to torch between its layers."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gateway.engine.attention import Plan
-from gateway.engine.bodies import check_supported
+from gateway.engine.attention import AttentionMetadata
+from gateway.engine.backbones import check_supported
 from gateway.engine.int8.attention import attention_for
 from gateway.engine.int8.product import Int8Linear
 from gateway.engine.int8.rows import gated, normalised, rotate
 from gateway.engine.linear import fuse
 
 Groups = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
-"""For each group of a plan: its tokens by row, its page table, and each row's past."""
+"""For each attention group: its tokens by row, its page table, and each row's past."""
 
 
-class Int8Body:
+class Int8Backbone:
     """Takes the layers out of `model` one by one, so that no weight is held twice."""
 
     def __init__(self, model: Any) -> None:
@@ -26,14 +26,14 @@ class Int8Body:
         self._rotary = model.rotary_emb
         self._norm = _norm(model.norm)
 
-    def __call__(self, embeddings: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+    def __call__(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         cos, sin = (each[0].numpy() for each in self._rotary(embeddings, positions[None]))
-        hidden, places, numbers = embeddings.numpy().copy(), plan.places.numpy(), torch.arange(len(embeddings))
+        hidden, places, numbers = embeddings.numpy().copy(), metadata.places.numpy(), torch.arange(len(embeddings))
         groups = [
             (numbers[each.tokens].view(-1, each.count).numpy(), each.table.numpy(), each.past.numpy())
-            for each in plan.groups
+            for each in metadata.groups
         ]
-        for layer, stored in zip(self._layers, plan.pool.layers, strict=True):
+        for layer, stored in zip(self._layers, metadata.pool.layers, strict=True):
             layer.add_to(hidden, cos, sin, stored.numpy(), places, groups)
         return torch.from_numpy(normalised(hidden, *self._norm))
 

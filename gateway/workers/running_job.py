@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.broker.messages import Converse, Job
-from gateway.models.base import Model
-from gateway.workers.scheduler import Ticket
+from gateway.runners.base import Runner
+from gateway.workers.scheduler import SchedulerEntry
 
 
 @dataclass(eq=False, slots=True)
-class Held:
+class RunningJob:
     job: Job
-    model: Model[Any]
-    ticket: Ticket
+    model: Runner[Any]
+    entry: SchedulerEntry
     credit: int
     slot: Any = None
     admitted: bool = False

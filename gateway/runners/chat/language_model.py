@@ -7,22 +7,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gateway.engine.bodies import DenseBody
-from gateway.engine.decoder import Body, Decoder
+from gateway.engine.backbones import DenseBackbone
+from gateway.engine.decoder import Backbone, PagedDecoder
 from gateway.engine.devices import upload
 from gateway.engine.linear import Precision, compact, compute_dtype, fuse
 from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
 from gateway.errors import SetupError
-from gateway.models.chat.job import Job
-from gateway.models.chat.options import ChatOptions, Limits
+from gateway.runners.chat.options import ChatLimits, ChatOptions
+from gateway.runners.chat.sequence import ChatSequence
 
-Counts = Mapping[Job, int]
+Counts = Mapping[ChatSequence, int]
 """How many tokens of each job a step computes, from its `length` on. Tensors hold them in this order."""
 
 
 def take_ends(model: Any, head: nn.Linear, precision: Precision) -> tuple[Tensor, nn.Module]:
-    """The embedding table and the head, once a body has taken the layers between them."""
+    """The embedding table and the head, once a backbone has taken the layers between them."""
     embedding = model.embed_tokens.weight.detach()
     if embedding.is_cpu:  # Copies, so that nothing keeps the checkpoint's file mapped.
         embedding, head = embedding.clone(), fuse(head)
@@ -31,44 +31,49 @@ def take_ends(model: Any, head: nn.Linear, precision: Precision) -> tuple[Tensor
     return embedding, project
 
 
-class Network:
-    """A family with other needs overrides `embed`, `positions` or `hidden`, and brings a body that understands them.
+class LanguageModel:
+    """A family with other needs overrides `embed`, `positions` or `hidden`, and brings a backbone to match.
 
-    Whatever a body needs for each token, such as more axes, deeper features or the number of a slot, travels as more
-    columns of the embeddings or positions, and so reaches a captured graph too.
+    Whatever a backbone needs for each token, such as more axes, deeper features or the number of a slot, travels as
+    more columns of the embeddings or positions, and so reaches a captured graph too.
     """
 
     def __init__(
-        self, embedding: Tensor, body: Body, head: Callable[[Tensor], Tensor], shape: KVShape, limits: Limits
+        self,
+        embedding: Tensor,
+        backbone: Backbone,
+        head: Callable[[Tensor], Tensor],
+        shape: KVShape,
+        limits: ChatLimits,
     ) -> None:
         self.limits = limits
         self.device = embedding.device
         self.vocab_size = len(embedding)
         self.pool = KVPool(shape, limits.kv_bytes, self.device)
-        self.decoder = Decoder(body, self.pool)
+        self.decoder = PagedDecoder(backbone, self.pool)
         self.head = head
         self._embedding = embedding
 
     @classmethod
-    def dense(cls, model: Any, head: nn.Linear, options: ChatOptions) -> "Network":
-        """Takes apart the body of a Llama, Qwen2 or Qwen3, which may still be in its checkpoint's type."""
+    def dense(cls, model: Any, head: nn.Linear, options: ChatOptions) -> "LanguageModel":
+        """Takes apart the backbone of a Llama, Qwen2 or Qwen3, which may still be in its checkpoint's type."""
         if model.config.model_type not in ("llama", "qwen2", "qwen3"):
             raise SetupError(f"The text model is a {model.config.model_type!r}, and not a Llama, Qwen2 or Qwen3.")
         device = head.weight.device
         dtype = compute_dtype(device, options.precision)
-        body: Body
+        backbone: Backbone
         if options.precision == "int8" and model.config.hidden_act == "silu":
-            from gateway.engine.int8.body import Int8Body
+            from gateway.engine.int8.backbone import Int8Backbone
 
-            body = Int8Body(model)
+            backbone = Int8Backbone(model)
         else:
-            body = DenseBody(model, options.precision, dtype)
+            backbone = DenseBackbone(model, options.precision, dtype)
         embedding, project = take_ends(model, head, options.precision)
         shape = KVShape.of(model.config, dtype)
-        limits = Limits.choose(options, shape, model.config.max_position_embeddings, device)
-        return cls(embedding, body, project, shape, limits)
+        limits = ChatLimits.choose(options, shape, model.config.max_position_embeddings, device)
+        return cls(embedding, backbone, project, shape, limits)
 
-    def capture(self, example: Job) -> None:
+    def capture(self, example: ChatSequence) -> None:
         """From now on, steps that only decode are replayed. The example gives the shapes of the inputs."""
         embeddings, positions = (
             each.new_zeros(self.limits.max_jobs, *each.shape[1:])
@@ -80,7 +85,7 @@ class Network:
         """One row for each job whose pending tokens are all among `counts`, or None if there is no such job."""
         hidden = self.hidden(counts)
         ends = zip(counts.items(), accumulate(counts.values()), strict=True)
-        last = [end - 1 for (job, count), end in ends if count == job.pending]
+        last = [end - 1 for (sequence, count), end in ends if count == sequence.pending]
         if not last:
             return None
         return self.head(hidden if len(last) == len(hidden) else hidden[upload(last, self.device)])
@@ -89,7 +94,11 @@ class Network:
         return self.decoder.run(self.embed(counts), self.positions(counts), dict(counts.items()))
 
     def embed(self, counts: Counts) -> Tensor:
-        ids = [max(0, token) for job, count in counts.items() for token in job.tokens[job.length : job.length + count]]
+        ids = [
+            max(0, token)
+            for sequence, count in counts.items()
+            for token in sequence.tokens[sequence.length : sequence.length + count]
+        ]
         embeddings = self._embedding[upload(ids, self.device)].to(self.pool.dtype)
         self.splice(embeddings, counts)
         return embeddings
@@ -97,16 +106,16 @@ class Network:
     def splice(self, embeddings: Tensor, counts: Counts) -> None:
         """Writes the features of the jobs' files over the rows that stand for them, or over their first columns."""
         start = 0
-        for job, count in counts.items():
-            for file in job.files:
-                first, end = (bisect_left(file.places, job.length + more) for more in (0, count))
+        for sequence, count in counts.items():
+            for file in sequence.files:
+                first, end = (bisect_left(file.places, sequence.length + more) for more in (0, count))
                 if first < end:
                     assert file.features.value is not None
-                    rows = upload([place - job.length + start for place in file.places[first:end]], self.device)
+                    rows = upload([place - sequence.length + start for place in file.places[first:end]], self.device)
                     features = file.features.value[first:end]
                     embeddings[:, : features.shape[1]].index_copy_(0, rows, features)
             start += count
 
     def positions(self, counts: Counts) -> Tensor:
-        indexes = [job.length + more for job, count in counts.items() for more in range(count)]
+        indexes = [sequence.length + more for sequence, count in counts.items() for more in range(count)]
         return upload(indexes, self.device)

@@ -9,20 +9,20 @@ from msgspec.structs import replace
 from transformers import PreTrainedTokenizerFast
 
 from gateway.broker.messages import Chat, Media, Message, ToolCall
-from gateway.models.base import TaskError
-from gateway.models.chat.encoder import GAP_ID, Encoder
-from gateway.models.chat.template import Template, Turn
-from gateway.models.chat.tools import HERMES, LLAMA, callable_tools, declaration, describe, to_json
+from gateway.runners.base import TaskError
+from gateway.runners.chat.template import ChatTemplate, Turn
+from gateway.runners.chat.text_encoder import GAP_ID, TextEncoder
+from gateway.runners.chat.tools import HERMES, LLAMA, callable_tools, declaration, describe, to_json
 
 _MAX_DEPTH = 64
 
 
-class Prompter:
+class PromptRenderer:
     """Safe to use from several threads at once."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._template = Template(tokenizer)
-        self._encoder = Encoder(tokenizer)
+        self._template = ChatTemplate(tokenizer)
+        self._encoder = TextEncoder(tokenizer)
 
     def encode(self, text: str, special: bool) -> list[int]:
         """With `special`, control tokens in the text count as such, so it must not be a user's."""

@@ -1,1 +1,0 @@
-"""What every chat family shares: prompts, replies, and the model that steps them on the engine."""

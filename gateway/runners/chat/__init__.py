@@ -1,0 +1,1 @@
+"""What every chat family shares: prompts, replies, and the runner that steps them on the engine."""

@@ -1,0 +1,110 @@
+"""Steps any number of chat jobs together: some encode a file, some read their prompt, the rest write a token."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gateway.broker.messages import Chat, Event, Message, ModelInfo, Sampling, Task
+from gateway.engine.batcher import Batcher
+from gateway.engine.sampler import Sampler
+from gateway.runners.base import Runner, RunnerStats, TaskError
+from gateway.runners.chat.language_model import Counts, LanguageModel
+from gateway.runners.chat.multimodal import MultiModalProcessor
+from gateway.runners.chat.prompt_builder import Prompt, PromptBuilder
+from gateway.runners.chat.sequence import ChatSequence
+from gateway.runners.chat.tokenizer import ChatTokenizer
+
+
+class ChatRunner(Runner[ChatSequence]):
+    sequence_type = ChatSequence
+    """A family with more state for each job, or with prefixes that cannot be shared, names its own subclass."""
+
+    def __init__(
+        self, network: LanguageModel, tokenizer: ChatTokenizer, processor: MultiModalProcessor | None = None
+    ) -> None:
+        limits, media = network.limits, list(processor.kinds) if processor else []
+        self.info = ModelInfo("chat", limits.max_jobs, media, random_weights=tokenizer.is_toy)
+        self.network = network
+        self._parsers = tokenizer.parsers
+        self._processor = processor
+        self._prompt_builder = PromptBuilder(tokenizer.renderer, processor, limits.context_tokens)
+        self._batcher = Batcher(network.pool, limits.prefill_tokens)
+        self._sampler = Sampler(network.vocab_size, network.device)
+        self._cached_tokens = self._read_tokens = 0
+
+    @torch.inference_mode()
+    def warm_up(self, capture: bool) -> None:
+        """With `capture`, decoding and sampling are replayed from now on: as graphs on CUDA, elsewhere only padded."""
+        task = Chat([Message("user", ["Hello"])], Sampling(max_tokens=2, top_p=0.9))
+        sequence = self._start(task, "", Prompt([0, 0]))
+        if capture:
+            self.network.capture(sequence)
+            self._sampler.capture(self.info.max_jobs)
+        self.admit(sequence)
+        while not sequence.ending:
+            self.step([sequence])
+        self.release(sequence)
+        self._read_tokens = 0
+
+    def prepare(self, task: Task, tenant: str) -> ChatSequence:
+        if not isinstance(task, Chat):
+            raise TaskError("This model only chats.", "unsupported_task", "model")
+        size = self.network.vocab_size
+        if unknown := [token for token in task.sampling.logit_bias if not 0 <= token < size]:
+            message = f"logit_bias names token {unknown[0]}, and this model's tokens are 0 to {size - 1}."
+            raise TaskError(message, "invalid_value", "logit_bias")
+        return self._start(task, tenant, self._prompt_builder.build(task, tenant))
+
+    def admit(self, slot: ChatSequence) -> bool:
+        return self._batcher.admit(slot)
+
+    @torch.inference_mode()
+    def step(self, slots: Sequence[ChatSequence]) -> dict[ChatSequence, list[Event]]:
+        # A resumed reply may have ended already.
+        events: dict[ChatSequence, list[Event]] = {sequence: [] for sequence in slots if sequence.ending}
+        running = [sequence for sequence in slots if not sequence.ending]
+        events |= {sequence: [] for sequence in self._encode(running)}
+        if counts := self._batcher.schedule([sequence for sequence in running if sequence.unencoded() is None]):
+            events |= self._compute(counts)
+        return {sequence: [*made, sequence.ending] if sequence.ending else made for sequence, made in events.items()}
+
+    def release(self, slot: ChatSequence) -> None:
+        self._batcher.release(slot)
+
+    def stats(self) -> RunnerStats:
+        pool = self.network.pool
+        hits, misses = {"prefix": self._cached_tokens}, {"prefix": self._read_tokens}
+        if self._processor:
+            hits["feature"], misses["feature"] = self._processor.cache.hits, self._processor.cache.misses
+        return RunnerStats(pool.used_bytes, pool.total_bytes, hits, misses)
+
+    def _start(self, task: Chat, tenant: str, prompt: Prompt) -> ChatSequence:
+        return self.sequence_type(task, tenant, prompt, self._parsers, self.network.limits.context_tokens)
+
+    def _encode(self, sequences: list[ChatSequence]) -> list[ChatSequence]:
+        """One chunk of the most urgent file. Returns the jobs that were waiting for it."""
+        waiting = {sequence: features for sequence in sequences if (features := sequence.unencoded())}
+        if not waiting or self._processor is None:
+            return []
+        first = next(iter(waiting.values()))
+        self._processor.cache.advance(first)
+        return [sequence for sequence, features in waiting.items() if features is first]
+
+    def _compute(self, counts: Counts) -> dict[ChatSequence, list[Event]]:
+        logits = self.network.logits(counts)
+        for sequence, count in counts.items():
+            self._batcher.advance(sequence, count)
+        events: dict[ChatSequence, list[Event]] = {sequence: [] for sequence in counts}
+        if logits is None:
+            return events
+        writing = [sequence for sequence in counts if not sequence.pending]
+        # On a GPU, the grammars work while the layers do.
+        choices = self._sampler.sample(
+            logits, [sequence.sampling for sequence in writing], [sequence.allowed() for sequence in writing]
+        )
+        for sequence, choice in zip(writing, choices, strict=True):
+            if sequence.length == sequence.input_tokens:
+                self._cached_tokens += sequence.cached_tokens
+                self._read_tokens += sequence.input_tokens - sequence.cached_tokens
+            events[sequence] = sequence.accept(choice)
+        return events
