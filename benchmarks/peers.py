@@ -24,10 +24,10 @@ import uvloop
 from benchmarks.harness import FIRST_AUDIO, KEY, SENTENCE, WHOLE, load_on, measure, median, program
 from gateway.cli.bench.listener import AUDIBLE
 from gateway.config.catalogue import CATALOGUE
+from gateway.engine.hub import locate
 from gateway.media.audio import decode_audio
 from gateway.media.encode import CONTENT_TYPES
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
-from gateway.models.hub import locate
 from tests.fakes import FAKES
 from tests.servers import ROOT, serve
 

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.batcher import Batcher
+from gateway.engine.hub import locate
 from gateway.models import causal_lm
-from gateway.models.hub import locate
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.runner import ChatRunner
 from tests.models.chat_runs import ask

@@ -17,8 +17,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As in a worker. It is rea
 import numpy as np
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
+from gateway.engine.hub import locate
 from gateway.models import whisper
-from gateway.models.hub import locate
 from gateway.runners.base import ModelSpec
 from tests.media.samples import RATE, hiss, silence, speech
 from tests.models.whisper_runs import run, stock_tokens, text_of, words_of

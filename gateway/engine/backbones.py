@@ -1,18 +1,15 @@
-"""Two ways to run a transformers decoder backbone (the model without its head) on the KV pool."""
+"""Runs the layers of a transformers decoder (the model without its head) on the KV pool."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.experts import Experts
 from gateway.engine.linear import Precision, compact, fuse
 from gateway.errors import SetupError
-
-_ATTENTION_NAME = "gateway_pool"
 
 
 def check_supported(config: Any) -> None:
@@ -25,40 +22,9 @@ def check_supported(config: Any) -> None:
         raise SetupError(f"The model's rope type, {rope_type!r}, changes with a text's length, which is not supported.")
 
 
-class StockBackbone:
-    """Runs the model's own code, with only its attention function replaced. Suits any architecture."""
-
-    def __init__(self, model: Any) -> None:
-        check_supported(model.config)
-        AttentionInterface.register(_ATTENTION_NAME, _attend)
-        model.set_attn_implementation(_ATTENTION_NAME)
-        self._model = model
-
-    def __call__(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
-        output = self._model(
-            inputs_embeds=embeddings[None], position_ids=_ids(positions), use_cache=False, metadata=metadata
-        )
-        return output.last_hidden_state[0]
-
-
 def _ids(positions: Tensor) -> Tensor:
     """As transformers takes them: (batch, tokens), or (axes, batch, tokens) if they have several axes."""
     return positions.movedim(0, -1).unsqueeze(-2)
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    scaling: float,
-    metadata: AttentionMetadata,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    keys_values = torch.cat([key[0], value[0]]).transpose(0, 1)
-    return metadata.attend(module.layer_idx, query[0].transpose(0, 1), keys_values, scaling)[None], None
 
 
 class DenseBackbone:

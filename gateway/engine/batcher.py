@@ -1,4 +1,4 @@
-"""Decides what each step computes, and who gets pages when they run short. It touches no tensor.
+"""Decides what each step computes, and who gets pages when they run short. It computes nothing itself.
 
 A job reserves pages for its prompt and then grows a page at a time, since few replies come near their limit. When
 the pool is full, older jobs take the pages of younger ones, which later recompute whatever was evicted meanwhile.
@@ -6,9 +6,12 @@ The oldest job can therefore always finish.
 """
 
 import hashlib
+import math
 from array import array
 from collections.abc import Iterable
 from typing import TypeVar
+
+from torch import Tensor
 
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 
@@ -22,16 +25,24 @@ class Sequence(BlockTable):
     Each of `tokens` is a 64-bit number that identifies the input at its position. The owner only appends to them.
     """
 
+    shared_tokens: float = math.inf
+    """How many of its first tokens other sequences may reuse, and it may reuse from them."""
+
     def __init__(self, tokens: list[int], tenant: str) -> None:
         super().__init__()
         self.tokens = tokens
         self.cached_tokens = 0
         self.was_preempted = False
+        self.has_read_prompt = False
         self._keys = [hashlib.sha256(tenant.encode()).digest()]
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.length
+
+    def features(self) -> Iterable[tuple[list[int], Tensor | None]]:
+        """For each file: the positions that stand for it, and their embeddings once it has been encoded."""
+        return ()
 
     def page_key(self, index: int) -> bytes:
         """Identifies the tenant and everything up to the end of that page."""
@@ -44,7 +55,8 @@ class Sequence(BlockTable):
     def next_shareable_key(self) -> bytes | None:
         """None at the last token's page: that token must be computed, for its output."""
         index = self.length // PAGE_TOKENS
-        return self.page_key(index) if (index + 1) * PAGE_TOKENS < len(self.tokens) else None
+        is_shareable = (index + 1) * PAGE_TOKENS <= min(len(self.tokens) - 1, self.shared_tokens)
+        return self.page_key(index) if is_shareable else None
 
 
 AnySequence = TypeVar("AnySequence", bound=Sequence)
@@ -55,6 +67,7 @@ class Batcher:
         self._pool = pool
         self._prefill_tokens = prefill_tokens
         self._step = 0
+        self.reused_prompt_tokens = self.computed_prompt_tokens = 0
         self._last_offered: dict[Sequence, int] = {}  # Oldest first.
 
     def admit(self, sequence: Sequence) -> bool:
@@ -81,9 +94,14 @@ class Batcher:
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Records that `count` more tokens were computed."""
-        for index in range(sequence.length // PAGE_TOKENS, (sequence.length + count) // PAGE_TOKENS):
+        shared_end = int(min(sequence.length + count, sequence.shared_tokens))
+        for index in range(sequence.length // PAGE_TOKENS, shared_end // PAGE_TOKENS):
             self._pool.publish(sequence.pages[index], sequence.page_key(index))
         sequence.length += count
+        if not sequence.pending and not sequence.has_read_prompt:
+            sequence.has_read_prompt = True
+            self.reused_prompt_tokens += sequence.cached_tokens
+            self.computed_prompt_tokens += sequence.length - sequence.cached_tokens
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         before = sequence.length

@@ -10,15 +10,21 @@ _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
 class CUDAGraphRunner:
-    """Runs `function` on fixed buffers, with the batch padded to one of a few sizes, each captured at once.
+    """Calls `function` as it is until `capture`. After that, pads each batch to one of a few sizes and replays it.
 
-    `buffers` are zeros, one for each argument, with as many rows as the largest batch. The function must not read
-    anything back to the host, and rows of zeros must do no harm. Without CUDA it runs padded but uncaptured.
+    The function must not read anything back to the host, and rows of zeros must do no harm. Without CUDA it runs
+    padded but uncaptured.
     """
 
+    def __init__(self, function: Callable[..., Tensor], buffers: Sequence[Tensor] = ()) -> None:
+        self.function = function
+        self._buffers: Sequence[Tensor] = ()
+        if buffers:
+            self.capture(*buffers)
+
     @torch.inference_mode()
-    def __init__(self, function: Callable[..., Tensor], buffers: Sequence[Tensor]) -> None:
-        self._function = function
+    def capture(self, *buffers: Tensor) -> None:
+        """Takes zeros, one tensor for each argument, with as many rows as the largest batch."""
         self._buffers = buffers
         self._buckets = [rows for rows in _BUCKETS if rows < len(buffers[0])] + [len(buffers[0])]
         self._filled_rows = 0
@@ -30,6 +36,8 @@ class CUDAGraphRunner:
     @torch.inference_mode()
     def __call__(self, *inputs: Tensor) -> Tensor:
         """An input narrower than its buffer leaves the rest of its rows as they were."""
+        if not self._buffers:
+            return self.function(*inputs)
         rows = len(inputs[0])
         for buffer, values in zip(self._buffers, inputs, strict=True):
             buffer[tuple(map(slice, values.shape))] = values
@@ -45,7 +53,7 @@ class CUDAGraphRunner:
         return output[:rows].clone()
 
     def _run(self, rows: int) -> Tensor:
-        return self._function(*(buffer[:rows] for buffer in self._buffers))
+        return self.function(*(buffer[:rows] for buffer in self._buffers))
 
     def _capture(self) -> None:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

@@ -18,8 +18,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from gateway.engine.hub import ACCESSORIES, CHECKPOINT, locate
 from gateway.errors import SetupError
-from gateway.models.hub import ACCESSORIES, CHECKPOINT, locate
 
 Part = TypeVar("Part")
 Size = Literal["tiny", "full"]

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from gateway.config.catalogue import CATALOGUE
-from gateway.models.hub import locate
+from gateway.engine.hub import locate
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.language_model import LanguageModel
 from gateway.runners.chat.loading import download, load_parts

@@ -1,17 +1,17 @@
 """The interface between the worker and every model family.
 
-A family is a module with two functions: `download(spec)`, which fetches its files, and `load(spec)`, which fetches
-them too and returns a warm `Runner`.
+A family is a module with three functions. `download(spec)` fetches its files, `memory_needs(spec)` says what it would
+take on its device, and `load(spec)` returns a warm `Runner`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from gateway.broker.messages import Event, ModelInfo, Task
+from gateway.broker.messages import Done, Event, Failed, ModelInfo, Task
 from gateway.errors import SetupError
 
 Slot = TypeVar("Slot")
@@ -99,3 +99,21 @@ class Runner(ABC, Generic[Slot]):
 
     def stats(self) -> RunnerStats:
         return RunnerStats()
+
+    def capture(self) -> None:
+        """From now on, replays each stage of a step: as a graph on CUDA, elsewhere only padded."""
+
+    def warm_up_jobs(self) -> Iterable[Slot]:
+        """Short jobs, already prepared, that between them use every kernel."""
+        return ()
+
+    def warm_up(self, capture: bool = False) -> None:
+        """The first use of a kernel is slow, so it happens before any request."""
+        if capture:
+            self.capture()
+        for job in self.warm_up_jobs():
+            self.admit(job)
+            events: list[Event] = []
+            while self.can_step(job) and not any(isinstance(event, Done | Failed) for event in events):
+                events = self.step([job]).get(job, [])
+            self.release(job)

@@ -15,8 +15,8 @@ import msgspec
 from gateway.broker.messages import ModelInfo
 from gateway.config import ASSISTANT, Config, complete
 from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, REMOTE_FAMILY
+from gateway.engine.hub import locate
 from gateway.errors import SetupError
-from gateway.models.hub import locate
 from gateway.runners.base import ModelSpec, Runner
 from gateway.telemetry.logs import nothing_private
 

@@ -7,29 +7,30 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from gateway.engine.backbones import DenseBackbone, StockBackbone
+from gateway.engine.backbones import DenseBackbone
 from gateway.engine.decoder import PagedDecoder
 from gateway.engine.graphs import CUDAGraphRunner
+from gateway.engine.loader import Checkpoint, empty_model
 from gateway.engine.pages import BlockTable, KVPool, KVShape
 from gateway.engine.sampler import choose
-from gateway.engine.weights import random_model
 from gateway.errors import SetupError
 from gateway.models.causal_lm import SMOLLM2_SIZES
 from tests.engine.tracing import assert_capturable, trace_replays
 
-BACKBONES = {"dense": lambda model: DenseBackbone(model, "float32"), "stock": StockBackbone}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WIDTH = SMOLLM2_SIZES["tiny"]["hidden_size"]
 
 
 def tiny(model_type, device="cpu", **settings):
     config = AutoConfig.for_model(model_type, **SMOLLM2_SIZES["tiny"], **settings)
-    return random_model(AutoModel, config, torch.device(device), torch.float32)
+    model = empty_model(AutoModel, config)
+    Checkpoint("", "tiny").load(model, torch.device(device), torch.float32)
+    return model
 
 
-def decoder_of(model, backbone):
+def decoder_of(model):
     pool = KVPool(KVShape.of(model.config, torch.float32), 2**22, model.device)
-    return PagedDecoder(BACKBONES[backbone](model), pool), pool
+    return PagedDecoder(DenseBackbone(model, "float32"), pool), pool
 
 
 def step(decoder, pool, inputs, counts):
@@ -45,14 +46,13 @@ def step(decoder, pool, inputs, counts):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("captured", [False, True])
-@pytest.mark.parametrize("backbone", BACKBONES)
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
-def test_rows_in_mixed_chunks_equal_each_row_whole(model_type, backbone, captured, device):
+def test_rows_in_mixed_chunks_equal_each_row_whole(model_type, captured, device):
     torch.manual_seed(0)
     model = tiny(model_type, device)
     inputs = {BlockTable(): torch.randn(length, WIDTH, device=device) for length in (300, 45, 38)}
     expected = {row: model(inputs_embeds=values[None]).last_hidden_state[0] for row, values in inputs.items()}
-    decoder, pool = decoder_of(model, backbone)
+    decoder, pool = decoder_of(model)
     if captured:
         decoder.capture(torch.zeros(8, WIDTH, device=device), torch.zeros(8, device=device).long(), 320)
     a, b, c = inputs
@@ -73,9 +73,8 @@ def test_the_paged_kernel_equals_the_plain_path(device):
     assert float(result.stdout) < 1e-4
 
 
-@pytest.mark.parametrize("backbone", BACKBONES)
-def test_a_captured_step_has_fixed_shapes_and_addresses(backbone, monkeypatch):
-    decoder, pool = decoder_of(tiny("qwen3"), backbone)
+def test_a_captured_step_has_fixed_shapes_and_addresses(monkeypatch):
+    decoder, pool = decoder_of(tiny("qwen3"))
     decoder.capture(torch.zeros(4, WIDTH), torch.zeros(4).long(), 64)
     traces = trace_replays(monkeypatch)
     inputs = {BlockTable(): torch.randn(64, WIDTH) for _ in range(4)}
@@ -85,11 +84,10 @@ def test_a_captured_step_has_fixed_shapes_and_addresses(backbone, monkeypatch):
     assert_capturable(traces, stages=1)
 
 
-@pytest.mark.parametrize("backbone", BACKBONES)
-def test_a_captured_step_reads_nothing_back_to_the_host(backbone):
+def test_a_captured_step_reads_nothing_back_to_the_host():
     """Tensors on the meta device have no values, so any attempt to read one raises."""
     model = tiny("qwen3").to("meta")
-    decoder, pool = decoder_of(model, backbone)
+    decoder, pool = decoder_of(model)
     reals, integers = torch.zeros(3, device="meta"), torch.zeros(3, dtype=torch.int64, device="meta")
     decoder.capture(reals.new_zeros(4, WIDTH), integers.new_zeros(4), 64)
     inputs = {BlockTable(): reals.new_zeros(1, WIDTH) for _ in range(3)}

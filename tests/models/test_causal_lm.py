@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from gateway.broker.messages import Chat, Failed, Media, Message, Sampling, Speak
 from gateway.config.catalogue import CATALOGUE
+from gateway.engine.hub import locate
 from gateway.engine.pages import KVShape
 from gateway.engine.weights import random_model
 from gateway.errors import SetupError
 from gateway.models import causal_lm
-from gateway.models.hub import locate
 from gateway.runners.base import ModelSpec, TaskError
 from gateway.runners.chat.reply import ReplyParser
 from gateway.runners.chat.runner import ChatRunner

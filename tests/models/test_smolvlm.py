@@ -9,10 +9,10 @@ from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
 from gateway.broker.messages import Media, Token
 from gateway.config.catalogue import CATALOGUE
+from gateway.engine.hub import locate
 from gateway.engine.weights import random_model
 from gateway.errors import MediaError, SetupError
 from gateway.models import smolvlm
-from gateway.models.hub import locate
 from gateway.runners.base import ModelSpec, TaskError
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.media.samples import picture, video

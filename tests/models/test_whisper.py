@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from gateway.broker.messages import Partial, Speak
+from gateway.engine.hub import locate
 from gateway.errors import SetupError
 from gateway.models import whisper
-from gateway.models.hub import locate
 from gateway.models.whisper.checkpoint import PUBLISHED_SHAPES
 from gateway.models.whisper.draft import before_repeats
 from gateway.models.whisper.network import Network

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
+from gateway.engine.hub import locate
 from gateway.engine.linear import Precision, compute_dtype
 from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
 from gateway.errors import SetupError
-from gateway.models.hub import locate
 from gateway.models.moss.capacity import plan_capacity
 from gateway.models.moss.checkpoint import Checkpoint
 from gateway.models.moss.codec import Codec

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 import torch
 
+from gateway.engine.hub import locate
 from gateway.engine.linear import compute_dtype
-from gateway.models.hub import locate
 from gateway.models.personaplex.capacity import plan_capacity
 from gateway.models.personaplex.checkpoint import FILES, Checkpoint
 from gateway.models.personaplex.model import PersonaPlex

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
+from gateway.engine.hub import locate
 from gateway.errors import SetupError
-from gateway.models.hub import locate
 from gateway.runners.base import ModelSpec
 
 _PUBLISHED = "rhasspy/piper-voices"

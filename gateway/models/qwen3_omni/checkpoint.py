@@ -6,12 +6,12 @@ import torch
 from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeThinkerModel
 
+from gateway.engine.hub import locate
 from gateway.engine.linear import compute_dtype
 from gateway.engine.memory import require_memory
 from gateway.engine.pages import KVShape
 from gateway.engine.weights import count_parameters, load_checkpoint, random_model
 from gateway.errors import SetupError
-from gateway.models.hub import locate
 from gateway.models.qwen3_omni.options import Options
 from gateway.models.qwen3_omni.sizes import random_config, random_tokenizer
 from gateway.runners.base import ModelSpec

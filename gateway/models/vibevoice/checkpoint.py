@@ -9,9 +9,9 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import VibeVoiceConfig, VibeVoiceForConditionalGeneration
 
+from gateway.engine.hub import locate
 from gateway.engine.weights import count_parameters, load_checkpoint, random_model
 from gateway.errors import SetupError
-from gateway.models.hub import locate
 from gateway.models.vibevoice import original
 from gateway.models.vibevoice.prompt import CONTROL_TOKENS, Vocabulary
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer

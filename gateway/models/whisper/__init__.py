@@ -4,8 +4,8 @@ from typing import Annotated
 
 import msgspec
 
+from gateway.engine.hub import locate
 from gateway.engine.linear import Precision
-from gateway.models.hub import locate
 from gateway.models.whisper.checkpoint import random_checkpoint, read_checkpoint
 from gateway.models.whisper.model import Whisper
 from gateway.runners.base import ModelSpec

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from gateway.engine.hub import locate
 from gateway.engine.linear import Precision, compute_dtype
 from gateway.engine.weights import load_checkpoint, random_model
-from gateway.models.hub import locate
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.tokenizer import ChatTokenizer
 

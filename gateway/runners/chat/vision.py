@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from gateway.engine.hub import locate
 from gateway.engine.linear import Precision, compact_linears, compute_dtype
 from gateway.errors import SetupError
-from gateway.models.hub import locate
 from gateway.runners.chat.runner import ChatRunner
 
 

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gateway.broker.messages import Chat, Message, Token, Tool
 from gateway.config.catalogue import CATALOGUE
-from gateway.models.hub import locate
+from gateway.engine.hub import locate
 from gateway.runners.chat.renderer import PromptRenderer
 from gateway.runners.chat.reply import ReplyParsers
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
