@@ -69,7 +69,7 @@ class Broker(ABC):
 
     @abstractmethod
     async def hold(self, account: str, permit: str, ttl_s: float) -> None:
-        """Keeps a seat until `ttl_s` from now, even one that had lapsed. Zero frees it."""
+        """Keeps a permit until `ttl_s` from now, even one that had lapsed. Zero frees it."""
 
     @abstractmethod
     async def put(self, key: str, value: bytes, ttl_s: float) -> None: ...

@@ -46,7 +46,7 @@ class BrokerClient(ABC):
 
     @abstractmethod
     async def _tick(self) -> None:
-        """Calls `renew`, and acts on the roster."""
+        """Calls `renew`, and acts on the leases."""
 
     def send(self, inbox: str, message: object) -> None:
         """Messages to one inbox leave in order. One may arrive twice, if the broker failed while taking it."""

@@ -10,7 +10,6 @@ import msgspec
 
 from gateway.broker.base import Broker, BrokerError, Priority, queue_name
 from gateway.broker.client import BrokerClient
-from gateway.broker.mailbox import Mailbox
 from gateway.broker.messages import Cancel, Claimed, Credit, Done, Event, Failed, Feed, Hosted, Job, Lease, Results
 from gateway.config import Queue
 from gateway.telemetry.metrics import ApiMetrics
@@ -36,7 +35,7 @@ class Attempt:
         self.seen_waiting = self.seen_served = self.submitted
         self.next_sequence = 0
         self._dispatcher = dispatcher
-        self._events: Mailbox[Event] = Mailbox()
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._window = self._credit = job.credit
         self._taken = 0
 
@@ -54,7 +53,7 @@ class Attempt:
         self._dispatcher.send(self.worker, Feed(self.id, pcm))
 
     def deliver(self, event: Event) -> None:
-        self._events.put(event)
+        self._events.put_nowait(event)
 
     def close(self) -> None:
         """Cancels the job if it has not ended. It does not wait, so it is safe in a task that is being cancelled."""
@@ -78,7 +77,7 @@ class Dispatcher(BrokerClient):
         return {worker: lease.models[model] for worker, lease in self.leases.items() if model in lease.models}
 
     async def refresh(self) -> None:
-        """Reads the roster now rather than at the next renewal. All who ask at once share one reading."""
+        """Reads the leases now rather than at the next renewal. All who ask at once share one reading."""
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = self._start(self.renew(Lease()))
         await asyncio.wait([self._refreshing])
@@ -159,7 +158,7 @@ class Dispatcher(BrokerClient):
             self._lose(attempt, "The connection to the broker was interrupted.")
 
     async def _tick(self) -> None:
-        # A worker announces itself before it claims, so only a roster read after the claim can be trusted to list it.
+        # A worker announces itself before it claims, so only leases read after the claim can be trusted to list it.
         claimed = [attempt for attempt in self._attempts.values() if attempt.worker]
         await self.renew(Lease())
         for attempt in claimed:

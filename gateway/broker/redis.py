@@ -1,17 +1,24 @@
 """The broker on Redis 7 or Valkey. Queues and inboxes are lists; a queue holds ids, and each job's body has a key."""
 
+import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
-from gateway.broker.base import WINDOW_S, Admission, Broker, Renewal
-from gateway.broker.connections import Connections
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.exceptions import RedisError
+
+from gateway.broker.base import WINDOW_S, Admission, Broker, BrokerError, Renewal
 from gateway.broker.messages import PROTOCOL_VERSION
+from gateway.errors import SetupError
 
 _PREFIX = f"gateway:{PROTOCOL_VERSION}:"
 _LEASE_KEYS = (_PREFIX + "leases", _PREFIX + "announcements")
 _INBOX_TTL_MS = 60_000
 _RECEIVE_COUNT = 256
+# Longer than any blocking command that is sent, and short enough that a silent Redis becomes a quick error.
+_TIMEOUT_S = 5
 
 _ENQUEUE = """
 local limit = tonumber(ARGV[3])
@@ -47,7 +54,7 @@ redis.call('HDEL', KEYS[2], ARGV[1])
 redis.call('DEL', KEYS[3])
 """
 
-# These two count in microseconds. Seats are scored by when they lapse, and a debt is kept as when it will be paid.
+# These two count in microseconds. Permits are scored by when they lapse, and a debt is kept as when it will be paid.
 _PERMITS = """
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
@@ -59,12 +66,12 @@ end
 """
 
 _ADMIT = f"""{_PERMITS}
-local cost, seats = tonumber(ARGV[3]), tonumber(ARGV[4])
+local cost, permits = tonumber(ARGV[3]), tonumber(ARGV[4])
 local debt = math.max(0, (redis.call('GET', KEYS[2]) or now) - now)
 if debt + cost > {WINDOW_S * 10**6} then return {{'too_fast', debt}} end
-if seats then
+if permits then
     redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
-    if redis.call('ZCARD', KEYS[1]) >= seats then return {{'full', debt}} end
+    if redis.call('ZCARD', KEYS[1]) >= permits then return {{'full', debt}} end
     hold()
 end
 if cost > 0 then redis.call('SET', KEYS[2], now + debt + cost, 'PX', math.ceil((debt + cost) / 1000)) end
@@ -74,7 +81,21 @@ return {{'admitted', debt + cost}}
 
 class RedisBroker(Broker):
     def __init__(self, url: str) -> None:
-        self._connections = Connections(url)
+        try:
+            # A password with a bare `/`, `?` or `#` would be read as the host, which errors name.
+            if not url.startswith("unix:") and "@" in url and "@" not in urlsplit(url).netloc:
+                raise ValueError
+            pool = BlockingConnectionPool.from_url(url, max_connections=128, timeout=None, socket_read_size=1 << 18)
+            # For this timeout redis-py uses `wait_for`, which on Python 3.11 can lose a cancellation.
+            pool.connection_kwargs["socket_timeout"] = None
+            pool.make_connection()
+        except (ValueError, TypeError, RedisError):
+            # The library's own message may quote the password.
+            raise SetupError(
+                "The Redis URL is not valid. Write redis://:PASSWORD@HOST:PORT, rediss:// for TLS, or unix://PATH, "
+                "with the password percent-encoded and only options that redis-py knows."
+            ) from None
+        self._redis = Redis.from_pool(pool)
 
     async def enqueue(self, queue: str, job: str, body: bytes, *, limit: int | None, ttl_s: float) -> bool:
         keys = (_key("queue", queue), _key("job", job))
@@ -93,7 +114,10 @@ class RedisBroker(Broker):
     async def send(self, inbox: str, *messages: bytes) -> None:
         # Not a script, since Lua would copy and hash every byte of the messages.
         key = _key("inbox", inbox)
-        await self._connections.exchange(("RPUSH", key, *messages), ("PEXPIRE", key, _INBOX_TTL_MS))
+        pipeline = self._redis.pipeline(transaction=False)
+        pipeline.rpush(key, *messages)
+        pipeline.pexpire(key, _INBOX_TTL_MS)
+        await _answer(pipeline.execute())
 
     async def receive(self, inbox: str, timeout_s: float) -> list[bytes]:
         popped = await self.command("BLMPOP", timeout_s, 1, _key("inbox", inbox), "LEFT", "COUNT", _RECEIVE_COUNT)
@@ -121,14 +145,22 @@ class RedisBroker(Broker):
         return await self.command("GET", _key("value", key))
 
     async def close(self) -> None:
-        await self._connections.close()
+        await self._redis.aclose()
 
     async def script(self, script: str, keys: Sequence[str], *arguments: Any) -> Any:
         # The scripts are short and Redis caches their compiled form, so sending the text costs next to nothing.
         return await self.command("EVAL", script, len(keys), *keys, *arguments)
 
     async def command(self, *words: Any) -> Any:
-        return (await self._connections.exchange(words))[0]
+        return await _answer(self._redis.execute_command(*words))
+
+
+async def _answer(request: Awaitable[Any]) -> Any:
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            return await request
+    except (RedisError, OSError) as error:
+        raise BrokerError(str(error) or type(error).__name__) from error
 
 
 def _key(kind: str, name: str) -> str:

@@ -67,8 +67,6 @@ class RequestContextMiddleware:
             await self._answer(scope, headers, receive, send_marked)
         finally:
             self._report(scope, record)
-            # It refers back to the scope, and such cycles make the collector's pauses longer.
-            del scope["state"]["record"]
 
     async def _answer(self, scope: Scope, headers: dict[str, str], receive: Receive, send: Send) -> None:
         record = record_of(scope)

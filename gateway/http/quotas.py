@@ -12,7 +12,7 @@ from gateway.pipelines.context import RequestContext
 from gateway.pipelines.retries import broker_unavailable
 
 _RENEWALS_PER_LEASE = 3
-# A client can see its reply end, and ask again, a moment before that reply's seat is free.
+# A client can see its reply end, and ask again, a moment before that reply's permit is free.
 _HANDOVER_S = 0.1
 
 _keepers: set[asyncio.Task[None]] = set()
@@ -70,7 +70,7 @@ async def _admit(context: RequestContext, headers: dict[str, str]) -> None:
 
 
 async def _keep_permit(context: RequestContext, ended: asyncio.Event) -> None:
-    """A seat lapses unless it is renewed, so none outlasts a dead process, and none is lost if Redis restarts empty."""
+    """A permit lapses unless it is renewed, so none outlasts a dead process or is lost when Redis restarts."""
     lease_s = ttl_s = context.services.config.queue.lease_s
     while ttl_s:
         with suppress(TimeoutError):

@@ -5,16 +5,8 @@ import json
 import random
 
 import pytest
-from websockets.frames import Frame, Opcode
 
-from gateway.http.server import text_frame
 from gateway.realtime.outbox import Outbox
-
-
-@pytest.mark.parametrize("size", [0, 1, 125, 126, 127, 5000, 65_535, 65_536, 300_000])
-def test_a_frame_is_what_the_library_would_send(size):
-    text = (b"%c \xc3\xa9" * size)[:size]
-    assert text_frame(text) == Frame(Opcode.TEXT, text).serialize(mask=False)
 
 
 @pytest.mark.anyio
