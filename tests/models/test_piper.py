@@ -15,11 +15,11 @@ from gateway.broker.messages import Audio, Speak, Transcribe
 from gateway.errors import SetupError
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
 from gateway.models import piper
-from gateway.models.piper.finish import Finisher
-from gateway.models.piper.speaker import VoiceFile
-from gateway.models.piper.vits import Utterance
-from gateway.models.piper.voices import find_voices
+from gateway.models.piper.config import find_voices
+from gateway.models.piper.synthesizer import VoiceFile
 from gateway.runners.base import ModelSpec, TaskError
+from gateway.runners.sentence.postprocess import Postprocessor
+from gateway.runners.sentence.runner import Utterance
 from tests.models.whisper_runs import run, run_together, text_of, whisper_of, words_of
 
 SENTENCE = "Please open the window, and then sit down."
@@ -80,21 +80,21 @@ def test_streamed_samples_equal_those_of_the_uncut_graph(john, file, monkeypatch
     monkeypatch.setattr(file.config, "noise_w_scale", 0)
     stock = PiperVoice.load(john)
     stock.config = file.config
-    (ids,) = file.phonemizer.script(SENTENCE).sentences
+    (ids,) = file.phonemizer.phonemize(SENTENCE).sentences
     assert ids == stock.phonemes_to_ids(*stock.phonemize(SENTENCE))
     whole = stock.phoneme_ids_to_audio(ids)
-    pieces = list(file.vits.speak(Utterance([ids], None, 1, 0)))
+    pieces = list(file.vits.speak(Utterance([ids], 1, 0), None))
     assert len(pieces) > 2 and whole.std() > 0.01
     np.testing.assert_allclose(np.concatenate(pieces), whole, atol=1e-3)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(st.lists(st.tuples(st.sampled_from([0, 0.001, 0.3, 2]), st.integers(1, 900)), min_size=1), st.integers(50, 2000))
-def test_finishing_does_not_depend_on_the_pieces_and_never_clips(stretches, size):
-    signal = np.concatenate([level * np.cos(np.arange(length, dtype=np.float32) / 9) for level, length in stretches])
+def test_finishing_does_not_depend_on_the_pieces_and_never_clips(spans, size):
+    signal = np.concatenate([level * np.cos(np.arange(length, dtype=np.float32) / 9) for level, length in spans])
 
     def finish(size):
-        finisher = Finisher(22050, 1.5)
+        finisher = Postprocessor(22050, 1.5)
         pushed = [finisher.push(signal[start : start + size]) for start in range(0, len(signal), size)]
         return np.concatenate([*pushed, finisher.flush()])
 
@@ -144,16 +144,16 @@ def test_unspeakable_text_is_a_short_silence(model, text):
 @given(st.lists(st.sampled_from([*" .,!\n\x01[]-你🙂", "of the ", "1984", "[[a]]", "x" * 90]) | st.text(max_size=3)))
 def test_every_word_of_any_text_ends_in_order(file, fragments):
     text = "".join(fragments[:12])
-    script = file.phonemizer.script(text)
-    assert len(script.word_ends) == len(text.split()) or script.phoneme_count > 2000
+    script = file.phonemizer.phonemize(text)
+    assert len(script.word_ends) == len(text.split()) or script.count > 2000
     assert script.word_ends == sorted(script.word_ends)
     assert max(script.word_ends, default=0) <= sum(map(len, script.sentences))
 
 
 def test_text_without_punctuation_is_encoded_in_short_sentences_and_loses_nothing(file):
-    one, many = (file.phonemizer.script("apple river " * count) for count in (1, 200))
+    one, many = (file.phonemizer.phonemize("apple river " * count) for count in (1, 200))
     assert max(map(len, many.sentences)) < 510
-    assert many.phoneme_count >= 200 * one.phoneme_count
+    assert many.count >= 200 * one.count
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from piper import PiperConfig
 
 from gateway.models.piper.graph import UnknownGraphError, VitsGraph
 from gateway.models.piper.runtime import Stage, StageStream, open_session
+from gateway.runners.sentence.runner import Utterance
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +25,6 @@ _WINDOW_MULTIPLICATIONS = 2 * _STEP_MULTIPLICATIONS
 _MIN_WINDOW_FRAMES = 24
 _IDS_PER_STEP = 150
 _NOTHING = np.zeros(0, np.float32)
-
-
-@dataclass
-class Utterance:
-    """What to say and how, and, once the first samples are out, its timing."""
-
-    sentences: list[list[int]]
-    speaker_id: int | None
-    speed: float
-    seed: int
-    id_ends_s: np.ndarray | None = None
 
 
 def load_vits(path: Path, config: PiperConfig) -> "StagedVits | WholeVits":
@@ -60,19 +49,19 @@ class StagedVits:
         self._window_frames = max(_MIN_WINDOW_FRAMES, int(_WINDOW_MULTIPLICATIONS / multiplications))
         self._first_frames = math.ceil(lookahead) + _FIRST_FRAMES
 
-    def speak(self, utterance: Utterance) -> Iterator[np.ndarray]:
-        """Yields after each short stretch of work, which may have made no samples."""
+    def speak(self, utterance: Utterance, speaker_id: int | None) -> Iterator[np.ndarray]:
+        """Yields after each short spell of work, which may have made no samples."""
         random = np.random.default_rng(utterance.seed % 2**64)
         encoded, ids_since_yield = [], 0
         for ids in utterance.sentences:
             noise = random.standard_normal((1, 2, len(ids)), np.float32)
-            inputs = _inputs(self._config, ids, utterance.speaker_id, speed=1)
+            inputs = _inputs(self._config, ids, speaker_id, speed=1)
             encoded.append(self._encoder.run(None, {**inputs, "noise": noise}))
             if (ids_since_yield := ids_since_yield + len(ids)) > _IDS_PER_STEP:
                 ids_since_yield = 0
                 yield _NOTHING
         frames, mean, log_deviation = (np.concatenate([each[i][0] for each in encoded], axis=1) for i in range(3))
-        speaker = encoded[0][3][..., None] if utterance.speaker_id is not None else None
+        speaker = encoded[0][3][..., None] if speaker_id is not None else None
 
         # The graph rounds every id up to a whole frame, so its own length scale cannot make speech much faster.
         ends = np.cumsum(frames[0], dtype=np.float64) / utterance.speed
@@ -106,9 +95,9 @@ class WholeVits:
         self._config = config
         self._session = open_session(path.read_bytes())
 
-    def speak(self, utterance: Utterance) -> Iterator[np.ndarray]:
+    def speak(self, utterance: Utterance, speaker_id: int | None) -> Iterator[np.ndarray]:
         for ids in utterance.sentences:
-            yield self._session.run(None, _inputs(self._config, ids, utterance.speaker_id, utterance.speed))[0].ravel()
+            yield self._session.run(None, _inputs(self._config, ids, speaker_id, utterance.speed))[0].ravel()
 
 
 def _inputs(config: PiperConfig, ids: list[int], speaker_id: int | None, speed: float) -> dict[str, np.ndarray]:

@@ -32,8 +32,8 @@ def gain_for(speech: np.ndarray) -> float:
     return float(_TARGET_RMS / max(rms, _TARGET_RMS / 10))
 
 
-class Finisher:
-    """Finishes one piece. The result does not depend on how its samples are divided."""
+class Postprocessor:
+    """For one piece. The result does not depend on how its samples are divided."""
 
     def __init__(self, rate: int, gain: float) -> None:
         self._resampler = Resampler(rate, OUTPUT_RATE, low_delay=False)

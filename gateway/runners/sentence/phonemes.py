@@ -1,11 +1,11 @@
 """Text to phoneme ids, and where among them each word ends."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import regex
-from piper import PiperConfig, PiperVoice
 
 # The encoder's cost grows with the square of a sentence's length.
 _MAX_SENTENCE_PHONEMES = 250
@@ -15,7 +15,7 @@ _SOUNDLESS = frozenset(" .,;:!?")
 _REWRITES = [
     # espeak refuses NUL and lone surrogates, and takes U+0001 as the start of a command.
     (regex.compile(r"[\p{Cc}\p{Cs}]"), " "),
-    # Piper takes what is between double brackets as phonemes.
+    # espeak's wrappers take what is between double brackets as phonemes.
     (regex.compile(r"\[(?=\[)"), "[ "),
     # espeak runs the words on either side of an ellipsis together.
     (regex.compile(r"(?:\.\.|…)[.…]*"), ", "),
@@ -25,46 +25,51 @@ _REWRITES = [
 
 
 @dataclass(frozen=True)
-class Script:
+class Phonemes:
     sentences: list[list[int]]
     """Phoneme ids. There are none if nothing can be spoken."""
     word_ends: list[int]
     """How many ids have been spoken when each whitespace-separated word ends. Empty for a huge text."""
-    phoneme_count: int
+    count: int
 
 
-class Phonemizer:
-    """Safe to use from several threads, since piper-tts has a lock around espeak."""
+class Phonemizer(ABC):
+    widths: dict[str, int]
+    """How many ids stand for each phoneme that the model knows."""
+    opening_ids: int
+    """How many ids come before a sentence's first phoneme."""
 
-    def __init__(self, config: PiperConfig) -> None:
-        self._ids = config.phoneme_id_map
-        self._piper = PiperVoice(session=None, config=config)
+    @abstractmethod
+    def transcribe(self, text: str) -> list[list[str]]:
+        """The phonemes of each sentence."""
 
-    def script(self, text: str) -> Script:
+    @abstractmethod
+    def encode(self, sentence: list[str]) -> list[int]: ...
+
+    def phonemize(self, text: str) -> Phonemes:
         sentences: list[list[int]] = []
         phonemes: list[str] = []
         ids_spoken = [0]
         for sentence in self._sentences(text):
-            position = sum(map(len, sentences)) + len(self._ids["^"]) + len(self._ids["_"])
+            position = sum(map(len, sentences)) + self.opening_ids
             for phoneme in sentence:
-                position += len(self._ids[phoneme]) + len(self._ids["_"])
+                position += self.widths[phoneme]
                 ids_spoken.append(ids_spoken[-1] if phoneme in _SOUNDLESS else position)
             phonemes += sentence
-            sentences.append(self._piper.phonemes_to_ids(sentence))
+            sentences.append(self.encode(sentence))
         if len(phonemes) ** 2 > _MAX_ALIGNMENT_CELLS:
-            return Script(sentences, [], len(phonemes))
+            return Phonemes(sentences, [], len(phonemes))
         # Pinyin is padded by syllable, not by phoneme, so the count above can overshoot.
         total = sum(map(len, sentences))
-        return Script(
+        return Phonemes(
             sentences, [min(ids_spoken[end], total) for end in self._word_ends(text, phonemes)], len(phonemes)
         )
 
     def _sentences(self, text: str) -> Iterator[list[str]]:
         for pattern, replacement in _REWRITES:
             text = pattern.sub(replacement, text)
-        for sentence in self._piper.phonemize(text):
-            # Dropped here, since piper-tts would log a line for each.
-            rest = [phoneme for phoneme in sentence if phoneme in self._ids]
+        for sentence in self.transcribe(text):
+            rest = [phoneme for phoneme in sentence if phoneme in self.widths]
             while not _SOUNDLESS.issuperset(rest):
                 cut = _first_cut(rest)
                 yield rest[:cut]
