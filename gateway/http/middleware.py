@@ -1,4 +1,4 @@
-"""What happens to every request, routed or not: it gets an id, its origin is checked, and its end is logged."""
+"""What is done for every request, routed or not: it gets an id, its origin is checked, and its end is logged."""
 
 import logging
 import secrets

@@ -28,7 +28,7 @@ _SHORT_SILENCE = bytes(2 * OUTPUT_RATE // 10)
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Codec:
     muxer: str
     codec: str
     codec_options: dict[str, str]
@@ -37,11 +37,11 @@ class _Recipe:
 
 # By default mp3's bit reservoir and flac's long frames each hold back 80 ms more, and Ogg's pages two seconds.
 # The compression levels and the fast AAC coder roughly halve the CPU cost of a stream.
-_RECIPES: dict[AudioFormat, _Recipe] = {
-    "mp3": _Recipe("mp3", "libmp3lame", {"b": "64000", "reservoir": "0", "compression_level": "7"}),
-    "opus": _Recipe("ogg", "libopus", {"b": "64000", "compression_level": "5"}, {"page_duration": "40000"}),
-    "aac": _Recipe("adts", "aac", {"b": "64000", "aac_coder": "fast"}),
-    "flac": _Recipe("flac", "flac", {"frame_size": "960"}, {"metadata_header_padding": "0"}),
+_CODECS: dict[AudioFormat, _Codec] = {
+    "mp3": _Codec("mp3", "libmp3lame", {"b": "64000", "reservoir": "0", "compression_level": "7"}),
+    "opus": _Codec("ogg", "libopus", {"b": "64000", "compression_level": "5"}, {"page_duration": "40000"}),
+    "aac": _Codec("adts", "aac", {"b": "64000", "aac_coder": "fast"}),
+    "flac": _Codec("flac", "flac", {"frame_size": "960"}, {"metadata_header_padding": "0"}),
 }
 
 
@@ -63,11 +63,11 @@ class _Pipe:
 class _Compressor:
     """One codec and its muxer, writing to a sink."""
 
-    def __init__(self, recipe: _Recipe, sink: _Pipe | io.BytesIO) -> None:
+    def __init__(self, codec: _Codec, sink: _Pipe | io.BytesIO) -> None:
         # bitexact drops the random Ogg serial number, so equal audio gives equal bytes.
-        options = {"flush_packets": "1", "fflags": "+bitexact", **recipe.muxer_options}
-        self._container = av.open(sink, mode="w", format=recipe.muxer, container_options=options)
-        stream = self._container.add_stream(recipe.codec, OUTPUT_RATE, dict(recipe.codec_options), layout="mono")
+        options = {"flush_packets": "1", "fflags": "+bitexact", **codec.muxer_options}
+        self._container = av.open(sink, mode="w", format=codec.muxer, container_options=options)
+        stream = self._container.add_stream(codec.codec, OUTPUT_RATE, dict(codec.codec_options), layout="mono")
         self._stream = cast(av.AudioStream, stream)
         self._samples = 0
 
@@ -96,7 +96,7 @@ class AudioEncoder:
 
     def __init__(self, format: AudioFormat) -> None:
         self._pipe = _Pipe()
-        self._compressor = None if format in ("wav", "pcm") else _Compressor(_RECIPES[format], self._pipe)
+        self._compressor = None if format in ("wav", "pcm") else _Compressor(_CODECS[format], self._pipe)
         self._half_sample = b""
         self._closed = False
         if format == "wav":
@@ -137,7 +137,7 @@ def encode_whole(pcm: bytes, format: AudioFormat) -> bytes:
     if format == "wav":
         return _wav_header(len(pcm)) + pcm
     file = io.BytesIO()
-    with closing(_Compressor(_RECIPES[format], file)) as compressor:
+    with closing(_Compressor(_CODECS[format], file)) as compressor:
         compressor.write(pcm)
         compressor.finish()
     return file.getvalue()

@@ -10,7 +10,7 @@ _MAX_GAIN_DB = 50.0
 _RELEASE_DB_PER_FRAME = 40 * FRAME_SAMPLES / RATE
 
 
-class Leveller:
+class AutomaticGain:
     """Raises quiet passages of one stream towards an ordinary speaking level, and leaves loud ones alone."""
 
     def __init__(self) -> None:

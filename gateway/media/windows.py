@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from gateway.media.levelling import Leveller
+from gateway.media.levelling import AutomaticGain
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 
 
@@ -39,7 +39,7 @@ class Window:
 
 def speech_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window]:
     """Lazily yields windows of a 16 kHz recording, in order and without overlap, that hold all of its speech."""
-    leveller, detector, cutter = Leveller(), VoiceDetector(), _Cutter()
+    leveller, detector, cutter = AutomaticGain(), VoiceDetector(), _Cutter()
     for batch in _batches(blocks):
         padded = np.pad(batch, (0, -len(batch) % FRAME_SAMPLES))
         for index, probability in enumerate(detector.push(leveller.push(padded)).tolist()):

@@ -1,15 +1,13 @@
 """One chat model's reply. After a failure it goes on from the tokens that were already delivered."""
 
-import time
 from collections.abc import AsyncGenerator
 from contextlib import closing
 
 from msgspec.structs import replace
 
 from gateway.broker.messages import Audio, Chat, Done, Token
+from gateway.pipelines.audio import PlaybackClock, SpeedControl
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.pace import SpeedControl
-from gateway.pipelines.playback import PlaybackClock
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import TaskStream, speech_lost
 
@@ -39,5 +37,4 @@ async def chat(
                 elif not isinstance(event, Done):
                     continue
                 yield event
-    if playback.audio_s:
-        metrics.real_time_factor.labels(model.name).observe((time.monotonic() - context.started) / playback.audio_s)
+    context.record_real_time_factor(model.name, run.waited_s, playback.audio_s)

@@ -108,7 +108,7 @@ class DeferredTimings:
 
 @dataclass(frozen=True)
 class RequestContext:
-    """One request, or one turn of a call. A call makes each turn's with `replace(context, started=...)`."""
+    """One request, or one turn of a call. A call makes each turn's with `replace`."""
 
     services: Services
     request_id: str
@@ -116,7 +116,7 @@ class RequestContext:
     live: bool = False
     started: float = field(default_factory=time.monotonic)
     last_workers: dict[str, str] = field(default_factory=dict)
-    """By model. A live caller's next job tries the same worker first, since it holds the prefix."""
+    """By model. A call's next job tries the same worker first, since it holds the prefix."""
     timings: DeferredTimings | None = None
 
     @property
@@ -127,6 +127,11 @@ class RequestContext:
         """Records how long it has been since the request."""
         observe = self.timings.observe if self.timings else Histogram.observe
         observe(histogram, time.monotonic() - self.started)
+
+    def record_real_time_factor(self, model: str, waited_s: float, audio_s: float) -> None:
+        """The time spent waiting for `model`, over the length of the audio that it made or heard."""
+        if audio_s:
+            self.services.metrics.real_time_factor.labels(model).observe(waited_s / audio_s)
 
     def may_use(self, model: str) -> bool:
         """`model` is the one that would run, whichever alias or cascade led to it."""

@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 from gateway.broker.dispatcher import Attempt
 from gateway.broker.messages import MAX_BURST_FRAMES, Audio, Chat, Converse, Done, Failed, Media, Sample, Token
 from gateway.errors import ApiError
+from gateway.pipelines.audio import PlaybackClock
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.playback import PlaybackClock
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import TaskStream, speech_lost
 

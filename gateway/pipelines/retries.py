@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from gateway.broker.base import BrokerError
 from gateway.broker.client import RECONNECT_S
 from gateway.broker.dispatcher import Attempt, QueueFull
-from gateway.broker.messages import Done, Event, Failed, Job, Task
+from gateway.broker.messages import Audio, Converse, Done, Event, Failed, Job, Task, Token, Transcribe
 from gateway.errors import ApiError
+from gateway.media.pcm import OUTPUT_RATE
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import unavailable
-from gateway.pipelines.usage import UsageMeter
 
 # Bounded so that one job which kills its worker cannot take down a fleet.
 MAX_RETRIES = 2
@@ -22,6 +22,9 @@ DEFAULT_CREDIT = 64
 
 _numbers = itertools.count()
 logger = logging.getLogger(__name__)
+_TRANSCRIBED_RATE = 16_000
+# Often enough that a long call shows while it lasts, and seldom enough to cost nothing for each chunk.
+_REPORT_BYTES = 10 * 2 * OUTPUT_RATE
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class TaskStream:
         speed: float = 1.0,
         credit: int = DEFAULT_CREDIT,
     ) -> None:
+        self.waited_s = 0.0
+        """How long its reader has waited for events. Time that the reader took itself does not count."""
         self._context = context
         self._dispatcher = context.services.dispatcher
         self._model = model
@@ -70,7 +75,9 @@ class TaskStream:
 
     async def receive(self) -> Event:
         """The present attempt's next event, even if that is its failure."""
+        asked = time.monotonic()
         event = await (self._attempt or await self.start()).next()
+        self.waited_s += time.monotonic() - asked
         self._usage.add(event)
         return event
 
@@ -171,3 +178,39 @@ def broker_unavailable() -> ApiError:
 def speech_lost(model: str) -> ApiError:
     message = f"The worker for model {model!r} failed in mid-reply, and its speech cannot be resumed."
     return ApiError(message, "worker_lost", status=503)
+
+
+class UsageMeter:
+    """Counts what a task uses, under its key. Output is counted as it comes, so a cancelled task's counts too."""
+
+    def __init__(self, context: RequestContext, model: str) -> None:
+        self.task: Task | None = None
+        self._metrics = context.services.metrics
+        self._labels = context.key.name, model
+        self._tokens = self._reported_tokens = self._audio_bytes = 0
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Token):
+            self._tokens += 1
+        elif isinstance(event, Audio):
+            self._audio_bytes += len(event.pcm)
+            if self._audio_bytes >= _REPORT_BYTES:
+                self.report()
+        elif isinstance(event, Done):
+            self._tokens = max(self._tokens, event.output_tokens)
+            self._metrics.key_tokens.labels(*self._labels, "input").inc(event.input_tokens)
+            if isinstance(self.task, Transcribe):
+                self._add_audio("input", len(self.task.pcm) / (2 * _TRANSCRIBED_RATE))
+            self.report()
+
+    def report(self) -> None:
+        if self._tokens > self._reported_tokens:
+            self._metrics.key_tokens.labels(*self._labels, "output").inc(self._tokens - self._reported_tokens)
+        if self._audio_bytes:
+            # A duplex model hears one frame for each that it says.
+            for direction in ("input", "output") if isinstance(self.task, Converse) else ("output",):
+                self._add_audio(direction, self._audio_bytes / (2 * OUTPUT_RATE))
+        self._reported_tokens, self._audio_bytes = self._tokens, 0
+
+    def _add_audio(self, direction: str, seconds: float) -> None:
+        self._metrics.key_audio.labels(*self._labels, direction).inc(seconds)

@@ -1,7 +1,6 @@
 """Text to speech: one job for each piece of the text, joined into one stream of audio."""
 
 import secrets
-import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass
@@ -10,16 +9,15 @@ import numpy as np
 
 from gateway.broker.messages import Audio, Done, Sample, Speak
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
+from gateway.pipelines.audio import PlaybackClock, SpeedControl
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.design import DesignedSpeakers
-from gateway.pipelines.pace import SpeedControl
 from gateway.pipelines.passages import Passage, TextStream, passages
-from gateway.pipelines.playback import PlaybackClock
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import Restarted, TaskStream
-from gateway.pipelines.timing import WordEnd, align, estimate_word_ends
+from gateway.pipelines.timing import WordEnd, WordTimes, estimate_word_ends
 from gateway.pipelines.voices import ResolvedVoices
-from gateway.text import Piece, ScriptLine, Splitter
+from gateway.text import ScriptLine, Splitter
 
 _SHORT_SILENCE = bytes(2 * OUTPUT_RATE // 5)
 _FADE_SAMPLES = OUTPUT_RATE // 100
@@ -40,27 +38,6 @@ class SpeechOptions:
     steps: int | None = None
 
 
-@dataclass(frozen=True)
-class WordTimes:
-    """When the next words of the text end. It may come before or after their audio."""
-
-    piece: Piece
-    spoken_ends_s: list[float]
-    start: WordEnd
-    cut: WordEnd | None = None
-    """Where an earlier attempt at the piece broke off. That attempt's later times no longer hold."""
-
-    @property
-    def words(self) -> list[WordEnd]:
-        """Worked out on demand, since only calls need it and it would delay everyone's first audio."""
-        words = align(self.piece, self.spoken_ends_s, self.start)
-        return [self.cut, *(word for word in words if word.text_offset > self.cut.text_offset)] if self.cut else words
-
-    def cut_at(self, audio_s: float) -> WordEnd:
-        said = [word.text_offset for word in self.words if word.audio_s <= audio_s]
-        return WordEnd(audio_s, max(said, default=self.start.text_offset))
-
-
 async def speak(
     context: RequestContext,
     text: Sequence[ScriptLine] | TextStream,
@@ -69,20 +46,18 @@ async def speak(
     cascade: str | None = None,
 ) -> AsyncGenerator[Audio | WordTimes | Done, None]:
     """Speaks `text` as it arrives. A whole text with nothing speakable in it gives a short silence."""
-    model, speaker = options.voices.model, _Synthesis(context, options, cascade)
+    model, synthesis = options.voices.model, _Synthesis(context, options, cascade)
     clean = context.services.config.speech.clean_text if options.clean is None else options.clean
     splitters = [Splitter(clean=clean, english=_is_english(options, voice)) for voice in options.voices.speakers]
     async with aclosing(passages(text, splitters, model.info.piece_chars or 0, model.info.max_speakers)) as dealt:
         async for passage in dealt:
-            async with aclosing(speaker.say(passage)) as events:
+            async with aclosing(synthesis.say(passage)) as events:
                 async for event in events:
                     yield event
-    if speaker.playback.audio_s:
-        factor = speaker.waited_s / speaker.playback.audio_s
-        context.services.metrics.real_time_factor.labels(model.name).observe(factor)
-    elif isinstance(text, Sequence):
+    context.record_real_time_factor(model.name, synthesis.waited_s, synthesis.playback.audio_s)
+    if isinstance(text, Sequence) and not synthesis.playback.audio_s:
         yield Audio(_SHORT_SILENCE)
-    yield speaker.usage
+    yield synthesis.usage
 
 
 def _is_english(options: SpeechOptions, voice: str | Sample) -> bool:
@@ -122,11 +97,9 @@ class _Synthesis:
         start, latest = WordEnd(playback.audio_s, text_offset), b""
         timing: WordTimes | None = None
         cut: WordEnd | None = None
-        asked = time.monotonic()
         pace = SpeedControl(self._context.services.streaming, speed)
         with closing(run):
             async for made in run:
-                self.waited_s += time.monotonic() - asked
                 self._designed.overhear(made)
                 for event in await pace.apply(made):
                     if isinstance(event, Restarted) and latest:
@@ -142,7 +115,7 @@ class _Synthesis:
                             yield self._played(event.pcm)
                     elif isinstance(event, Done):
                         self._count(model, event)
-                asked = time.monotonic()
+        self.waited_s += run.waited_s
         if not timing:
             yield WordTimes(piece, estimate_word_ends(piece.spoken, playback.audio_s - start.audio_s), start, cut)
 

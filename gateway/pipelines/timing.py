@@ -1,5 +1,6 @@
 """Works out when each word of a text has been said, so that an interrupted reply can be cut where it was heard."""
 
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import NamedTuple
@@ -18,6 +19,27 @@ class WordEnd(NamedTuple):
     """From the start of the reply's audio."""
     text_offset: int
     """From the start of the reply's text."""
+
+
+@dataclass(frozen=True)
+class WordTimes:
+    """When the next words of the text end. It may come before or after their audio."""
+
+    piece: Piece
+    spoken_ends_s: list[float]
+    start: WordEnd
+    cut: WordEnd | None = None
+    """Where an earlier attempt at the piece broke off. That attempt's later times no longer hold."""
+
+    @property
+    def words(self) -> list[WordEnd]:
+        """Worked out on demand, since only calls need it and it would delay everyone's first audio."""
+        words = align(self.piece, self.spoken_ends_s, self.start)
+        return [self.cut, *(word for word in words if word.text_offset > self.cut.text_offset)] if self.cut else words
+
+    def cut_at(self, audio_s: float) -> WordEnd:
+        said = [word.text_offset for word in self.words if word.audio_s <= audio_s]
+        return WordEnd(audio_s, max(said, default=self.start.text_offset))
 
 
 def estimate_word_ends(spoken: str, audio_s: float) -> list[float]:

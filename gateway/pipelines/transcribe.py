@@ -1,7 +1,6 @@
-"""Speech to text: one job for each stretch of speech in a recording, joined into one transcript."""
+"""Speech to text: one job for each window of speech in a recording, joined into one transcript."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
@@ -81,7 +80,7 @@ async def transcribe(
 
     `blocks` are 16 kHz samples, read on a thread. Each job is `task` with one window of them as its `pcm`.
     """
-    services, started = context.services, time.monotonic()
+    services, waited_s = context.services, 0.0
     pool = services.streaming if context.live else services.decoding
     language = language_code(model, task.language)
     recording = _Recording(blocks)
@@ -115,6 +114,7 @@ async def transcribe(
                     usage.input_tokens += event.input_tokens
                     usage.output_tokens += event.output_tokens
             runs.popleft()
+            waited_s += run.waited_s
             whole.segments += [_shifted(segment, start_s) for segment in result.segments]
             whole.logprobs += result.logprobs
             if language is None and result.segments:
@@ -124,8 +124,7 @@ async def transcribe(
         recording.abandoned.set()
         for run, _, _ in runs:
             run.close()
-    if recording.seconds:
-        services.metrics.real_time_factor.labels(model.name).observe((time.monotonic() - started) / recording.seconds)
+    context.record_real_time_factor(model.name, waited_s, recording.seconds)
     yield Transcription(whole, recording.seconds, usage)
 
 

@@ -50,7 +50,7 @@ async def find_sample(context: RequestContext, model: ServedModel, name: str | N
 def resolve_samples(
     registry: ModelRegistry, model: ServedModel, found: Sequence[tuple[str | None, Sample | None]], requested_model: str
 ) -> ResolvedVoices:
-    """The second half of `resolve_voices`, for a caller that keeps what `find_sample` gave for each name."""
+    """The second half of `resolve_voices`, for a call, which keeps what `find_sample` gave for each name."""
     custom = next((name for name, sample in found if sample), None)
     if custom and not model.info.clones:
         cloner = registry.cloner()

@@ -10,9 +10,9 @@ from gateway.broker.messages import Audio, Chat, Done, Media, Token
 from gateway.errors import ApiError
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import encode_whole
+from gateway.pipelines.audio import StreamEncoder
 from gateway.pipelines.cascade import ReplyEvent, make_readable, reply, voice_model
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.encoding import StreamEncoder
 from gateway.pipelines.merge import merge
 from gateway.pipelines.messages import AUDIO_LIFETIME_S, load_messages, remember_audio
 from gateway.pipelines.speak import SpeechOptions

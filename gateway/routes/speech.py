@@ -6,8 +6,8 @@ from gateway.broker.messages import Audio, Done
 from gateway.errors import ApiError
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import CONTENT_TYPES
+from gateway.pipelines.audio import StreamEncoder
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.encoding import StreamEncoder
 from gateway.pipelines.speak import SpeechOptions, speak
 from gateway.pipelines.voices import resolve_voices
 from gateway.text import ScriptLine, read_script

@@ -23,8 +23,8 @@ _BLOCK = regex.compile(
     r"|(?P<rule>---|===|___|\*{3,80}\s)"
     rf"|(?P<fence>(?:`{{3,9}}|~~~)[^`{LINE_ENDS}]{{0,40}}[{LINE_ENDS}])"
 )
-# Cutting a piece off copies the rest of the buffer, so a long push is taken in small helpings.
-_HELPING = 1024
+# Cutting a piece off copies the rest of the buffer, so a long push is taken in small slices.
+_SLICE_CHARS = 1024
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class Splitter:
 
     def push(self, text: str) -> list[Piece]:
         """Add text and return the pieces that it completes."""
-        for start in range(0, len(text), _HELPING):
-            self._text += text[start : start + _HELPING]
+        for start in range(0, len(text), _SLICE_CHARS):
+            self._text += text[start : start + _SLICE_CHARS]
             self._scan()
         ready, self._ready = self._ready, []
         return ready

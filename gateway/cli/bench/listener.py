@@ -20,7 +20,7 @@ Arrival = tuple[float, bytes]
 
 
 @dataclass
-class Heard:
+class Playback:
     first_audible: float | None = None
     """When the first sound is played, so leading silence counts as delay."""
     ends: float = 0.0
@@ -28,9 +28,9 @@ class Heard:
     underruns: int = 0
 
 
-def listen(arrivals: list[Arrival], audio_format: str) -> Heard:
+def listen(arrivals: list[Arrival], audio_format: str) -> Playback:
     """Works on the finished stream, so that decoding takes no time from the clients that are still timing theirs."""
-    heard = Heard()
+    heard = Playback()
     for arrived, samples, rate in _blocks(arrivals, audio_format):
         if not len(samples):
             continue

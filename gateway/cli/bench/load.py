@@ -48,23 +48,23 @@ class Load:
         self._numbers = itertools.count()
 
     async def once(self) -> Measurement:
-        sample = Measurement()
+        measurement = Measurement()
         try:
             async with asyncio.timeout(self._timeout_s):
-                await self._probe(next(self._numbers), sample)
+                await self._probe(next(self._numbers), measurement)
         except TimeoutError:
-            sample.error = f"No whole reply within {self._timeout_s:g} s."
+            measurement.error = f"No whole reply within {self._timeout_s:g} s."
         except (ProbeError, aiohttp.ClientError, OSError) as error:
-            sample.error = str(error) or type(error).__name__
+            measurement.error = str(error) or type(error).__name__
         except (ValueError, LookupError, TypeError) as error:
-            sample.error = f"The reply is not in OpenAI's format: {error!r}"
-        sample.ended = time.monotonic()
-        return sample
+            measurement.error = f"The reply is not in OpenAI's format: {error!r}"
+        measurement.ended = time.monotonic()
+        return measurement
 
     async def with_clients(self, clients: int, requests: int) -> Result:
         """Each client sends its next request as soon as it has its reply."""
-        samples = await self._run([0.0] * clients, requests, iter(range(requests)))
-        return self._summarise(samples, clients, None)
+        measurements = await self._run([0.0] * clients, requests, iter(range(requests)))
+        return self._summarise(measurements, clients, None)
 
     async def at_rate(self, rate: float, requests: int) -> Result:
         """Requests arrive at random, whether or not earlier ones have been answered."""
@@ -77,30 +77,32 @@ class Load:
         # With so many, a pause of the client's own would look like a gap.
         gc.disable()
         try:
-            samples = await self._run([spread_s * index / count for index in range(count)], count)
+            measurements = await self._run([spread_s * index / count for index in range(count)], count)
         finally:
             gc.enable()
-        return self._summarise(samples, count, None)
+        return self._summarise(measurements, count, None)
 
     async def _run(self, starts_s: list[float], total: int, shared: Iterator[int] | None = None) -> list[Measurement]:
-        samples = []
+        measurements = []
 
         async def client(start_s: float) -> None:
             await asyncio.sleep(start_s)
             for _ in shared or [0]:
-                samples.append(await self.once())
+                measurements.append(await self.once())
                 progress.update()
 
         with tqdm(total=total, unit="request", leave=False) as progress:
             await asyncio.gather(*map(client, starts_s))
-        return samples
+        return measurements
 
-    def _summarise(self, samples: list[Measurement], clients: int | None, rate: float | None) -> Result:
-        seconds = max(sample.ended for sample in samples) - min(sample.started for sample in samples)
-        result, totals = Result(clients, rate, len(samples), seconds), Counter[str]()
-        for sample in samples:
+    def _summarise(self, measurements: list[Measurement], clients: int | None, rate: float | None) -> Result:
+        seconds = max(measurement.ended for measurement in measurements) - min(
+            measurement.started for measurement in measurements
+        )
+        result, totals = Result(clients, rate, len(measurements), seconds), Counter[str]()
+        for measurement in measurements:
             try:
-                measures = self._measure(sample, result, totals)
+                measures = self._measure(measurement, result, totals)
             except ProbeError as error:
                 result.errors[str(error)] = result.errors.get(str(error), 0) + 1
                 continue
@@ -109,26 +111,26 @@ class Load:
         result.per_second = {name: total / seconds for name, total in totals.items() if total}
         return result
 
-    def _measure(self, sample: Measurement, result: Result, totals: Counter[str]) -> dict[str, float]:
-        if sample.error:
-            raise ProbeError(sample.error)
-        taken_s, audio_s, measures = sample.ended - sample.started, sample.input_s, {}
-        if sample.first_token:
-            measures["first token, ms"] = 1000 * (sample.first_token - sample.started)
-        elif not sample.input_s:
+    def _measure(self, measurement: Measurement, result: Result, totals: Counter[str]) -> dict[str, float]:
+        if measurement.error:
+            raise ProbeError(measurement.error)
+        taken_s, audio_s, measures = measurement.ended - measurement.started, measurement.input_s, {}
+        if measurement.first_token:
+            measures["first token, ms"] = 1000 * (measurement.first_token - measurement.started)
+        elif not measurement.input_s:
             try:
-                heard = listen(sample.audio, self._audio_format)
+                heard = listen(measurement.audio, self._audio_format)
             except (av.FFmpegError, ValueError, LookupError) as error:
                 raise ProbeError(f"The audio cannot be decoded: {error}") from None
             if heard.first_audible is None:
                 raise ProbeError("The reply has no text and nothing audible.")
-            measures[self.first_audio] = 1000 * (heard.first_audible - sample.started)
+            measures[self.first_audio] = 1000 * (heard.first_audible - measurement.started)
             result.underruns += heard.underruns
             audio_s = heard.audio_s
         measures["whole reply, ms"] = 1000 * taken_s
         if audio_s:
             measures["real-time factor"] = taken_s / audio_s
-        totals.update({"requests": 1, "tokens": sample.tokens, "seconds of audio": audio_s})
+        totals.update({"requests": 1, "tokens": measurement.tokens, "seconds of audio": audio_s})
         return measures
 
 

@@ -39,7 +39,7 @@ class Measurement:
 
 @dataclass
 class Probes:
-    """Each probe takes the request's number, and fills in its sample."""
+    """Each probe takes the request's number, and fills in its measurement."""
 
     session: aiohttp.ClientSession
     url: str
@@ -54,17 +54,17 @@ class Probes:
     utterance: bytes = b""
     """The same as 24 kHz PCM, up to its last audible sample."""
 
-    async def speech(self, number: int, sample: Measurement) -> None:
+    async def speech(self, number: int, measurement: Measurement) -> None:
         body = {"model": self.model, "voice": self.voice, "input": self.text, "response_format": self.audio_format}
         async with self._post("audio/speech", json=body) as reply:
             size, was_heard = 0, False
             async for chunk in reply.content.iter_any():
                 # After the first sound only lengths matter, and keeping many streams' samples would stall the client.
-                sample.audio.append((time.monotonic(), _blank(len(chunk)) if was_heard else chunk))
+                measurement.audio.append((time.monotonic(), _blank(len(chunk)) if was_heard else chunk))
                 if self.audio_format == "pcm" and not was_heard:
                     was_heard, size = bool((abs(from_pcm16(chunk[size % 2 :])) > AUDIBLE).any()), size + len(chunk)
 
-    async def chat(self, number: int, sample: Measurement) -> None:
+    async def chat(self, number: int, measurement: Measurement) -> None:
         body = {
             "model": self.model,
             # The number keeps a prefix cache from skipping the prompt.
@@ -81,34 +81,34 @@ class Probes:
                 chunk = json.loads(line[5:])
                 _check(chunk)
                 if any(choice["delta"].get("content") for choice in chunk.get("choices", ())):
-                    sample.first_token = sample.first_token or time.monotonic()
-                    sample.tokens += 1
-                sample.tokens = (chunk.get("usage") or {}).get("completion_tokens") or sample.tokens
+                    measurement.first_token = measurement.first_token or time.monotonic()
+                    measurement.tokens += 1
+                measurement.tokens = (chunk.get("usage") or {}).get("completion_tokens") or measurement.tokens
 
-    async def transcription(self, number: int, sample: Measurement) -> None:
+    async def transcription(self, number: int, measurement: Measurement) -> None:
         form = aiohttp.FormData({"model": self.model})
         form.add_field("file", self.recording, filename=self.recording_name)
-        sample.input_s = seconds_of(self.utterance)
+        measurement.input_s = seconds_of(self.utterance)
         async with self._post("audio/transcriptions", data=form) as reply:
             if not (await reply.json())["text"].strip():
                 raise ProbeError("The transcript is empty.")
 
-    async def realtime(self, number: int, sample: Measurement) -> None:
+    async def realtime(self, number: int, measurement: Measurement) -> None:
         audio = {"input": {"turn_detection": {"type": "server_vad"}}, "output": {"voice": self.voice}}
         session = {"type": "realtime", "audio": audio, "max_output_tokens": self.max_tokens}
         async with self.session.ws_connect(f"{self.url}/realtime", params={"model": self.model}) as socket:
             await socket.send_json({"type": "session.update", "session": session})
-            sample.started = time.monotonic() + seconds_of(self.utterance)
+            measurement.started = time.monotonic() + seconds_of(self.utterance)
             talking = asyncio.create_task(self._talk(socket))
             try:
                 async for message in socket:
                     event = message.json()
                     _check(event)
                     # A reply to a pause within the utterance is not the one that is timed.
-                    if time.monotonic() < sample.started:
+                    if time.monotonic() < measurement.started:
                         continue
                     if event["type"] == "response.output_audio.delta":
-                        sample.audio.append((time.monotonic(), base64.b64decode(event["delta"])))
+                        measurement.audio.append((time.monotonic(), base64.b64decode(event["delta"])))
                     elif event["type"] == "response.done":
                         _check(event["response"].get("status_details") or {})
                         if event["response"]["status"] != "cancelled":

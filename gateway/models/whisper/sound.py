@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
-from gateway.media.levelling import Leveller
+from gateway.media.levelling import AutomaticGain
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 
 WINDOW_S = 30
@@ -19,7 +19,7 @@ _BATCH_SAMPLES = 16 * FRAME_SAMPLES
 
 def has_speech(samples: np.ndarray) -> bool:
     """Whisper's own opinion is not enough: it is sure that it hears "you" in silence. Stops at the first speech."""
-    leveller, detector, frames = Leveller(), VoiceDetector(), 0
+    leveller, detector, frames = AutomaticGain(), VoiceDetector(), 0
     padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
     for start in range(0, len(padded), _BATCH_SAMPLES):
         probabilities = detector.push(leveller.push(padded[start : start + _BATCH_SAMPLES]))
