@@ -52,7 +52,7 @@ def smolvlm(trial: Trial) -> None:
 
 
 def minicpm_v(trial: Trial) -> None:
-    config, clients, tokens = random_config(trial.spec), trial.scaled(32, 4), trial.scaled(128, 8)
+    config, clients, tokens = random_config(trial.spec.random_weights), trial.scaled(32, 4), trial.scaled(128, 8)
     with torch.device("meta"):
         parts = MiniCPMV4_6ForConditionalGeneration(config)
     text = config.text_config

@@ -15,7 +15,6 @@ from torch.nn.functional import pad, silu
 from transformers.models.qwen3_5.modeling_qwen3_5 import l2norm, torch_chunk_gated_delta_rule
 
 from gateway.engine.attention import AttentionGroup, AttentionMetadata
-from gateway.engine.memory import require_memory
 
 _CHUNK_TOKENS = 64
 
@@ -40,10 +39,7 @@ class RecurrentState:
         every = config.layer_types.count("linear_attention"), 1 + slots
         tails = torch.Size([*every, config.linear_conv_kernel_dim - 1, channels])
         matrices = torch.Size([*every, heads, key_size, config.linear_value_head_dim])
-        needed_bytes = (tails.numel() + matrices.numel()) * torch.float32.itemsize
-        require_memory(device, needed_bytes, f"The recurrent state of {slots} jobs", "Lower max_jobs.")
         self.tails, self.matrices = (torch.zeros(shape, device=device) for shape in (tails, matrices))
-        self.free_slots = list(range(slots, 0, -1))
 
     def clear(self, slot: int) -> None:
         self.tails[:, slot].zero_()

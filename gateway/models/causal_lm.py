@@ -1,5 +1,6 @@
 """Text chat with any Llama, Qwen2 or Qwen3 checkpoint that has a chat template."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,13 +8,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.hub import locate
+from gateway.engine.loader import Size
+from gateway.engine.memory import MemoryNeeds
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.language_model import LanguageModel
-from gateway.runners.chat.loading import download, load_parts
+from gateway.runners.chat.loading import ChatLoader, download
 from gateway.runners.chat.options import ChatOptions
 from gateway.runners.chat.runner import ChatRunner
+from gateway.runners.chat.tokenizer import ChatTokenizer
 
-__all__ = ["download", "load"]
+__all__ = ["download", "load", "memory_needs"]
 
 SMOLLM2_SIZES = {
     "tiny": {
@@ -38,14 +42,24 @@ SMOLLM2_SIZES = {
 }
 
 
+def memory_needs(spec: ModelSpec) -> MemoryNeeds:
+    return _loader(spec, spec.read_options(ChatOptions)).memory_needs()
+
+
 def load(spec: ModelSpec) -> ChatRunner:
     options = spec.read_options(ChatOptions)
     if options.precision == "auto" and _suits_int8(spec):
         options.precision = "int8"
-    stock, tokenizer = load_parts(spec, options.precision, AutoModelForCausalLM, random_config)
-    model = ChatRunner(LanguageModel.dense(stock.model, stock.lm_head, options), tokenizer)
-    model.warm_up(capture=model.network.device.type == "cuda")
-    return model
+    loader = _loader(spec, options)
+    tokenizer = ChatTokenizer.load(loader.checkpoint, loader.config)
+    stock = loader.load()
+    runner = ChatRunner(LanguageModel.dense(stock.model, stock.lm_head, options), tokenizer)
+    runner.warm_up(capture=spec.device.startswith("cuda"))
+    return runner
+
+
+def _loader(spec: ModelSpec, options: ChatOptions) -> ChatLoader:
+    return ChatLoader(spec, options, AutoModelForCausalLM, partial(random_config, source=spec.source))
 
 
 def _suits_int8(spec: ModelSpec) -> bool:
@@ -54,9 +68,7 @@ def _suits_int8(spec: ModelSpec) -> bool:
     return is_starter and spec.device == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def random_config(spec: ModelSpec) -> Any:
-    if spec.random_weights == "tiny":
-        return LlamaConfig(**SMOLLM2_SIZES["tiny"])
-    if spec.source == CATALOGUE["smollm2"].source:
-        return LlamaConfig(**SMOLLM2_SIZES["full"])
-    return AutoConfig.from_pretrained(locate(spec.source, ["config.json"], []), trust_remote_code=False)
+def random_config(size: Size, source: str) -> Any:
+    if size == "tiny" or source == CATALOGUE["smollm2"].source:
+        return LlamaConfig(**SMOLLM2_SIZES[size])
+    return AutoConfig.from_pretrained(locate(source, ["config.json"], []), trust_remote_code=False)

@@ -1,6 +1,6 @@
 """Chat about pictures and video with SmolVLM, whose encoder reads square tiles."""
 
-from collections.abc import Generator
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,25 +12,25 @@ from torch import Tensor
 from transformers import Idefics3Config, Idefics3ForConditionalGeneration, Idefics3ImageProcessorPil
 
 from gateway.broker.messages import Media
-from gateway.engine.devices import upload
 from gateway.engine.features import Encode
 from gateway.engine.linear import Precision
+from gateway.engine.loader import Size
+from gateway.engine.memory import MemoryNeeds
 from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
 from gateway.models.causal_lm import SMOLLM2_SIZES
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.language_model import LanguageModel
-from gateway.runners.chat.loading import download, load_parts
+from gateway.runners.chat.loading import ChatLoader, download
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
 from gateway.runners.chat.options import MB, ChatOptions, Count
 from gateway.runners.chat.renderer import PromptRenderer
 from gateway.runners.chat.runner import ChatRunner
-from gateway.runners.chat.vision import VisionEncoder, read_processor, warm_up
+from gateway.runners.chat.tokenizer import ChatTokenizer
+from gateway.runners.chat.vision import FRAMES_PER_S, VisionEncoder
 
-__all__ = ["download", "load"]
+__all__ = ["download", "load", "memory_needs"]
 
-_FRAMES_PER_S = 1
-_GPU_TILES_PER_STEP = 8
 _MARK = "<fake_token_around_image>"
 
 
@@ -39,23 +39,31 @@ class Options(ChatOptions):
     feature_cache_mb: Annotated[float, msgspec.Meta(ge=0)] = 64
 
 
+def memory_needs(spec: ModelSpec) -> MemoryNeeds:
+    return ChatLoader(spec, spec.read_options(Options), Idefics3ForConditionalGeneration, random_config).memory_needs()
+
+
 def load(spec: ModelSpec) -> ChatRunner:
     options = spec.read_options(Options)
-    stock, tokenizer = load_parts(spec, options.precision, Idefics3ForConditionalGeneration, random_config)
-    if spec.random_weights:
-        side = stock.config.vision_config.image_size
-        processor = Idefics3ImageProcessorPil(size={"longest_edge": 4 * side}, max_image_size={"longest_edge": side})
-    else:
-        processor = read_processor(Idefics3ImageProcessorPil, spec.source)
+    loader = ChatLoader(spec, options, Idefics3ForConditionalGeneration, random_config)
+    tokenizer = ChatTokenizer.load(loader.checkpoint, loader.config)
+    processor = loader.checkpoint.read(Idefics3ImageProcessorPil.from_pretrained, _random_processor)
+    stock = loader.load()
     encoder = TileEncoder(stock.model, processor, options.precision)
+    encoder.warm_up()
     network = LanguageModel.dense(stock.model.text_model, stock.lm_head, options)
-    model = ChatRunner(network, tokenizer, VisionProcessor(encoder, processor, tokenizer.renderer, options))
-    warm_up(model, encoder)
-    return model
+    runner = ChatRunner(network, tokenizer, VisionProcessor(encoder, processor, tokenizer.renderer, options))
+    runner.warm_up(capture=spec.device.startswith("cuda"))
+    return runner
 
 
-def random_config(spec: ModelSpec) -> Any:
-    if spec.random_weights == "tiny":
+def _random_processor(size: Size) -> Any:
+    side = random_config(size).vision_config.image_size
+    return Idefics3ImageProcessorPil(size={"longest_edge": 4 * side}, max_image_size={"longest_edge": side})
+
+
+def random_config(size: Size) -> Any:
+    if size == "tiny":
         text = SMOLLM2_SIZES["tiny"]
         vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     else:
@@ -63,7 +71,7 @@ def random_config(spec: ModelSpec) -> Any:
         vision = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
     return Idefics3Config(
         text_config=text | {"model_type": "llama"},
-        vision_config=vision | {"image_size": 128 if spec.random_weights == "tiny" else 512, "patch_size": 16},
+        vision_config=vision | {"image_size": 128 if size == "tiny" else 512, "patch_size": 16},
         scale_factor=4,
         image_token_id=text["vocab_size"] - 1,
         pad_token_id=None,
@@ -71,43 +79,24 @@ def random_config(spec: ModelSpec) -> Any:
 
 
 class TileEncoder(VisionEncoder):
+    gpu_crops_per_step = 8
+
     def __init__(self, model: Any, processor: Any, precision: Precision) -> None:
-        super().__init__(model.vision_model, [model.connector], precision)
+        super().__init__(model.vision_model, [model.connector], processor, precision)
         self._connector = model.connector
-        self._rescale: float = processor.rescale_factor
-        self._mean, self._std = torch.tensor([processor.image_mean, processor.image_std]).to(self.device)[
-            ..., None, None
-        ]
         self._patches_per_side: int = self._tower.embeddings.num_patches_per_side
+        self.least_side = self._tower.embeddings.image_size
         self.tile_tokens: int = (self._patches_per_side // model.config.scale_factor) ** 2
 
-    def encode_blank(self) -> None:
-        side = self._tower.embeddings.image_size
-        list(self.encode(np.zeros((1, 3, side, side), np.uint8)))
-
-    def encode(self, tiles: np.ndarray) -> Generator[None, None, Tensor]:
-        """Takes (tiles, 3, side, side) bytes. A CPU pauses after each half of a layer, a GPU after a few tiles."""
-        on_cpu = self.device.type == "cpu"
-        batch = 1 if on_cpu else _GPU_TILES_PER_STEP
-        features = []
-        for start in range(0, len(tiles), batch):
-            if start:
-                yield
-            hidden = self._embed(tiles[start : start + batch])
-            for layer in self._tower.encoder.layers:
-                hidden = hidden + layer.self_attn(layer.layer_norm1(hidden))[0]
-                if on_cpu:
-                    yield
-                hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
-                if on_cpu:
-                    yield
-            features.append(self._connector(self._tower.post_layernorm(hidden)).flatten(0, 1))
-        return torch.cat(features)
-
-    def _embed(self, tiles: np.ndarray) -> Tensor:
-        pixels = (upload(tiles, self.device, np.uint8) * self._rescale - self._mean) / self._std
-        every_patch = pixels.new_ones(len(tiles), self._patches_per_side, self._patches_per_side, dtype=torch.bool)
-        return self._tower.embeddings(pixels.to(self._dtype), every_patch)
+    def _stages(self, pixels: Tensor) -> Iterator[Tensor | None]:
+        every_patch = pixels.new_ones(len(pixels), self._patches_per_side, self._patches_per_side, dtype=torch.bool)
+        hidden = self._tower.embeddings(pixels, every_patch)
+        for layer in self._tower.encoder.layers:
+            hidden = hidden + layer.self_attn(layer.layer_norm1(hidden))[0]
+            yield None
+            hidden = hidden + layer.mlp(layer.layer_norm2(hidden))
+            yield None
+        yield self._connector(self._tower.post_layernorm(hidden)).flatten(0, 1)
 
 
 class VisionProcessor(MultiModalProcessor):
@@ -139,7 +128,7 @@ class VisionProcessor(MultiModalProcessor):
 
     def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "video":
-            frames = sample_frames(media.data, fps=_FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
+            frames = sample_frames(media.data, fps=FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
             tokens = [token for frame in frames for token in self._frame(frame.time_s)]
             tiles = self._cut([frame.image for frame in frames], do_resize=False, do_image_splitting=False)
         elif setting == 1:
@@ -151,7 +140,7 @@ class VisionProcessor(MultiModalProcessor):
             across = max(2, -(-max(image.size) // self._side))
             tiles = self._cut([image], size={"longest_edge": across * self._side}, do_image_splitting=True)
             tokens = self._picture(tiles["rows"][0][0], tiles["cols"][0][0])
-        return MediaLayout(tokens), partial(self._encoder.encode, tiles["pixel_values"][0])
+        return MediaLayout(tokens), partial(self._encoder.encode, np.moveaxis(tiles["pixel_values"][0], 1, 3))
 
     def _cut(self, images: list[Image.Image], **settings: Any) -> Any:
         # Tiles wait for the encoder as bytes, a quarter of their final size.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gateway.broker.messages import Audio, Chat, Done, Failed, Message, Sampling, Token
+from gateway.engine.loader import Checkpoint, empty_model
 
 
 def ask(*parts, max_tokens=12, temperature=0.0, **sampling):
@@ -72,3 +73,10 @@ def assert_equals_generate(outcome, reference, max_tokens, **inputs):
         assert token.logprob is None or abs(token.logprob.logprob - expected[token.id]) < 1e-3
     assert outcome.logprobs
     return torch.cat(output.logits)
+
+
+def random_model(architecture, config):
+    """transformers' model with seeded weights, to save as a checkpoint and to compare with."""
+    model = empty_model(architecture, config)
+    Checkpoint("", "tiny").load(model, torch.device("cpu"), torch.float32)
+    return model

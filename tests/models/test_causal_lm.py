@@ -12,14 +12,13 @@ from gateway.broker.messages import Chat, Failed, Media, Message, Sampling, Spea
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.hub import locate
 from gateway.engine.pages import KVShape
-from gateway.engine.weights import random_model
 from gateway.errors import SetupError
 from gateway.models import causal_lm
 from gateway.runners.base import ModelSpec, TaskError
 from gateway.runners.chat.reply import ReplyParser
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
-from tests.models.chat_runs import answer, ask, assert_equals_generate, run
+from tests.models.chat_runs import answer, ask, assert_equals_generate, random_model, run
 
 SMOLLM2 = CATALOGUE["smollm2"].source
 EOS = toy_tokenizer().eos_token_id
@@ -34,7 +33,7 @@ def load(source=SMOLLM2, random_weights=None, device="cpu", **options):
 def save(folder, model_type="llama", **settings):
     sizes = causal_lm.SMOLLM2_SIZES["tiny"] | {"eos_token_id": EOS, "bos_token_id": None}
     config = AutoConfig.for_model(model_type, **sizes | settings)
-    model = random_model(AutoModelForCausalLM, config, torch.device("cpu"), torch.float32)
+    model = random_model(AutoModelForCausalLM, config)
     model.save_pretrained(folder)
     toy_tokenizer().save_pretrained(folder)
     return model
@@ -225,7 +224,7 @@ def test_other_precisions_stay_near_float32(tiny, precision):
 
 def test_full_size_has_the_published_number_of_parameters():
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(causal_lm.random_config(ModelSpec("", SMOLLM2, "cpu", "full")))
+        model = AutoModelForCausalLM.from_config(causal_lm.random_config("full", SMOLLM2))
     assert model.num_parameters() == 134_515_008
 
 

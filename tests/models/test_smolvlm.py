@@ -10,13 +10,12 @@ from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 from gateway.broker.messages import Media, Token
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.hub import locate
-from gateway.engine.weights import random_model
 from gateway.errors import MediaError, SetupError
 from gateway.models import smolvlm
 from gateway.runners.base import ModelSpec, TaskError
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.media.samples import picture, video
-from tests.models.chat_runs import answer, ask, assert_equals_generate, run
+from tests.models.chat_runs import answer, ask, assert_equals_generate, random_model, run
 
 SMOLVLM = CATALOGUE["smolvlm"].source
 TINY_TILE_TOKENS = 4
@@ -72,9 +71,9 @@ def test_real_weights_answer_a_known_question_as_transformers_does():
 def test_several_pictures_and_tiled_ones_equal_transformers(tmp_path):
     """The published tokenizer and processor, with small random weights."""
     shutil.copytree(locate(SMOLVLM), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
-    config = smolvlm.random_config(ModelSpec("", SMOLVLM, random_weights="tiny"))
+    config = smolvlm.random_config("tiny")
     config.text_config.vocab_size, config.image_token_id, config.vision_config.image_size = 49280, 49190, 512
-    reference = random_model(Idefics3ForConditionalGeneration, config, torch.device("cpu"), torch.float32)
+    reference = random_model(Idefics3ForConditionalGeneration, config)
     reference.save_pretrained(tmp_path)
     model, processor = load(tmp_path, precision="float32", prefill_tokens=50), AutoProcessor.from_pretrained(tmp_path)
 
@@ -93,10 +92,10 @@ def test_several_pictures_and_tiled_ones_equal_transformers(tmp_path):
 
 
 def test_a_folder_without_the_processors_settings_fails_at_start(tmp_path):
-    config = smolvlm.random_config(ModelSpec("", SMOLVLM, random_weights="tiny"))
-    random_model(Idefics3ForConditionalGeneration, config, torch.device("cpu"), torch.float32).save_pretrained(tmp_path)
+    config = smolvlm.random_config("tiny")
+    random_model(Idefics3ForConditionalGeneration, config).save_pretrained(tmp_path)
     toy_tokenizer().save_pretrained(tmp_path)
-    with pytest.raises(SetupError, match="Could not read the image processor's settings"):
+    with pytest.raises(SetupError, match=r"Could not read the checkpoint.* image processor"):
         load(tmp_path)
 
 
@@ -154,5 +153,5 @@ def test_media_is_scaled_to_fit_the_context_and_refused_with_the_numbers_beyond_
 
 def test_full_size_has_the_published_number_of_parameters():
     with torch.device("meta"):
-        model = Idefics3ForConditionalGeneration(smolvlm.random_config(ModelSpec("", SMOLVLM, random_weights="full")))
+        model = Idefics3ForConditionalGeneration(smolvlm.random_config("full"))
     assert model.num_parameters() == 256_484_928

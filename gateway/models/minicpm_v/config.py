@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from transformers import MiniCPMV4_6Config
 
-from gateway.runners.base import ModelSpec
+from gateway.engine.loader import Size
 from gateway.runners.chat.options import ChatOptions, Count
 
 _TEXT = {
@@ -48,8 +48,7 @@ class Options(ChatOptions):
     feature_cache_mb: Annotated[float, msgspec.Meta(ge=0)] = 256
 
 
-def random_config(spec: ModelSpec) -> Any:
-    size = spec.random_weights or "full"
+def random_config(size: Size) -> Any:
     text = {
         "model_type": "qwen3_5_text",
         "num_key_value_heads": 2,

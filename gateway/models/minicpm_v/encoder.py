@@ -1,13 +1,8 @@
-"""The vision tower. Crops never attend to each other, so those of one shape run as a batch.
+"""The vision tower. transformers' forward pass reads sizes back from the device, and attends window by window."""
 
-transformers' own forward pass reads sizes back from the device in every layer, and attends window by window.
-"""
-
-from collections.abc import Generator, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -17,41 +12,20 @@ from gateway.engine.devices import upload
 from gateway.engine.linear import Precision
 from gateway.runners.chat.vision import VisionEncoder
 
-_GPU_CROPS_PER_STEP = 12
-
 
 class CropEncoder(VisionEncoder):
+    gpu_crops_per_step = 12
+
     def __init__(self, model: Any, processor: Any, precision: Precision) -> None:
         self._projector = model.merger.mlp[0]
-        super().__init__(model.vision_tower, [model.vision_tower.vit_merger, self._projector], precision)
+        super().__init__(model.vision_tower, [model.vision_tower.vit_merger, self._projector], processor, precision)
         self._merge_after: int | None = model.config.insert_layer_id if processor.downsample_mode == "16x" else None
-        self.token_side: int = processor.patch_size * (2 if self._merge_after is None else 4)
+        self.least_side = self.token_side = processor.patch_size * (2 if self._merge_after is None else 4)
         """How many pixels across one token covers."""
-        mean, std = torch.tensor([processor.image_mean, processor.image_std]).to(self.device)
-        self._gain, self._offset = processor.rescale_factor / std, -mean / std
 
-    def encode_blank(self) -> None:
-        list(self.encode([np.zeros((self.token_side, self.token_side, 3), np.uint8)]))
-
-    def encode(self, crops: list[np.ndarray]) -> Generator[None, None, Tensor]:
-        """Takes (height, width, 3) bytes. A CPU pauses after each half of a layer, a GPU after a few crops."""
-        on_cpu = self.device.type == "cpu"
-        per_step = 1 if on_cpu else _GPU_CROPS_PER_STEP
-        features = []
-        for start in range(0, len(crops), per_step):
-            if start:
-                yield
-            for _, alike in groupby(crops[start : start + per_step], np.shape):
-                for result in self._stages(np.stack(list(alike))):
-                    if result is not None:
-                        features.append(result)
-                    elif on_cpu:
-                        yield
-        return torch.cat(features)
-
-    def _stages(self, crops: np.ndarray) -> Iterator[Tensor | None]:
-        """Yields None wherever it can pause, and at last the features. `hidden` is (crops, rows, columns, width)."""
-        hidden = self._embed(crops)
+    def _stages(self, pixels: Tensor) -> Iterator[Tensor | None]:
+        """`hidden` is (crops, rows, columns, width)."""
+        hidden = self._embed(pixels)
         for index, layer in enumerate(self._tower.encoder.layers):
             hidden += _attend(layer, hidden.flatten(1, 2)).view_as(hidden)
             yield None
@@ -68,10 +42,9 @@ class CropEncoder(VisionEncoder):
         windows = projector.pre_norm(_windows(self._tower.post_layernorm(hidden)).flatten(3))
         yield projector.linear_2(projector.act(projector.linear_1(windows))).flatten(0, 2)
 
-    def _embed(self, crops: np.ndarray) -> Tensor:
+    def _embed(self, pixels: Tensor) -> Tensor:
         embeddings = self._tower.embeddings
-        pixels = upload(crops, self.device, np.uint8) * self._gain + self._offset
-        patches = embeddings.patch_embedding(pixels.to(self._dtype).movedim(3, 1)).movedim(1, 3).contiguous()
+        patches = embeddings.patch_embedding(pixels).movedim(1, 3).contiguous()
         grid = patches.shape[1:3]
         places = get_vision_nearest_position_ids(torch.tensor([grid]), embeddings.num_patches_per_side)
         return patches + embeddings.position_embedding(upload(places.view(grid).numpy(), self.device))

@@ -1,6 +1,5 @@
 """A chat model in which each job has a slot of recurrent state as well as its pages."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,18 +7,18 @@ from torch import Tensor, nn
 
 from gateway.engine.devices import upload
 from gateway.engine.linear import compute_dtype
-from gateway.engine.pages import KVShape
 from gateway.engine.recurrent import RecurrentState
+from gateway.engine.slots import PADDING_SLOT, SlotAllocator
 from gateway.models.minicpm_v.backbone import HybridBackbone
 from gateway.runners.chat.language_model import Counts, LanguageModel, take_ends
-from gateway.runners.chat.options import ChatLimits, ChatOptions
+from gateway.runners.chat.options import ChatLimits, ChatOptions, kv_shape
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.sequence import ChatSequence
 
 
 class HybridSequence(ChatSequence):
-    def next_shareable_key(self) -> None:
-        """Another job's pages are of no use without the recurrent state at their end, which is not kept."""
+    shared_tokens = 0
+    """Another job's pages are of no use without the recurrent state at their end, which is not kept."""
 
 
 class HybridLanguageModel(LanguageModel):
@@ -29,10 +28,10 @@ class HybridLanguageModel(LanguageModel):
         dtype = compute_dtype(device, options.precision)
         backbone = HybridBackbone(model, options.precision, dtype)
         embedding, project = take_ends(model, head, options.precision)
-        shape = replace(KVShape.of(config, dtype), layers=config.layer_types.count("full_attention"))
+        shape = kv_shape(config, dtype)
         limits = ChatLimits.choose(options, shape, config.max_position_embeddings, device)
         self.state = RecurrentState(config, limits.max_jobs, device)
-        self.slots: dict[ChatSequence, int] = {}
+        self.slots = SlotAllocator(limits.max_jobs)
         super().__init__(embedding, partial(backbone, self.state), project, shape, limits)
 
     def hidden(self, counts: Counts) -> Tensor:
@@ -42,12 +41,9 @@ class HybridLanguageModel(LanguageModel):
         return super().hidden(counts)
 
     def positions(self, counts: Counts) -> Tensor:
-        # The example for a capture has no slot.
-        rows = [
-            (sequence.length + more, self.slots.get(sequence, 0))
-            for sequence, count in counts.items()
-            for more in range(count)
-        ]
+        # The example for a capture has no pages, and no slot.
+        slots = {sequence: self.slots[sequence] if sequence.pages else PADDING_SLOT for sequence in counts}
+        rows = [(each.length + more, slots[each]) for each, count in counts.items() for more in range(count)]
         return upload(rows, self.device)
 
 
@@ -56,12 +52,11 @@ class HybridRunner(ChatRunner):
     network: HybridLanguageModel
 
     def admit(self, slot: ChatSequence) -> bool:
-        free = self.network.state.free_slots
-        if not free or not super().admit(slot):
+        if not self.network.slots.free or not super().admit(slot):
             return False
-        self.network.slots[slot] = free.pop()
+        self.network.slots.acquire(slot)
         return True
 
     def release(self, slot: ChatSequence) -> None:
-        self.network.state.free_slots.append(self.network.slots.pop(slot))
+        self.network.slots.release(slot)
         super().release(slot)

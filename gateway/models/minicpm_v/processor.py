@@ -15,8 +15,7 @@ from gateway.models.minicpm_v.encoder import CropEncoder
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
 from gateway.runners.chat.options import MB
 from gateway.runners.chat.renderer import PromptRenderer
-
-_FRAMES_PER_S = 1
+from gateway.runners.chat.vision import FRAMES_PER_S
 
 
 class VisionProcessor(MultiModalProcessor):
@@ -53,7 +52,7 @@ class VisionProcessor(MultiModalProcessor):
 
     def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "video":
-            frames = sample_frames(media.data, fps=_FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
+            frames = sample_frames(media.data, fps=FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
             crops = [self._overview(frame.image) for frame in frames]
             tokens = [token for crop in crops for token in self._marked("image", self._tokens_of(crop))]
         else:

@@ -8,6 +8,7 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3Omni
 
 from gateway.engine.hub import locate
 from gateway.engine.linear import compute_dtype
+from gateway.engine.loader import Checkpoint
 from gateway.engine.memory import require_memory
 from gateway.engine.pages import KVShape
 from gateway.engine.weights import count_parameters, load_checkpoint, random_model
@@ -33,10 +34,10 @@ def load_stock(spec: ModelSpec, options: Options) -> tuple[Any, ChatTokenizer]:
     dtype = compute_dtype(device, options.precision)
     config = random_config(spec.random_weights) if spec.random_weights else _read_config(spec.source)
     _require_room(config, options, device, dtype)
+    checkpoint, prefix = Checkpoint(spec.source, spec.random_weights), _NO_EMPTY_THOUGHT * config.enable_audio_output
+    tokenizer = ChatTokenizer.load(checkpoint, config, prefix, toy=random_tokenizer)
     if spec.random_weights:
-        tokenizer = random_tokenizer()
-        chat_tokenizer = ChatTokenizer(tokenizer, {tokenizer.eos_token_id}, config.get_text_config().vocab_size)
-        return random_stock(config, device, dtype), chat_tokenizer
+        return random_stock(config, device, dtype), tokenizer
     folder = locate(spec.source)
     try:
         stock = load_checkpoint(Qwen3OmniMoeForConditionalGeneration, folder, device, dtype)
@@ -46,7 +47,7 @@ def load_stock(spec: ModelSpec, options: Options) -> tuple[Any, ChatTokenizer]:
         raise SetupError(
             f"The experts' weights in {folder} could not be joined: some are missing or misshapen."
         ) from None
-    return stock, ChatTokenizer.read(folder, stock, _NO_EMPTY_THOUGHT if stock.has_talker else "")
+    return stock, tokenizer
 
 
 def random_stock(config: Any, device: torch.device, dtype: torch.dtype) -> Any:

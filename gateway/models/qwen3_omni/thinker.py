@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import DenseBackbone
+from gateway.engine.batch import splice_features
 from gateway.engine.devices import upload
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVShape
 from gateway.models.qwen3_omni.options import Options
@@ -39,8 +40,7 @@ class Thinker(LanguageModel):
             for token in sequence.tokens[sequence.length : sequence.length + count]
         ]
         inputs = pad(self._embedding[upload(ids, self.device)], (0, self._deeper * self._width))
-        self.splice(inputs, counts)
-        return inputs
+        return splice_features(inputs, counts)
 
     def positions(self, counts: Counts) -> Tensor:
         parts = [

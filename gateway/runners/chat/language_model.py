@@ -1,16 +1,15 @@
 """A chat model's tensors: from the pending tokens of some jobs to the logits of their next."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 from typing import Any
 
 from torch import Tensor, nn
 
 from gateway.engine.backbones import DenseBackbone
+from gateway.engine.batch import embed_tokens, last_rows, splice_features, token_positions
 from gateway.engine.decoder import Backbone, PagedDecoder
 from gateway.engine.devices import upload
-from gateway.engine.linear import Precision, compact, compute_dtype, fuse
+from gateway.engine.linear import Precision, compact, compute_dtype
 from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
 from gateway.errors import SetupError
@@ -24,8 +23,6 @@ Counts = Mapping[ChatSequence, int]
 def take_ends(model: Any, head: nn.Linear, precision: Precision) -> tuple[Tensor, nn.Module]:
     """The embedding table and the head, once a backbone has taken the layers between them."""
     embedding = model.embed_tokens.weight.detach()
-    if embedding.is_cpu:  # Copies, so that nothing keeps the checkpoint's file mapped.
-        embedding, head = embedding.clone(), fuse(head)
     project = compact(head.to(compute_dtype(embedding.device, precision)), precision)
     trim_heap()
     return embedding, project
@@ -82,40 +79,15 @@ class LanguageModel:
         self.decoder.capture(embeddings, positions, self.limits.context_tokens)
 
     def logits(self, counts: Counts) -> Tensor | None:
-        """One row for each job whose pending tokens are all among `counts`, or None if there is no such job."""
-        hidden = self.hidden(counts)
-        ends = zip(counts.items(), accumulate(counts.values()), strict=True)
-        last = [end - 1 for (sequence, count), end in ends if count == sequence.pending]
-        if not last:
-            return None
-        return self.head(hidden if len(last) == len(hidden) else hidden[upload(last, self.device)])
+        """One row for each sequence whose pending tokens are all among `counts`, or None if there is no such row."""
+        last = last_rows(self.hidden(counts), counts)
+        return self.head(last) if len(last) else None
 
     def hidden(self, counts: Counts) -> Tensor:
         return self.decoder.run(self.embed(counts), self.positions(counts), dict(counts.items()))
 
     def embed(self, counts: Counts) -> Tensor:
-        ids = [
-            max(0, token)
-            for sequence, count in counts.items()
-            for token in sequence.tokens[sequence.length : sequence.length + count]
-        ]
-        embeddings = self._embedding[upload(ids, self.device)].to(self.pool.dtype)
-        self.splice(embeddings, counts)
-        return embeddings
-
-    def splice(self, embeddings: Tensor, counts: Counts) -> None:
-        """Writes the features of the jobs' files over the rows that stand for them, or over their first columns."""
-        start = 0
-        for sequence, count in counts.items():
-            for file in sequence.files:
-                first, end = (bisect_left(file.places, sequence.length + more) for more in (0, count))
-                if first < end:
-                    assert file.features.value is not None
-                    rows = upload([place - sequence.length + start for place in file.places[first:end]], self.device)
-                    features = file.features.value[first:end]
-                    embeddings[:, : features.shape[1]].index_copy_(0, rows, features)
-            start += count
+        return splice_features(embed_tokens(self._embedding, counts).to(self.pool.dtype), counts)
 
     def positions(self, counts: Counts) -> Tensor:
-        indexes = [sequence.length + more for sequence, count in counts.items() for more in range(count)]
-        return upload(indexes, self.device)
+        return upload(token_positions(counts), self.device)

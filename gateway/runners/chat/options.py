@@ -1,13 +1,13 @@
 """The settings of a chat model, and the limits that follow from them on a device."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 import msgspec
 import torch
 
 from gateway.engine.linear import Precision
-from gateway.engine.memory import free_bytes, require_memory
+from gateway.engine.memory import free_bytes
 from gateway.engine.pages import PAGE_TOKENS, KVShape, pages_for
 from gateway.errors import SetupError
 
@@ -29,6 +29,21 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
     prefill_tokens: Count | None = None
     """How much of the waiting prompts one step reads. More reads them sooner, and holds other replies up for longer."""
 
+    def choose_max_jobs(self, device: torch.device) -> int:
+        return self.max_jobs or (16 if device.type == "cpu" else 128)
+
+    def choose_context(self, trained_tokens: int, device: torch.device) -> int:
+        context = self.context_tokens or min(trained_tokens, 8192 if device.type == "cpu" else 32768)
+        if context > trained_tokens:
+            raise SetupError(f"context_tokens is {context:,}, and the model has only {trained_tokens:,} positions.")
+        return context
+
+
+def kv_shape(config: Any, dtype: torch.dtype) -> KVShape:
+    """Recurrent layers keep nothing in the pool."""
+    recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    return replace(KVShape.of(config, dtype), layers=config.num_hidden_layers - recurrent)
+
 
 @dataclass(frozen=True)
 class ChatLimits:
@@ -41,10 +56,7 @@ class ChatLimits:
     def choose(cls, options: ChatOptions, shape: KVShape, trained_tokens: int, device: torch.device) -> "ChatLimits":
         """For a model whose weights are already on the device. The pool always holds one whole context."""
         on_cpu = device.type == "cpu"
-        max_jobs = options.max_jobs or (16 if on_cpu else 128)
-        context = options.context_tokens or min(trained_tokens, 8192 if on_cpu else 32768)
-        if context > trained_tokens:
-            raise SetupError(f"context_tokens is {context:,}, and the model has only {trained_tokens:,} positions.")
+        max_jobs, context = options.choose_max_jobs(device), options.choose_context(trained_tokens, device)
         page_bytes = shape.token_bytes * PAGE_TOKENS
         context_bytes = pages_for(context) * page_bytes
         if options.kv_cache_mb is None:
@@ -57,5 +69,4 @@ class ChatLimits:
                 f"A context of {context:,} tokens needs {context_bytes / MB:,.1f} MB of KV cache, and kv_cache_mb is "
                 f"{options.kv_cache_mb:g}. Raise it, or lower context_tokens."
             )
-        require_memory(device, kv_bytes, "The KV cache", "Lower context_tokens or kv_cache_mb.")
         return cls(max_jobs, context, kv_bytes, options.prefill_tokens or (64 if on_cpu else 2048))

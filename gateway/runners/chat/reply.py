@@ -212,8 +212,8 @@ class ReplyParser:
 class ReplyParsers:
     """What one model's replies share."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, eos_ids: set[int], vocab_size: int) -> None:
-        self._vocabulary = Vocabulary(tokenizer, eos_ids, vocab_size)
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._template = ChatTemplate(tokenizer)
         self._grammars: Grammars | None = None
         self._building = threading.Lock()

@@ -1,6 +1,6 @@
 """Steps any number of chat jobs together: some encode a file, some read their prompt, the rest write a token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -30,21 +30,14 @@ class ChatRunner(Runner[ChatSequence]):
         self._prompt_builder = PromptBuilder(tokenizer.renderer, processor, limits.context_tokens)
         self._batcher = Batcher(network.pool, limits.prefill_tokens)
         self._sampler = Sampler(network.vocab_size, network.device)
-        self._cached_tokens = self._read_tokens = 0
 
     @torch.inference_mode()
-    def warm_up(self, capture: bool) -> None:
-        """With `capture`, decoding and sampling are replayed from now on: as graphs on CUDA, elsewhere only padded."""
-        task = Chat([Message("user", ["Hello"])], Sampling(max_tokens=2, top_p=0.9))
-        sequence = self._start(task, "", Prompt([0, 0]))
-        if capture:
-            self.network.capture(sequence)
-            self._sampler.capture(self.info.max_jobs)
-        self.admit(sequence)
-        while not sequence.ending:
-            self.step([sequence])
-        self.release(sequence)
-        self._read_tokens = 0
+    def capture(self) -> None:
+        self.network.capture(self._example())
+        self._sampler.capture(self.info.max_jobs)
+
+    def warm_up_jobs(self) -> Iterable[ChatSequence]:
+        return [self._example()]
 
     def prepare(self, task: Task, tenant: str) -> ChatSequence:
         if not isinstance(task, Chat):
@@ -73,13 +66,18 @@ class ChatRunner(Runner[ChatSequence]):
 
     def stats(self) -> RunnerStats:
         pool = self.network.pool
-        hits, misses = {"prefix": self._cached_tokens}, {"prefix": self._read_tokens}
+        hits, misses = {"prefix": self._batcher.reused_prompt_tokens}, {"prefix": self._batcher.computed_prompt_tokens}
         if self._processor:
             hits["feature"], misses["feature"] = self._processor.cache.hits, self._processor.cache.misses
         return RunnerStats(pool.used_bytes, pool.total_bytes, hits, misses)
 
     def _start(self, task: Chat, tenant: str, prompt: Prompt) -> ChatSequence:
         return self.sequence_type(task, tenant, prompt, self._parsers, self.network.limits.context_tokens)
+
+    def _example(self) -> ChatSequence:
+        example = self._start(Chat([Message("user", ["Hello"])], Sampling(max_tokens=2, top_p=0.9)), "", Prompt([0, 0]))
+        example.has_read_prompt = True  # So that it stays out of the cache's statistics.
+        return example
 
     def _encode(self, sequences: list[ChatSequence]) -> list[ChatSequence]:
         """One chunk of the most urgent file. Returns the jobs that were waiting for it."""
@@ -103,8 +101,5 @@ class ChatRunner(Runner[ChatSequence]):
             logits, [sequence.sampling for sequence in writing], [sequence.allowed() for sequence in writing]
         )
         for sequence, choice in zip(writing, choices, strict=True):
-            if sequence.length == sequence.input_tokens:
-                self._cached_tokens += sequence.cached_tokens
-                self._read_tokens += sequence.input_tokens - sequence.cached_tokens
             events[sequence] = sequence.accept(choice)
         return events

@@ -1,6 +1,7 @@
 """One reply in the making: its place in the KV pool, and what becomes of each token chosen for it."""
 
 import numpy as np
+from torch import Tensor
 
 from gateway.broker.messages import Chat, Done, Event, Failed, Logprob, Token
 from gateway.engine.batcher import Sequence
@@ -24,6 +25,9 @@ class ChatSequence(Sequence):
         self._max_tokens = min(task.sampling.max_tokens or context_tokens, context_tokens - self.input_tokens)
         for token_id in task.resume:
             self._append(token_id)
+
+    def features(self) -> list[tuple[list[int], Tensor | None]]:
+        return [(file.places, file.features.value) for file in self.files]
 
     def unencoded(self) -> Features[MediaLayout] | None:
         """The first file that the encoder has yet to finish."""

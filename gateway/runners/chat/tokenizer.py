@@ -1,52 +1,71 @@
 """A checkpoint's tokenizer, made ready to write prompts and read replies."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
+from gateway.engine.loader import Checkpoint, Size
 from gateway.errors import SetupError
 from gateway.runners.chat.renderer import PromptRenderer
 from gateway.runners.chat.reply import ReplyParsers
-from gateway.runners.chat.toy_tokenizer import TOY_NAME, toy_tokenizer
+from gateway.runners.chat.toy_tokenizer import ToyVocabulary, toy_tokenizer
+from gateway.runners.chat.vocabulary import Vocabulary
 
 
 class ChatTokenizer:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, eos_ids: set[int], vocab_size: int) -> None:
-        self.is_toy = tokenizer.name_or_path == TOY_NAME
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary) -> None:
+        self.is_toy = isinstance(vocabulary, ToyVocabulary)
         self.renderer = PromptRenderer(tokenizer)
-        self.parsers = ReplyParsers(tokenizer, eos_ids, vocab_size)
+        self.parsers = ReplyParsers(tokenizer, vocabulary)
 
     @classmethod
-    def toy(cls, vocab_size: int) -> "ChatTokenizer":
-        tokenizer = toy_tokenizer()
-        return cls(tokenizer, {tokenizer.eos_token_id}, vocab_size)
-
-    @classmethod
-    def read(
-        cls, folder: Path, model: Any, template_prefix: str = "", end_tokens: Sequence[str] = ()
+    def load(
+        cls,
+        checkpoint: Checkpoint,
+        config: Any,
+        template_prefix: str = "",
+        end_tokens: Sequence[str] = (),
+        toy: Callable[[], PreTrainedTokenizerFast] = toy_tokenizer,
     ) -> "ChatTokenizer":
         """`template_prefix` is Jinja, for a family to set the template's variables.
 
-        `end_tokens` end a reply even if the checkpoint does not say so.
+        `end_tokens` end a reply even if the checkpoint does not say so. `toy` makes the tokenizer for random weights.
         """
-        try:
+        size = config.get_text_config().vocab_size
+
+        def read(folder: Path) -> ChatTokenizer:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            # A multimodal checkpoint may keep its template with its processor.
-            if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():
-                tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
-        except (OSError, ValueError) as error:
-            raise SetupError(f"Could not read the tokenizer in {folder}: {error}") from None
-        if not tokenizer.chat_template:
-            raise SetupError(f"The checkpoint in {folder} has no chat template. Use its instruction-tuned version.")
-        if template_prefix:
-            tokenizer.chat_template = template_prefix + tokenizer.chat_template
-        # Checkpoints name the end of a turn in either place, or several in the first.
-        named = model.generation_config.eos_token_id
-        eos_ids = {*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id}
-        eos_ids = {*eos_ids, *map(tokenizer.backend_tokenizer.token_to_id, end_tokens)} - {None}
-        if not eos_ids:
-            raise SetupError(f"The checkpoint in {folder} does not say which token ends a reply (eos_token_id).")
-        return cls(tokenizer, eos_ids, model.config.get_text_config().vocab_size)
+            tokenizer.chat_template = template_prefix + _template(folder, tokenizer)
+            return cls(tokenizer, Vocabulary(tokenizer, _eos_ids(folder, config, tokenizer, end_tokens), size))
+
+        def make_up(_: Size) -> ChatTokenizer:
+            tokenizer = toy()
+            return cls(tokenizer, ToyVocabulary(tokenizer, {tokenizer.eos_token_id}, size))
+
+        return checkpoint.read(read, make_up, "tokenizer*")
+
+
+def _template(folder: Path, tokenizer: PreTrainedTokenizerFast) -> str:
+    template = tokenizer.chat_template
+    # A multimodal checkpoint may keep its template with its processor.
+    if not template and (file := folder / "chat_template.json").exists():
+        template = json.loads(file.read_bytes()).get("chat_template")
+    if not template:
+        raise SetupError(f"The checkpoint in {folder} has no chat template. Use its instruction-tuned version.")
+    return tokenizer.get_chat_template() if isinstance(template, dict) else template
+
+
+def _eos_ids(folder: Path, config: Any, tokenizer: PreTrainedTokenizerFast, end_tokens: Sequence[str]) -> set[int]:
+    """Checkpoints name the end of a turn in their tokenizer or in their settings, which may list several."""
+    if (folder / "generation_config.json").exists():
+        named = GenerationConfig.from_pretrained(folder).eos_token_id
+    else:
+        named = GenerationConfig.from_model_config(config).eos_token_id
+    eos_ids = {*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id}
+    eos_ids = {*eos_ids, *map(tokenizer.backend_tokenizer.token_to_id, end_tokens)} - {None}
+    if not eos_ids:
+        raise SetupError(f"The checkpoint in {folder} does not say which token ends a reply (eos_token_id).")
+    return eos_ids

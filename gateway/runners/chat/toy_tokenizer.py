@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-TOY_NAME = "omni-gateway-toy"
+from gateway.runners.chat.vocabulary import Vocabulary
 
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -14,7 +14,7 @@ _WORDS_PER_SENTENCE = 11
 
 
 def toy_tokenizer() -> PreTrainedTokenizerFast:
-    """ChatML with one token per byte, 259 in all. Free text in a reply is written with `toy_word` instead."""
+    """ChatML with one token per byte, 259 in all."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -25,14 +25,16 @@ def toy_tokenizer() -> PreTrainedTokenizerFast:
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
         chat_template=_TEMPLATE,
-        name_or_path=TOY_NAME,
     )
 
 
-def toy_word(token_id: int) -> str:
-    """A different pronounceable word for every id. Some end a sentence, so that speech can start early."""
-    word, rest = "", token_id + len(_SYLLABLES)
-    while rest:
-        rest, digit = divmod(rest, len(_SYLLABLES))
-        word += _SYLLABLES[digit]
-    return f" {word}." if token_id % _WORDS_PER_SENTENCE == 0 else f" {word}"
+class ToyVocabulary(Vocabulary):
+    def prose(self, token_id: int) -> bytes:
+        """A different pronounceable word for every id. Some end a sentence, so that speech can start early."""
+        if token_id in self.eos_ids:
+            return b""
+        word, rest = "", token_id + len(_SYLLABLES)
+        while rest:
+            rest, digit = divmod(rest, len(_SYLLABLES))
+            word += _SYLLABLES[digit]
+        return (f" {word}." if token_id % _WORDS_PER_SENTENCE == 0 else f" {word}").encode()

@@ -6,7 +6,6 @@ from transformers import PreTrainedTokenizerFast
 
 from gateway.runners.chat.template import END_THINK, THINK
 from gateway.runners.chat.tools import HERMES
-from gateway.runners.chat.toy_tokenizer import TOY_NAME, toy_word
 
 # A reply is parsed as text, so these are kept even where a checkpoint flags them as special.
 _TAGS = {THINK, END_THINK, HERMES.opening.strip(), HERMES.closing.strip()}
@@ -24,7 +23,6 @@ class Vocabulary:
         self.eos_ids = eos_ids
         self.size = size
         self._backend = tokenizer.backend_tokenizer
-        self._is_toy = tokenizer.name_or_path == TOY_NAME
         self._byte_level = self._backend.decoder is not None and self._backend.decoder.decode(["aĠb"]) == "a b"
         self._added = {
             token_id: b"" if token.special and token.content not in _TAGS else token.content.encode()
@@ -46,9 +44,7 @@ class Vocabulary:
         return token.replace("▁", " ").encode()
 
     def prose(self, token_id: int) -> bytes:
-        """The token where no grammar applies. There, random weights would only make noise of the real bytes."""
-        if self._is_toy and token_id not in self.eos_ids:
-            return toy_word(token_id).encode()
+        """The token where no grammar applies."""
         return self.piece(token_id)
 
     def spell(self, text: str) -> list[int]:

@@ -12,7 +12,8 @@ from gateway.config.catalogue import CATALOGUE
 from gateway.engine.hub import locate
 from gateway.runners.chat.renderer import PromptRenderer
 from gateway.runners.chat.reply import ReplyParsers
-from gateway.runners.chat.toy_tokenizer import toy_tokenizer
+from gateway.runners.chat.toy_tokenizer import ToyVocabulary, toy_tokenizer
+from gateway.runners.chat.vocabulary import Vocabulary
 
 QWEN = r"""
 {%- if tools %}
@@ -109,7 +110,8 @@ def prompter_of(style: str) -> PromptRenderer:
 def replies_of(style: str) -> ReplyParsers:
     tokenizer = tokenizer_of(style)
     # A checkpoint's output layer is often wider than its vocabulary.
-    return ReplyParsers(tokenizer, {tokenizer.eos_token_id}, len(tokenizer) + 7)
+    kind = ToyVocabulary if style == "toy" else Vocabulary
+    return ReplyParsers(tokenizer, kind(tokenizer, {tokenizer.eos_token_id}, len(tokenizer) + 7))
 
 
 def chat(*messages: Message, **settings) -> Chat:

@@ -12,10 +12,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from gateway.engine.weights import random_model
 from gateway.models.minicpm_v.config import random_config
-from gateway.runners.base import ModelSpec
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
+from tests.models.chat_runs import random_model
 
 CROP_SIDE = 224
 """Half of the published size, for speed."""
@@ -61,11 +60,11 @@ def tokenizer():
 
 def write_checkpoint(folder, crop_side=CROP_SIDE, **text_settings):
     """Returns transformers' model."""
-    words, config = tokenizer(), random_config(ModelSpec("", "", random_weights="tiny"))
+    words, config = tokenizer(), random_config("tiny")
     config.image_token_id, config.video_token_id = words.image_token_id, words.video_token_id
     config.text_config.layer_types = ["linear_attention", "full_attention"] * 2
     config.text_config.update(text_settings)
-    model = random_model(MiniCPMV4_6ForConditionalGeneration, config, torch.device("cpu"), torch.float32)
+    model = random_model(MiniCPMV4_6ForConditionalGeneration, config)
     for name, weight in model.model.language_model.named_parameters():
         if name.endswith("A_log"):  # One head remembers for hundreds of tokens, so that stale state would show.
             weight.copy_(torch.linspace(-6, 0, len(weight)))

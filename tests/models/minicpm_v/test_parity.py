@@ -70,11 +70,11 @@ def test_parity_fails_when_the_algorithm_is_broken(checkpoint, monkeypatch, owne
 def alone(checkpoint):
     """Each in a slot that was never used, with its prompt read whole."""
     served = with_logits(load(checkpoint[0], prefill_tokens=999))
-    served.network.state.free_slots.pop()  # The warm-up used it.
+    served.network.slots.acquire(object())  # The warm-up used it.
     outcomes = []
     for task in crowd():
         outcomes.append(answer(served, task))
-        served.network.state.free_slots.pop()
+        served.network.slots.acquire(object())
     return outcomes
 
 
@@ -86,7 +86,7 @@ def alone(checkpoint):
 def test_jobs_in_a_crowd_have_the_logits_that_they_have_alone(checkpoint, alone, options, steps_apart):
     served = with_logits(load(checkpoint[0], **options))
     assert_same_logits(run(served, crowd(), steps_apart=steps_apart), alone)
-    assert len(served.network.state.free_slots) == served.info.max_jobs and served.stats().kv_used_bytes == 0
+    assert served.network.slots.free == served.info.max_jobs and served.stats().kv_used_bytes == 0
 
 
 def test_a_preempted_job_rebuilds_its_state(checkpoint, alone):
@@ -100,7 +100,7 @@ def test_a_preempted_job_rebuilds_its_state(checkpoint, alone):
     ("owner", "name", "broken"),
     [
         (recurrent.RecurrentState, "clear", lambda state, slot: None),
-        (model.HybridSequence, "next_shareable_key", ChatSequence.next_shareable_key),
+        (model.HybridSequence, "shared_tokens", ChatSequence.shared_tokens),
     ],
 )
 def test_stale_or_missing_state_would_be_noticed(checkpoint, alone, monkeypatch, owner, name, broken):
