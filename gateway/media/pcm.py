@@ -36,6 +36,25 @@ def seconds_of(pcm: bytes) -> float:
     return len(pcm) / (2 * OUTPUT_RATE)
 
 
+class Framer:
+    """Divides a stream of bytes at multiples of a frame's size."""
+
+    def __init__(self, frame_bytes: int) -> None:
+        self._frame_bytes = frame_bytes
+        self._rest = b""
+
+    def push(self, data: bytes) -> bytes:
+        """Returns the frames that `data` completes, joined."""
+        data = self._rest + data
+        whole = len(data) - len(data) % self._frame_bytes
+        self._rest = data[whole:]
+        return data[:whole]
+
+    def pad(self) -> bytes:
+        """Completes a frame that has been begun, with silence."""
+        return self.push(bytes(-len(self._rest) % self._frame_bytes))
+
+
 class Resampler:
     """Resamples one mono float32 stream. The result does not depend on how the input is divided."""
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from gateway.media.pcm import OUTPUT_RATE
+from gateway.media.pcm import OUTPUT_RATE, Framer
 
 # More than the filters hold back. Left to end a stream themselves, they lose or add some of its last moments.
 _PADDING = bytes(OUTPUT_RATE)
@@ -21,7 +21,8 @@ class Stretcher:
     def __init__(self, speed: float) -> None:
         self._speed = speed
         self._taken = self._given = 0
-        self._part_frame = self._held = b""
+        self._framer = Framer(2 * _FRAME_SAMPLES)
+        self._held = b""
         self._graph = graph = av.filter.Graph()
         source = graph.add_abuffer(
             format="s16", sample_rate=OUTPUT_RATE, layout="mono", time_base=Fraction(1, OUTPUT_RATE)
@@ -41,9 +42,7 @@ class Stretcher:
 
     def _filter(self, pcm: bytes) -> bytes:
         # Only whole frames go in, because the filter's output can depend on where its frames end.
-        pcm = self._part_frame + pcm
-        whole = len(pcm) - len(pcm) % (2 * _FRAME_SAMPLES)
-        samples, self._part_frame = np.frombuffer(pcm[:whole], "<i2")[None], pcm[whole:]
+        samples = np.frombuffer(self._framer.push(pcm), "<i2")[None]
         for start in range(0, samples.size, _FRAME_SAMPLES):
             frame = av.AudioFrame.from_ndarray(samples[:, start : start + _FRAME_SAMPLES], format="s16", layout="mono")
             frame.sample_rate = OUTPUT_RATE

@@ -13,20 +13,20 @@ from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import TaskStream, speech_lost
 
-# A worker with a free seat claims a call within milliseconds, so one that stays in the queue has found none.
+# A worker with a free slot claims a call within milliseconds, so one that stays in the queue has found none.
 _CLAIM_S = 0.3
-# The wait when there is reason to expect a seat, and the worker may only be slow.
+# The wait when there is reason to expect a slot, and the worker may only be slow.
 _PATIENT_CLAIM_S = 1.5
 
 
-class Line:
+class DuplexStream:
     """One live call's job. Nothing is retried, since the model's memory of the call is on its worker alone."""
 
-    def __init__(self, context: RequestContext, model: str, task: Converse, *, had_seat: bool) -> None:
+    def __init__(self, context: RequestContext, model: str, task: Converse, *, had_slot: bool) -> None:
         self._dispatcher = context.services.dispatcher
         self._model = model
-        self._had_seat = had_seat
-        self._run = TaskStream(context, model, lambda: task)
+        self._had_slot = had_slot
+        self._stream = TaskStream(context, model, lambda: task)
         self._attempt: Attempt | None = None
         self._unsent: list[bytes] = []
 
@@ -38,12 +38,12 @@ class Line:
             self._unsent = [*self._unsent[-MAX_BURST_FRAMES:], frames]
 
     async def events(self) -> AsyncGenerator[Token | Audio, None]:
-        """Takes a seat, and holds it until closed. Ends only by raising."""
-        with closing(self._run):
-            attempt = self._attempt = await self._take_seat()
+        """Takes a slot, and holds it until closed. Ends only by raising."""
+        with closing(self._stream):
+            attempt = self._attempt = await self._take_slot()
             while self._unsent:
                 attempt.feed(self._unsent.pop(0))
-            while isinstance(event := await self._run.receive(), (Token, Audio)):
+            while isinstance(event := await self._stream.receive(), (Token, Audio)):
                 yield event
         assert isinstance(event, Failed)
         if event.blame == "request":
@@ -52,12 +52,12 @@ class Line:
             raise self._full()
         raise ApiError(f"The call cannot go on. {event.message}", event.code, status=503, retry_after_s=2)
 
-    async def _take_seat(self) -> Attempt:
-        attempt = await self._run.start()
+    async def _take_slot(self) -> Attempt:
+        attempt = await self._stream.start()
         # What workers have announced is a second or two old, so it only says how long to wait.
         has_room = any(host.jobs < host.info.max_jobs for host in self._dispatcher.hosts(self._model).values())
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENT_CLAIM_S if has_room or self._had_seat else _CLAIM_S):
+            async with asyncio.timeout(_PATIENT_CLAIM_S if has_room or self._had_slot else _CLAIM_S):
                 await attempt.claimed.wait()
         if not attempt.worker:
             raise self._full()
@@ -72,7 +72,11 @@ async def answer_recording(
     context: RequestContext, model: ServedModel, chat: Chat, voice: str | Sample | None
 ) -> AsyncGenerator[Token | Audio | Done, None]:
     """The model's side of a call in which it hears the recording, and then silence. Words only, without a `voice`."""
-    task, metrics, playback = _as_call(model, chat, voice), context.services.metrics, PlaybackClock(context, model.name)
+    task, metrics, playback = (
+        _as_task(model, chat, voice),
+        context.services.metrics,
+        PlaybackClock(context, model.name),
+    )
     delivered = has_words = False
 
     def attempt() -> Converse:
@@ -95,7 +99,7 @@ async def answer_recording(
         metrics.real_time_factor.labels(model.name).observe((time.monotonic() - context.started) / playback.audio_s)
 
 
-def _as_call(model: ServedModel, chat: Chat, voice: str | Sample | None) -> Converse:
+def _as_task(model: ServedModel, chat: Chat, voice: str | Sample | None) -> Converse:
     role = [part for message in chat.messages if message.role == "system" for part in message.parts]
     heard = [part for message in chat.messages if message.role != "system" for part in message.parts]
     if len(heard) != 1 or not isinstance(heard[0], Media) or not all(isinstance(part, str) for part in role):

@@ -2,151 +2,151 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
 
-from gateway.broker.messages import FRAME_BYTES, FRAME_S, MAX_BURST_FRAMES, Converse, Sample, Token
+from gateway.broker.messages import FRAME_BYTES, FRAME_S, MAX_BURST_FRAMES, Converse, Done, Sample, Token
 from gateway.errors import ApiError, about
 from gateway.media.inline import decode_base64
-from gateway.media.pcm import OUTPUT_RATE, to_pcm16
-from gateway.pipelines.duplex import Line
-from gateway.realtime.audio import AudioDecoder
+from gateway.media.pcm import OUTPUT_RATE, Framer, is_quiet, to_pcm16
+from gateway.pipelines.duplex import DuplexStream
+from gateway.pipelines.timing import WordEnd
+from gateway.realtime.context import CallContext
 from gateway.realtime.conversation import Conversation
-from gateway.realtime.listener import Listener
-from gateway.realtime.outbox import Outbox
-from gateway.realtime.scope import Scope
+from gateway.realtime.formats import InputDecoder
+from gateway.realtime.items import Utterance
 from gateway.realtime.session import Session
-from gateway.realtime.stretches import Stretches
-from gateway.realtime.turns import TurnEvent
-from gateway.realtime.utterance import Utterance
-from gateway.realtime.writer import ResponseWriter
+from gateway.realtime.writer import CancelReason, ResponseWriter
 from gateway.wire import realtime as wire
 from gateway.wire.common import Json, voice_name
 
+# The silence that ends a response. It is longer than the gaps between sentences.
+PAUSE_FRAMES = round(1 / FRAME_S)
+# How long a response that the client asked for waits for the model to speak.
+_WAIT_FRAMES = round(5 / FRAME_S)
 _MAX_APPEND_BYTES = MAX_BURST_FRAMES * FRAME_BYTES
-# While this much waits for a slow client, the model is paused.
-_MAX_WAITING_BYTES = 64_000
-# Clients stop their playback when the caller starts to speak, and here it is for the model to decide whether to.
-_INTERRUPTIONS = ("input_audio_buffer.speech_started", "input_audio_buffer.speech_stopped")
 
 
 class Duplex:
-    """Takes the place of `TurnTaking`. Making one asks for a seat; `end` is called if there is none, or it is lost."""
+    """Makes a response of each passage that the model speaks.
 
-    def __init__(
-        self,
-        scope: Scope,
-        outbox: Outbox,
-        conversation: Conversation,
-        session: Session,
-        end: Callable[[ApiError], None],
-    ) -> None:
-        self._scope = scope
-        self._outbox = outbox
+    The silence between passages is not sent, which lets a client that has fallen behind catch up.
+    """
+
+    def __init__(self, context: CallContext, conversation: Conversation) -> None:
+        self.latest_response_id = ""
+        self._context = context
         self._conversation = conversation
-        self._end = end
-        self._stretches = Stretches(outbox, conversation)
-        self._decoder = AudioDecoder(wire.Pcm(), OUTPUT_RATE)
-        self._part_frame = b""
-        self._has_begun = False
-        self._listener: Listener | None = None
-        """Only for the caller's transcript."""
-        self._relaying: asyncio.Task[None] | None = None
+        self._decoder = InputDecoder(wire.Pcm(), OUTPUT_RATE)
+        # The model hears only whole frames, so holding back the rest delays nothing, and saves messages.
+        self._framer = Framer(FRAME_BYTES)
         self._prompt: tuple[str, str, str | Sample] | None = None
-        self.configure(session)
+        self._relaying: asyncio.Task[None] | None = None
+        self._has_begun = self._has_spoken = self._transcribes = False
+        self._writer: ResponseWriter | None = None
+        self._frames = self._quiet_frames = self._chars = 0
 
     def restrict(self, wanted: Session) -> Session:
         """Once the model has spoken, it keeps its role and voice. An error would end the call for some clients."""
-        if not self._stretches.has_spoken or not wanted.duplex:
+        if not self._has_spoken or not wanted.duplex:
             return wanted
-        kept = self._session.settings
-        voice = voice_name(kept.audio.output.voice)
-        return replace(wanted, custom_voice=self._session.custom_voice).updated(
-            {"model": self._session.model, "instructions": kept.instructions, "audio": {"output": {"voice": voice}}}
-        )
+        kept = self._context.session
+        audio = {"output": {"voice": voice_name(kept.settings.audio.output.voice)}}
+        changes = {"model": kept.model, "instructions": kept.settings.instructions, "audio": audio}
+        return replace(wanted, custom_voice=kept.custom_voice).updated(changes)
 
-    def configure(self, session: Session) -> None:
-        self._session = session
+    def apply_session(self) -> None:
+        """Clients send their settings after connecting, and some after their first audio, so the job may begin anew."""
+        session = self._context.session
         if self._decoder.format != session.settings.audio.input.format:
-            self._decoder = AudioDecoder(session.settings.audio.input.format, OUTPUT_RATE)
-        if not _can_transcribe(session):
-            self._listener = None
-        elif self._listener:
-            self._listener.configure(session)
-        else:
-            self._listener = Listener(self._scope, _Unobtrusive(self._outbox), self._conversation, session, _Nobody())
-        if model := session.duplex:
-            prompt = model.name, session.instructions, session.cast(model).speakers[0]
-            if prompt != self._prompt:
-                self._dial(*prompt)
-                self._prompt = prompt
+            self._decoder = InputDecoder(session.settings.audio.input.format, OUTPUT_RATE)
+        self._transcribes = _can_transcribe(session)
+        assert session.duplex
+        prompt = session.duplex.name, session.instructions, session.voices(session.duplex).speakers[0]
+        if prompt != self._prompt:
+            self._prompt = prompt
+            self._connect(*prompt)
 
-    async def handle(self, event: TurnEvent) -> None:
-        match event:
-            case wire.Append():
-                self._feed(self._part_frame + self._decode(event.audio))
-                if self._listener:
-                    await self._conversation.room()
-                    await self._listener.append(event.audio)
-            case wire.Commit():
-                self._feed(self._part_frame + bytes(-len(self._part_frame) % FRAME_BYTES))
-                await self._conversation.room()
-                if self._listener:
-                    self._listener.commit()
-                else:
-                    self._conversation.commit(Utterance(self._scope, self._session, b""), self._session)
-            case wire.Clear() if self._listener:
-                self._listener.clear()
-            case wire.Clear():
-                self._outbox.send("input_audio_buffer.cleared")
-            case wire.CreateResponse():
-                self._create_response(event.response)
-            case wire.CancelResponse():
-                if not self._stretches.cancel("client_cancelled", event.response_id):
-                    raise ApiError("Cancellation failed: no such response is active.", "response_cancel_not_active")
-            case wire.ClearOutput():
-                self._stretches.cancel("client_cancelled")
-                self._outbox.send("output_audio_buffer.cleared", response_id=self._stretches.latest_id)
+    async def take_input(self, event: wire.InputEvent) -> bool:
+        """Returns whether the caller's transcript needs the event too."""
+        if isinstance(event, wire.Clear):
+            return True
+        frames = self._framer.push(self._decode(event.audio)) if isinstance(event, wire.Append) else self._framer.pad()
+        if frames:
+            self._feed(frames)
+        if isinstance(event, wire.Commit) and not self._transcribes:
+            await self._conversation.wait_for_room()
+            self._conversation.commit(Utterance.start(self._context, b""))
+        return self._transcribes
 
-    def settle(self) -> None:
-        """No work here depends on the conversation."""
+    async def create_response(self, request: Json) -> None:
+        options, session = wire.convert_field("response", request, wire.ResponseOptions), self._context.session
+        if options.conversation == "auto" and options.input is None:
+            self._open_response(options.metadata)
+            self._feed(b"")
+            return
+        writer = ResponseWriter(self._context.sink, session, None, options.metadata)
+        writer.begin()
+        writer.fail(ApiError(f"Model {session.model!r} takes no input but the caller's audio.", "unsupported_model"))
 
-    def hang_up(self) -> None:
+    def cancel_response(self, reason: CancelReason | None, response_id: str | None = None) -> bool:
+        """False if no such response is under way."""
+        if self._writer is None or response_id not in (None, self._writer.id):
+            return False
+        self._writer.cancel(reason)
+        self._writer = None
+        return True
+
+    def stop(self) -> None:
         if self._relaying:
             self._relaying.cancel()
-        self._stretches.cancel(None)
+        self.cancel_response(None)
 
-    def close(self) -> None:
-        """As `TurnTaking.close`."""
-        del self._end
+    def add_frame(self, text: str, pcm: bytes) -> None:
+        """Takes one frame of the model's output, and its words."""
+        speaks = bool(text.strip()) or not is_quiet(pcm)
+        if self._writer is None and not speaks:
+            return
+        writer = self._writer or self._open_response()
+        self._has_spoken |= speaks
+        self._quiet_frames = 0 if speaks else self._quiet_frames + 1
+        if speaks or self._frames:
+            self._frames += 1
+            if text := text if self._chars else text.lstrip():
+                self._chars += len(text)
+                writer.add_text(text)
+                writer.add_timing([WordEnd(writer.audio_s, self._chars)])
+            if writer.is_spoken:
+                writer.add_audio(pcm)
+        if self._quiet_frames >= (PAUSE_FRAMES if self._frames else _WAIT_FRAMES):
+            self._complete_response()
 
-    def _dial(self, model: str, role: str, voice: str | Sample) -> None:
-        """Clients send their settings after connecting, and some after their first audio, so the call begins anew."""
+    def _connect(self, model: str, role: str, voice: str | Sample) -> None:
         task = Converse(role, voice, secrets.randbits(48))
-        self._line = Line(self._scope.context, model, task, had_seat=self._relaying is not None)
+        self._stream = DuplexStream(self._context.request, model, task, had_slot=self._relaying is not None)
         if self._relaying:
             self._relaying.cancel()
-        self._relaying = self._scope.start(self._relay(self._line))
+        self._relaying = self._context.start(self._relay(self._stream))
         if self._has_begun:
-            self._line.feed(b"")
+            self._feed(b"")
 
-    async def _relay(self, line: Line) -> None:
+    async def _relay(self, stream: DuplexStream) -> None:
         text = ""
         try:
-            async with aclosing(line.events()) as events:
+            async with aclosing(stream.events()) as events:
                 async for event in events:
                     if isinstance(event, Token):
                         text += event.text
                     else:
-                        self._stretches.add(self._session, text, event.pcm)
+                        self.add_frame(text, event.pcm)
                         text = ""
-                        await self._outbox.room(_MAX_WAITING_BYTES)
+                        await self._context.sink.drain()
         except Exception as error:
-            failure = self._scope.explain(error)
-            self._stretches.fail(failure)
-            self._end(failure)
+            failure = self._context.explain(error)
+            if self._writer:
+                self._writer.fail(failure)
+                self._writer = None
+            self._context.fail(failure)
 
     def _decode(self, audio: str) -> bytes:
         """What is short enough to be heard is also quick to decode on the event loop."""
@@ -157,31 +157,27 @@ class Duplex:
             if len(pcm) <= _MAX_APPEND_BYTES:
                 return pcm
         message = (
-            f"Model {self._session.model!r} hears in real time, so send audio as it is spoken, at most "
+            f"Model {self._context.session.model!r} hears in real time, so send audio as it is spoken, at most "
             f"{MAX_BURST_FRAMES * FRAME_S:.0f} s at once. Send a recording to /v1/chat/completions."
         )
         raise ApiError(message, "limit_exceeded", param="audio")
 
-    def _feed(self, pcm: bytes) -> None:
-        """The model hears only whole frames, so holding back the rest delays nothing, and saves messages."""
-        whole = len(pcm) // FRAME_BYTES * FRAME_BYTES
-        self._part_frame = pcm[whole:]
-        if whole:
-            self._begin(pcm[:whole])
-
-    def _begin(self, frames: bytes) -> None:
+    def _feed(self, frames: bytes) -> None:
         self._has_begun = True
-        self._line.feed(frames)
+        self._stream.feed(frames)
 
-    def _create_response(self, request: Json) -> None:
-        options = wire.convert_field("response", request, wire.ResponseOptions)
-        if options.conversation == "auto" and options.input is None:
-            self._stretches.open(self._session, options.metadata)
-            self._begin(b"")
-        else:
-            message = f"Model {self._session.model!r} takes no input but the caller's audio."
-            writer = ResponseWriter(self._outbox, self._session, None, options.metadata)
-            writer.fail(ApiError(message, "unsupported_model"))
+    def _open_response(self, metadata: dict[str, str] | None = None) -> ResponseWriter:
+        self._complete_response()
+        self._writer = ResponseWriter(self._context.sink, self._context.session, self._conversation, metadata)
+        self._writer.begin()
+        self.latest_response_id = self._writer.id
+        self._frames = self._quiet_frames = self._chars = 0
+        return self._writer
+
+    def _complete_response(self) -> None:
+        if self._writer:
+            self._writer.complete(Done(output_tokens=self._frames))
+            self._writer = None
 
 
 def _can_transcribe(session: Session) -> bool:
@@ -189,18 +185,3 @@ def _can_transcribe(session: Session) -> bool:
         return bool(session.transcription and session.transcriber())
     except ApiError:
         return False
-
-
-class _Unobtrusive(Outbox):
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
-
-    def send(self, kind: str, /, **fields: Any) -> None:
-        if kind not in _INTERRUPTIONS:
-            self._outbox.send(kind, **fields)
-
-
-class _Nobody:
-    """An audience that does nothing about the caller's turns."""
-
-    speech_started = guess_changed = turn_ended = staticmethod(lambda: None)

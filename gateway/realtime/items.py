@@ -1,29 +1,170 @@
 """The things that a conversation is made of."""
 
+import asyncio
+import hashlib
+import io
+import wave
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.broker.messages import Media
+import regex
+
+from gateway.broker.messages import Logprob, Media, Partial
 from gateway.errors import ApiError
-from gateway.media.inline import decode_base64
-from gateway.media.pcm import to_pcm16
+from gateway.media.pcm import from_pcm16
 from gateway.media.vad import RATE
-from gateway.pipelines.attachments import MediaLoader
-from gateway.realtime.audio import AudioDecoder
-from gateway.realtime.narration import Narration
-from gateway.realtime.scope import Scope
+from gateway.pipelines.timing import WordEnd
+from gateway.pipelines.transcribe import transcribe
+from gateway.realtime.context import CallContext
 from gateway.realtime.session import Session
-from gateway.realtime.utterance import Utterance
-from gateway.wire import realtime as wire
 from gateway.wire.common import Json, new_id
-from gateway.wire.decoding import invalid
 from gateway.wire.realtime import Status
 
-Part = str | Media | Utterance | Narration
+_BLOCK_BYTES = 4 * RATE
+# An ordinary pace, for words whose times are not known.
+_CHARS_PER_S = 15
+_SLOW_TO_SAY = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_WORD_END = regex.compile(rf"(?r)[{_SLOW_TO_SAY}]|\S(?=\s)")
+
+
+class Utterance:
+    """Something that the caller said, and its transcript. Its audio is kept only for a chat model that hears."""
+
+    def __init__(self, audio_bytes: int, *, keeps_audio: bool) -> None:
+        self.seconds = audio_bytes / (2 * RATE)
+        self.transcript: str | None = None
+        self.logprobs: list[Logprob] = []
+        self.error: ApiError | None = None
+        """Why there is no transcript."""
+        self._kept_bytes = audio_bytes if keeps_audio else 0
+        self._recording: Media | None = None
+        self._pieces: list[str] = []
+        self._task: asyncio.Task[None]
+        self._progress = asyncio.Event()
+        self._recorded = asyncio.Event()
+
+    @classmethod
+    def start(cls, context: CallContext, pcm: bytes) -> "Utterance":
+        """Begins to transcribe 16 kHz PCM."""
+        utterance = cls(len(pcm), keeps_audio=context.session.hears)
+        utterance._task = context.start(utterance._work(context, context.session, pcm))
+        return utterance
+
+    @property
+    def size_bytes(self) -> int:
+        return self._kept_bytes or len(self.transcript or "")
+
+    def cancel(self) -> None:
+        """Only for an utterance that was never committed, since whoever waits for it will wait for ever."""
+        self._task.cancel()
+
+    async def recording(self) -> Media | None:
+        await self._recorded.wait()
+        return self._recording
+
+    async def pieces(self) -> AsyncIterator[str]:
+        """The transcript from its start, as it is made. It ends early if there is an `error`."""
+        count = 0
+        while count < len(self._pieces) or (self.transcript is None and self.error is None):
+            if count < len(self._pieces):
+                count += 1
+                yield self._pieces[count - 1]
+            else:
+                self._progress.clear()
+                await self._progress.wait()
+
+    async def text(self) -> str:
+        """The whole transcript, or nothing if there is an `error`."""
+        async for _ in self.pieces():
+            pass
+        return self.transcript or ""
+
+    async def _work(self, context: CallContext, session: Session, pcm: bytes) -> None:
+        try:
+            if self._kept_bytes:
+                self._recording = await context.services.streaming.run(_as_wav, pcm)
+            self._recorded.set()
+            await self._transcribe(context, session, pcm)
+        except Exception as error:
+            self.error = context.explain(error)
+        self._recorded.set()
+        self._progress.set()
+
+    async def _transcribe(self, context: CallContext, session: Session, pcm: bytes) -> None:
+        model, task = session.transcriber()
+        blocks = (from_pcm16(pcm[start : start + _BLOCK_BYTES]) for start in range(0, len(pcm), _BLOCK_BYTES))
+        async with aclosing(transcribe(context.new_request(), model, blocks, task)) as events:
+            async for event in events:
+                if isinstance(event, Partial):
+                    self._pieces.append(event.text)
+                    self._progress.set()
+                else:
+                    self.transcript, self.logprobs = event.text, event.transcript.logprobs
+
+
+def _as_wav(pcm: bytes) -> Media:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, RATE, 0, "NONE", ""))
+        writer.writeframes(pcm)
+    return Media("audio", hashlib.sha256(file.getbuffer()).hexdigest(), file.getvalue())
+
+
+class SpokenText:
+    """A spoken reply's text, and how much of it has been said by any moment of its audio."""
+
+    def __init__(self, speed: float = 1.0) -> None:
+        self.written = ""
+        """All that the model has written, which runs ahead of the audio."""
+        self.sent = 0
+        """How much of that the client has been sent."""
+        self.audio_s = 0.0
+        self.word_ends: list[WordEnd] = []
+        """Times go back where a retry repeats a sentence, and then the later entries hold."""
+        self._chars_per_s = _CHARS_PER_S * speed
+        self._heard: int | None = None
+        self._complete = False
+
+    @property
+    def transcript(self) -> str:
+        """The words that the caller has heard, or will."""
+        return self.written[: self.sent][: self._heard]
+
+    def complete(self) -> None:
+        """All of the text has its audio."""
+        self._complete = True
+
+    def truncate(self, audio_s: float) -> None:
+        heard = min(self.said_by(audio_s), self.sent)
+        self._heard = heard if self._heard is None else min(self._heard, heard)
+
+    def said_by(self, audio_s: float) -> int:
+        """Where the last word that has ended by then ends in the text."""
+        if self._complete and audio_s >= self.audio_s:
+            return len(self.written)
+        count = len(self.word_ends)
+        while count and self.word_ends[count - 1].audio_s > audio_s:
+            count -= 1
+        last = self.word_ends[count - 1] if count else WordEnd(0, 0)
+        pace = self._chars_per_s
+        if count < len(self.word_ends):
+            following = self.word_ends[count]
+            pace = (following.text_offset - last.text_offset) / (following.audio_s - last.audio_s or 1)
+        elif self._complete:
+            pace = (len(self.written) - last.text_offset) / (self.audio_s - last.audio_s)
+        # Between two known times this only finds a word in a script that has no spaces.
+        reached = last.text_offset + int((audio_s - last.audio_s) * pace)
+        word = _WORD_END.search(self.written, last.text_offset, reached)
+        return word.end() if word else last.text_offset
+
+
+Part = str | Media | Utterance | SpokenText
 
 
 @dataclass(eq=False)
-class Said:
+class MessageItem:
     role: Literal["user", "assistant", "system"]
     parts: list[Part]
     id: str = field(default_factory=lambda: new_id("item_"))
@@ -49,13 +190,13 @@ class FunctionOutput:
     status: Status = "completed"
 
 
-Item = Said | FunctionCall | FunctionOutput
+Item = MessageItem | FunctionCall | FunctionOutput
 
 
 def describe(item: Item) -> Json:
     """Without audio or pictures, which would exceed the size of message that clients accept."""
     common = {"id": item.id, "object": "realtime.item", "status": item.status}
-    if isinstance(item, Said):
+    if isinstance(item, MessageItem):
         return common | {"type": "message", "role": item.role, "content": [_content(p, item.role) for p in item.parts]}
     if isinstance(item, FunctionCall):
         return common | {
@@ -69,52 +210,9 @@ def describe(item: Item) -> Json:
 
 def size_bytes(item: Item) -> int:
     """Roughly the memory that it holds."""
-    if isinstance(item, Said):
+    if isinstance(item, MessageItem):
         return sum(map(_part_bytes, item.parts))
     return len(item.arguments if isinstance(item, FunctionCall) else item.output)
-
-
-class ItemReader:
-    """Reads the items of one client event, whose media share the limits of one request."""
-
-    def __init__(self, scope: Scope, session: Session) -> None:
-        self._scope = scope
-        self._session = session
-        self._attachments = MediaLoader(scope.context.services)
-        self._media_count = 0
-
-    async def read(self, given: wire.NewItem, param: str) -> Item:
-        item_id = given.id or new_id("item_")
-        if isinstance(given, wire.CallItem):
-            return FunctionCall(given.name, given.arguments, given.call_id or new_id("call_"), item_id)
-        if isinstance(given, wire.OutputItem):
-            return FunctionOutput(given.call_id, given.output, item_id)
-        media = sum(isinstance(content, wire.ImageContent | wire.AudioContent) for content in given.content)
-        if media and given.role != "user":
-            raise invalid(f"{param}.content", "only a user's message can hold audio or pictures")
-        self._media_count += media
-        self._attachments.check_count(self._media_count, param)
-        parts = [await self._part(content, f"{param}.content[{index}]") for index, content in enumerate(given.content)]
-        return Said("system" if given.role == "developer" else given.role, parts, item_id)
-
-    async def _part(self, content: wire.Content, param: str) -> Part:
-        if isinstance(content, wire.TextContent):
-            return content.text
-        if isinstance(content, wire.ImageContent):
-            if not self._session.sees:
-                message = f"Model {self._session.model!r} does not support image input."
-                raise ApiError(message, "unsupported_modality", param=param)
-            return await self._attachments.from_url("image", content.image_url, f"{param}.image_url", content.detail)
-        if isinstance(content, wire.OutputAudioContent) or not content.audio:
-            return content.transcript
-        wire_format = self._session.settings.audio.input.format
-        pcm = await self._scope.context.services.decoding.run(_decode_whole, content.audio, wire_format)
-        return Utterance(self._scope, self._session, pcm)
-
-
-def _decode_whole(audio: str, wire_format: wire.Format) -> bytes:
-    decoder = AudioDecoder(wire_format, RATE)
-    return to_pcm16(decoder.push(decode_base64(audio))) + to_pcm16(decoder.flush())
 
 
 def _content(part: Part, role: str) -> Json:

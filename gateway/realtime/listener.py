@@ -1,27 +1,38 @@
-"""Turns the caller's audio into user items: by detecting turns, or when the client commits."""
+"""Turns the caller's audio into user items: by detecting turns, or when the client commits.
+
+Positions count 16 kHz samples from the start of the call, so a recording is divided as live speech would be.
+"""
 
 import asyncio
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
-from gateway.errors import ApiError
+from gateway.errors import ApiError, about
+from gateway.media.inline import decode_base64
+from gateway.media.pcm import to_pcm16
+from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 from gateway.realtime import endings
-from gateway.realtime.buffer import InputBuffer, to_ms, to_samples
+from gateway.realtime.context import CallContext
 from gateway.realtime.conversation import Conversation
-from gateway.realtime.detector import Change, TurnDetector
-from gateway.realtime.items import Said
-from gateway.realtime.outbox import Outbox
-from gateway.realtime.scope import Scope
+from gateway.realtime.formats import InputDecoder
+from gateway.realtime.items import Utterance
 from gateway.realtime.session import Session
-from gateway.realtime.utterance import Utterance
+from gateway.realtime.state import Trigger
 from gateway.wire.common import new_id
 from gateway.wire.realtime import Detection, SemanticVad, ServerVad
 
+_SAMPLES_PER_MS = RATE // 1000
+# A second or two of base64 audio. More is a recording, which must not hold up other calls' frames.
+_LIVE_CHARS = 100_000
+# Anything shorter is a click.
+_MIN_SPEECH_FRAMES = 3
+# Speech has to fall this far below the threshold to begin a pause.
+_HYSTERESIS = 0.15
 # Work on a turn starts this far into a pause. Gaps between words are shorter.
-_EARLY_MS = 96
+_SPECULATE_AFTER_MS = 96
 # Each pause transcribes the whole turn again, which is only worth it while the turn is short.
-_MAX_EARLY_TURN_MS = 30_000
+_MAX_SPECULATIVE_TURN_MS = 30_000
 _MIN_COMMIT_MS = 100
 # How far behind the clock audio can be before the client is taken to have stopped sending.
 _LATE_AUDIO_MS = 500
@@ -29,179 +40,198 @@ _LATE_AUDIO_MS = 500
 _KEPT_QUIET_MS = 30_000
 
 
-class Audience(Protocol):
-    def speech_started(self) -> None: ...
-
-    def guess_changed(self) -> None:
-        """`Listener.guess` has come or gone."""
-
-    def turn_ended(self) -> None: ...
-
-
 @dataclass
-class _Pause:
-    """A pause in which work has started, on the chance that it ends the turn."""
+class Pause:
+    """A pause in which transcription has started, on the chance that it ends the turn."""
 
-    speech: Utterance
-    judge: asyncio.Task[None] | None = None
+    utterance: Utterance
     wait_ms: int | None = None
     """How long it must last under `semantic_vad`, once the words are known."""
 
 
 class Listener:
-    def __init__(
-        self, scope: Scope, outbox: Outbox, conversation: Conversation, session: Session, audience: Audience
-    ) -> None:
+    def __init__(self, context: CallContext, conversation: Conversation) -> None:
+        self.speaking = False
+        """Whether a turn is under way, its pauses included."""
+        self.pause: Pause | None = None
         self.spoke_at = 0.0
         """When the caller's latest speech arrived, or was committed by hand."""
-        self._scope = scope
-        self._outbox = outbox
+        self._context = context
         self._conversation = conversation
-        self._session = session
-        self._audience = audience
-        self._buffer = InputBuffer(scope.context.services)
-        self._pause: _Pause | None = None
-        self._restart()
+        self._session = context.session
+        self._pcm = bytearray()
+        """The audio that has not been committed, from `_start` on."""
+        self._start = 0
+        self._decoder = InputDecoder(self._session.settings.audio.input.format, RATE)
+        self._vad = VoiceDetector()
+        self._position = 0
+        """Where the last frame that the VAD judged ended."""
+        self._speech_frames = self._pause_frames = 0
+        self._timed_speech = 0.0
 
-    @property
-    def speaking(self) -> bool:
-        return self._detector.speech_start is not None
-
-    @property
-    def guess(self) -> Said | None:
-        """The item that will be committed unless the caller goes on."""
-        return Said("user", [self._pause.speech]) if self._pause else None
-
-    @property
-    def _detection(self) -> Detection | None:
-        return self._session.settings.audio.input.turn_detection
-
-    def configure(self, session: Session) -> None:
-        before, self._session = self._session, session
-        old, new = before.settings.audio.input, session.settings.audio.input
-        if old.format != new.format or (old.turn_detection is None) != (new.turn_detection is None):
+    def apply_session(self) -> None:
+        before, after = self._session, self._context.session
+        if _mode(before) != _mode(after):
             self._stop_speech()
+            self._session = after
             self._restart()
-        elif self._pause and (old != new or before.model != session.model):
+        elif self.pause and (before.settings.audio.input, before.model) != (after.settings.audio.input, after.model):
             self._drop_pause()
-            self._start_early()
+            self._session = after
+            self._speculate()
+        self._session = after
 
-    async def append(self, audio: str) -> None:
-        detection = self._detection
-        probabilities = await self._buffer.append(audio, detect=detection is not None)
-        if detection is None:
+    async def append(self, audio: str) -> list[float]:
+        """Takes base64. Returns the probability of speech in each frame that it completes, for `detect`."""
+        services = self._context.services
+        if self._end - self._start > (limit_s := services.config.limits.call_s) * RATE:
+            message = f"The input buffer holds more than the limit of {limit_s:g} s of audio. Commit or clear it."
+            raise ApiError(message, "limit_exceeded", param="audio")
+        pool = services.streaming if len(audio) <= _LIVE_CHARS else services.decoding
+        with about("audio"):
+            pcm, probabilities = await pool.run(self._decode, audio)
+        self._pcm += pcm
+        return probabilities
+
+    def detect(self, probabilities: list[float]) -> Iterator[Trigger]:
+        """Yields as each turn starts and ends."""
+        if (detection := self._session.detection) is None:
             return
         levels = detection if isinstance(detection, ServerVad) else ServerVad()
         for probability in probabilities:
-            change = self._detector.push(probability, levels.threshold)
-            if change is Change.STARTED:
-                self._start_speech(levels.prefix_padding_ms)
-            elif change is Change.RESUMED:
+            self._count_frame(probability, levels.threshold)
+            if not self.speaking and self._speech_frames >= _MIN_SPEECH_FRAMES:
+                yield self._start_speech(levels.prefix_padding_ms)
+            if self.speaking and not self._pause_frames:
+                self.spoke_at = time.monotonic()
                 self._drop_pause()
-            if self._detector.pause_start is None:
-                self.spoke_at = time.monotonic() if self.speaking else self.spoke_at
-            elif to_ms(self._detector.pause_samples) >= self._wait_ms(detection):
-                self._end_turn()
+            elif self.speaking and self._pause_ms >= self._wait_ms(detection):
+                yield self.end_turn()
         if not self.speaking:
-            self._buffer.drop_before(self._buffer.end - to_samples(max(_KEPT_QUIET_MS, levels.prefix_padding_ms)))
-        self._start_early()
+            self._drop_before(self._end - max(_KEPT_QUIET_MS, levels.prefix_padding_ms) * _SAMPLES_PER_MS)
+        self._speculate()
+
+    async def wait_out_pause(self) -> None:
+        """For `semantic_vad`. It goes by the clock, since a client may stop sending after an ordinary pause."""
+        pause, detection = self.pause, self._session.detection
+        assert pause and isinstance(detection, SemanticVad)
+        pause.wait_ms = endings.wait_ms(detection, await pause.utterance.text())
+        if (left_ms := pause.wait_ms - self._pause_ms) > 0:
+            await asyncio.sleep((left_ms + _LATE_AUDIO_MS) / 1000)
+
+    def end_turn(self) -> Trigger:
+        pause, self.pause = self.pause, None
+        self._stop_speech()
+        self._commit(self._position, pause)
+        return Trigger.TURN_ENDED
 
     def commit(self) -> None:
-        speech = self._pause.speech if self._pause else None
         if not self.speaking:
             self._restart()
-        length_ms = to_ms(self._buffer.end - self._buffer.start)
-        if length_ms < _MIN_COMMIT_MS and not self.speaking:
-            message = f"The input buffer has {length_ms} ms of audio, and a commit needs {_MIN_COMMIT_MS} ms."
-            raise ApiError(message, "input_audio_buffer_commit_empty")
+            if (length_ms := (self._end - self._start) // _SAMPLES_PER_MS) < _MIN_COMMIT_MS:
+                message = f"The input buffer has {length_ms} ms of audio, and a commit needs {_MIN_COMMIT_MS} ms."
+                raise ApiError(message, "input_audio_buffer_commit_empty")
         self.spoke_at = time.monotonic()
-        self._stop_speech(keep=speech)
+        pause, self.pause = self.pause, None
+        self._stop_speech()
         self._restart()
-        self._commit(self._buffer.end, speech)
+        self._commit(self._end, pause)
 
     def commit_silence(self, length_ms: int) -> None:
         """For the idle timeout."""
-        end = self._buffer.end
-        self._buffer.drop_before(end - to_samples(length_ms))
-        span = {"audio_start_ms": to_ms(self._buffer.start), "audio_end_ms": to_ms(end)}
-        self._send("timeout_triggered", **span)
-        self._commit(end, None, idle=True)
+        self._drop_before(self._end - length_ms * _SAMPLES_PER_MS)
+        self._send("timeout_triggered", audio_start_ms=self._start, audio_end_ms=self._end)
+        self._commit(self._end, None, idle=True)
 
     def clear(self) -> None:
         self._stop_speech()
         self._restart()
-        self._buffer.drop_before(self._buffer.end)
+        self._drop_before(self._end)
         self._conversation.next_turn_id = new_id("item_")
-        self._outbox.send("input_audio_buffer.cleared")
+        self._context.sink.send("input_audio_buffer.cleared")
 
-    def _send(self, kind: str, **fields: int) -> None:
-        self._outbox.send(f"input_audio_buffer.{kind}", item_id=self._conversation.next_turn_id, **fields)
+    def take_speech_end(self) -> float | None:
+        """When the caller last spoke, unless that has been taken already: a turn's latency is measured once."""
+        previous, self._timed_speech = self._timed_speech, self.spoke_at
+        return None if previous == self.spoke_at else self.spoke_at
 
-    def _restart(self) -> None:
-        self._buffer.restart(self._session.settings.audio.input.format)
-        self._detector = TurnDetector(self._buffer.end)
+    @property
+    def _end(self) -> int:
+        return self._start + len(self._pcm) // 2
 
-    def _start_speech(self, padding_ms: int) -> None:
-        self._buffer.drop_before((self._detector.speech_start or 0) - to_samples(padding_ms))
-        start_ms = to_ms(self._buffer.start)
-        self._send("speech_started", audio_start_ms=start_ms)
-        self._audience.speech_started()
+    @property
+    def _pause_ms(self) -> int:
+        return self._pause_frames * FRAME_SAMPLES // _SAMPLES_PER_MS
 
-    def _stop_speech(self, keep: Utterance | None = None) -> None:
+    def _decode(self, audio: str) -> tuple[bytes, list[float]]:
+        samples = self._decoder.push(decode_base64(audio))
+        return to_pcm16(samples), self._vad.push(samples).tolist() if self._session.detection else []
+
+    def _count_frame(self, probability: float, threshold: float) -> None:
+        self._position += FRAME_SAMPLES
+        if probability >= threshold:
+            self._speech_frames, self._pause_frames = self._speech_frames + 1, 0
+            return
+        self._speech_frames = 0
+        if self.speaking and (self._pause_frames or probability < max(threshold - _HYSTERESIS, threshold / 2)):
+            self._pause_frames += 1
+
+    def _start_speech(self, padding_ms: int) -> Trigger:
+        self.speaking = True
+        self._drop_before(self._position - self._speech_frames * FRAME_SAMPLES - padding_ms * _SAMPLES_PER_MS)
+        self._send("speech_started", audio_start_ms=self._start)
+        return Trigger.SPEECH_STARTED
+
+    def _stop_speech(self) -> None:
         if self.speaking:
-            end_ms = to_ms(self._detector.position)
-            self._send("speech_stopped", audio_end_ms=end_ms)
-        self._detector.end()
-        pause, self._pause = self._pause, None
-        if pause:
-            _let_go(pause, keep)
+            self._send("speech_stopped", audio_end_ms=self._position)
+        self.speaking = False
+        self._speech_frames = self._pause_frames = 0
+        self._drop_pause()
 
     def _wait_ms(self, detection: Detection) -> int:
         if isinstance(detection, ServerVad):
             return detection.silence_duration_ms
-        if self._pause and self._pause.wait_ms:
-            return self._pause.wait_ms
-        return endings.longest_wait_ms(detection)
+        return (self.pause and self.pause.wait_ms) or endings.longest_wait_ms(detection)
 
-    def _start_early(self) -> None:
-        detection, pause_ms = self._detection, to_ms(self._detector.pause_samples)
-        if self._pause or pause_ms < _EARLY_MS:
+    def _speculate(self) -> None:
+        if self.pause or self._pause_ms < _SPECULATE_AFTER_MS:
             return
-        is_short = to_ms(self._detector.position - self._buffer.start) <= _MAX_EARLY_TURN_MS
-        if is_short or (isinstance(detection, SemanticVad) and pause_ms >= endings.shortest_wait_ms(detection)):
-            self._pause = pause = _Pause(Utterance(self._scope, self._session, self._buffer.copy(self._buffer.end)))
-            if isinstance(detection, SemanticVad):
-                pause.judge = self._scope.start(self._judge(pause, detection))
-            self._audience.guess_changed()
-
-    async def _judge(self, pause: _Pause, detection: SemanticVad) -> None:
-        """Also ends the turn by the clock, since a client may stop sending once it has sent an ordinary pause."""
-        pause.wait_ms = endings.wait_ms(detection, await pause.speech.words())
-        if (left_ms := pause.wait_ms - to_ms(self._detector.pause_samples)) > 0:
-            await asyncio.sleep((left_ms + _LATE_AUDIO_MS) / 1000)
-        pause.judge = None
-        self._end_turn()
+        detection = self._session.detection
+        is_short = self._position - self._start <= _MAX_SPECULATIVE_TURN_MS * _SAMPLES_PER_MS
+        if is_short or (isinstance(detection, SemanticVad) and self._pause_ms >= endings.shortest_wait_ms(detection)):
+            self.pause = Pause(Utterance.start(self._context, bytes(self._pcm)))
 
     def _drop_pause(self) -> None:
-        pause, self._pause = self._pause, None
-        if pause:
-            self._audience.guess_changed()
-            _let_go(pause, None)
+        if self.pause:
+            self.pause.utterance.cancel()
+            self.pause = None
 
-    def _end_turn(self) -> None:
-        speech = self._pause.speech if self._pause else None
-        self._stop_speech(keep=speech)
-        self._commit(self._detector.position, speech)
-        self._audience.turn_ended()
+    def _commit(self, end: int, pause: Pause | None, *, idle: bool = False) -> None:
+        pcm = bytes(self._pcm[: 2 * (end - self._start)])
+        self._drop_before(end)
+        self._conversation.commit(pause.utterance if pause else Utterance.start(self._context, pcm), idle=idle)
 
-    def _commit(self, end: int, speech: Utterance | None, *, idle: bool = False) -> None:
-        speech = speech or Utterance(self._scope, self._session, self._buffer.copy(end))
-        self._buffer.drop_before(end)
-        self._conversation.commit(speech, self._session, idle=idle)
+    def _restart(self) -> None:
+        """Takes in what the resampler still holds. Frames are then counted afresh, from the end of the buffer."""
+        self._pcm += to_pcm16(self._decoder.flush())
+        self._decoder = InputDecoder(self._session.settings.audio.input.format, RATE)
+        self._vad = VoiceDetector()
+        self._position, self._speech_frames = self._end, 0
+
+    def _drop_before(self, position: int) -> None:
+        if position > self._start:
+            self._pcm[: 2 * (position - self._start)] = b""
+            self._start = position
+
+    def _send(self, kind: str, **positions: int) -> None:
+        """Clients stop their playback when the caller speaks, which a duplex model decides for itself."""
+        if not self._session.duplex:
+            times = {name: position // _SAMPLES_PER_MS for name, position in positions.items()}
+            self._context.sink.send(f"input_audio_buffer.{kind}", item_id=self._conversation.next_turn_id, **times)
 
 
-def _let_go(pause: _Pause, keep: Utterance | None) -> None:
-    if pause.judge:
-        pause.judge.cancel()
-    if pause.speech is not keep:
-        pause.speech.abandon()
+def _mode(session: Session) -> tuple[object, ...]:
+    """The settings that cannot change in the middle of a turn."""
+    duplex_mode = session.duplex and session.transcription is None
+    return session.settings.audio.input.format, session.detection is None, duplex_mode

@@ -1,126 +1,127 @@
-"""The responses that are under way: at most one in the conversation, and a few beside it."""
+"""One response: generated ahead of its listener, then streamed to the client."""
 
 import asyncio
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 from gateway.broker.messages import Audio, Done, Token
 from gateway.errors import ApiError
-from gateway.realtime.conversation import Conversation
-from gateway.realtime.draft import Draft
-from gateway.realtime.outbox import Outbox
-from gateway.realtime.scope import Scope
+from gateway.media.pcm import seconds_of
+from gateway.pipelines.cascade import ReplyEvent
+from gateway.pipelines.context import DeferredTimings
+from gateway.realtime.context import CallContext
+from gateway.realtime.prompts import Prompt, generate
 from gateway.realtime.writer import CancelReason, ResponseWriter
 
-MAX_OUT_OF_BAND = 8
-
-# What waits here when the caller interrupts still has to cross a slow link before the news does.
-_MAX_WAITING_BYTES = 64_000
-
-
-@dataclass(eq=False)
-class _Response:
-    writer: ResponseWriter
-    draft: Draft
-    speech_ended: float | None
-    task: asyncio.Task[None] = field(init=False)
+# Enough to play while the work resumes. Beyond these it pauses, and so do its jobs.
+_MAX_BUFFERED_S = 3
+_MAX_BUFFERED_EVENTS = 512
 
 
-class Responses:
-    """`on_quiet` is called whenever the response in the conversation ends of its own accord."""
+class SpeculativeResponse:
+    """A reply that is generated into a buffer. The client knows nothing of it until a `Response` streams it."""
 
-    def __init__(self, scope: Scope, outbox: Outbox, conversation: Conversation, on_quiet: Callable[[], None]) -> None:
-        self.latest_id = ""
-        """That of the latest response in the conversation, even if it has ended."""
-        self.plays_until: float | None = None
-        """When a client that plays that response as it comes falls silent."""
-        self._scope = scope
-        self._outbox = outbox
-        self._conversation = conversation
-        self._on_quiet = on_quiet
-        self._running: dict[str, _Response] = {}
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self._events: asyncio.Queue[ReplyEvent | ApiError] = asyncio.Queue(_MAX_BUFFERED_EVENTS)
+        self._buffered_s = 0.0
+        self._taken = asyncio.Event()
+        self._timings = DeferredTimings()
 
-    @property
-    def active(self) -> bool:
-        """Whether a response in the conversation is under way."""
-        return self.latest_id in self._running
+    def start(self, context: CallContext, after: "SpeculativeResponse | None") -> None:
+        """`after` is a prefill, whose work this would repeat if it did not wait for it."""
+        self._task = context.start(self._fill(context, after))
 
-    def check_room(self, *, in_band: bool) -> None:
-        if in_band and self.active:
-            message = f"The conversation already has an active response, {self.latest_id}. Wait for it or cancel it."
-            raise ApiError(message, "conversation_already_has_active_response")
-        if not in_band and len(self._running) - self.active >= MAX_OUT_OF_BAND:
-            message = f"The call is at its limit of {MAX_OUT_OF_BAND} out-of-band responses at once."
-            raise ApiError(message, "rate_limit_exceeded", status=429)
+    def discard(self) -> None:
+        """Frees its slots."""
+        self._task.cancel()
 
-    def start(
-        self, draft: Draft, *, in_band: bool, metadata: dict[str, str] | None = None, speech_ended: float | None = None
+    async def events(self) -> AsyncIterator[ReplyEvent]:
+        """From the start, up to and including `Done`."""
+        self._timings.release()
+        event: ReplyEvent | ApiError | None = None
+        while not isinstance(event, Done):
+            event = await self._events.get()
+            if isinstance(event, ApiError):
+                raise event
+            if isinstance(event, Audio):
+                self._buffered_s -= seconds_of(event.pcm)
+                self._taken.set()
+            yield event
+
+    async def _fill(self, context: CallContext, after: "SpeculativeResponse | None") -> None:
+        if after:
+            await asyncio.wait([after._task])
+        try:
+            async with aclosing(generate(context.new_request(self._timings), self.prompt)) as events:
+                async for event in events:
+                    self._buffered_s += seconds_of(event.pcm) if isinstance(event, Audio) else 0
+                    await self._events.put(event)
+                    while self._buffered_s > _MAX_BUFFERED_S:
+                        self._taken.clear()
+                        await self._taken.wait()
+        except Exception as error:
+            await self._events.put(context.explain(error))
+
+
+class Response:
+    def __init__(
+        self, context: CallContext, reply: SpeculativeResponse, writer: ResponseWriter, speech_ended: float | None
     ) -> None:
         """`speech_ended` is when the caller finished the turn that this answers."""
-        writer = ResponseWriter(self._outbox, draft.plan.session, self._conversation if in_band else None, metadata)
-        if draft.plan.reads:
+        self.id = writer.id
+        self.plays_until = 0.0
+        """When a client that plays it as it comes falls silent."""
+        self._context = context
+        self._reply = reply
+        self._writer = writer
+        self._speech_ended = speech_ended
+
+    def begin(self) -> None:
+        self._writer.begin()
+        if self._reply.prompt.read_aloud:
             # The item marks its text as read, even if the response is cancelled before any audio.
-            writer.open_message()
-        response = self._running[writer.id] = _Response(writer, draft, speech_ended)
-        response.task = self._scope.start(self._run(response))
-        if in_band:
-            self.latest_id, self.plays_until = writer.id, None
+            self._writer.open_message()
 
-    def cancel(self, reason: CancelReason | None, response_id: str | None = None) -> bool:
-        """The one in the conversation, unless another is named. False if it was not under way."""
-        response = self._running.get(response_id or self.latest_id)
-        if response:
-            response.task.cancel()
-            response.writer.cancel(reason)
-            self._forget(response, "cancelled")
-            if response.writer.id == self.latest_id:
-                self.plays_until = time.monotonic()
-        return response is not None
-
-    def cancel_all(self) -> None:
-        for response_id in list(self._running):
-            self.cancel(None, response_id)
-
-    async def _run(self, response: _Response) -> None:
+    async def stream(self) -> None:
         try:
-            response.writer.complete(await self._relay(response))
-            self._forget(response, "ok")
+            async for event in self._reply.events():
+                await self._context.sink.drain()
+                self._write(event)
+            self._finish("ok")
         except Exception as error:
-            failure = self._scope.explain(error)
-            response.writer.fail(failure)
-            self._forget(response, failure.outcome)
-        if response.writer.id == self.latest_id:
-            self.plays_until = max(self.plays_until or 0, time.monotonic())
-            self._on_quiet()
+            failure = self._context.explain(error)
+            self._writer.fail(failure)
+            self._finish(failure.outcome)
 
-    async def _relay(self, response: _Response) -> Done:
-        writer = response.writer
-        async for event in response.draft.events():
-            await self._outbox.room(_MAX_WAITING_BYTES)
-            if isinstance(event, Token):
-                writer.add_text(event.text)
-                for delta in event.calls:
-                    writer.add_call(delta)
-            elif isinstance(event, Audio):
-                self._play(response, event.pcm)
-            elif not isinstance(event, Done):
-                writer.add_timing(event.words)
-        assert isinstance(event, Done)
-        return event
+    def cancel(self, reason: CancelReason | None) -> None:
+        self.plays_until = 0.0
+        self._writer.cancel(reason)
+        self._finish("cancelled")
 
-    def _play(self, response: _Response, pcm: bytes) -> None:
-        now, writer, before_s = time.monotonic(), response.writer, response.writer.audio_s
-        writer.add_audio(pcm)
-        if writer.id == self.latest_id:
-            self.plays_until = max(self.plays_until or 0, now) + writer.audio_s - before_s
-        if pcm and response.speech_ended is not None:
-            latency = self._scope.context.services.metrics.turn_latency
-            latency.labels(response.draft.plan.session.model).observe(now - response.speech_ended)
-            response.speech_ended = None
+    def _write(self, event: ReplyEvent) -> None:
+        if isinstance(event, Token):
+            self._writer.add_text(event.text)
+            for delta in event.calls:
+                self._writer.add_tool_call(delta)
+        elif isinstance(event, Audio):
+            self._play(event.pcm)
+        elif isinstance(event, Done):
+            self._writer.complete(event)
+        else:
+            self._writer.add_timing(event.words)
 
-    def _forget(self, response: _Response, result: str) -> None:
-        response.draft.discard()
-        del self._running[response.writer.id]
-        requests = self._scope.context.services.metrics.requests
-        requests.labels(response.draft.plan.session.model, "realtime_response", result).inc()
+    def _play(self, pcm: bytes) -> None:
+        now = time.monotonic()
+        self._writer.add_audio(pcm)
+        self.plays_until = max(self.plays_until, now) + seconds_of(pcm)
+        if pcm and self._speech_ended is not None:
+            latency = self._context.services.metrics.turn_latency
+            latency.labels(self._reply.prompt.session.model).observe(now - self._speech_ended)
+            self._speech_ended = None
+
+    def _finish(self, outcome: str) -> None:
+        self._reply.discard()
+        requests = self._context.services.metrics.requests
+        requests.labels(self._reply.prompt.session.model, "realtime_response", outcome).inc()

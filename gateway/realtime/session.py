@@ -15,7 +15,16 @@ from gateway.pipelines.transcribe import language_code, with_keywords
 from gateway.pipelines.voices import ResolvedVoices, find_sample, resolve_samples
 from gateway.wire.common import Json, new_id, voice_name
 from gateway.wire.decoding import invalid
-from gateway.wire.realtime import AudioSettings, Input, NamedFunction, ServerVad, Settings, Transcription, convert_field
+from gateway.wire.realtime import (
+    AudioSettings,
+    Detection,
+    Input,
+    NamedFunction,
+    ServerVad,
+    Settings,
+    Transcription,
+    convert_field,
+)
 
 DEFAULT_INSTRUCTIONS = "You are a helpful voice assistant. Answer in one or two short sentences of plain speech."
 
@@ -56,17 +65,17 @@ class Session:
 
     async def with_voice(self, context: RequestContext) -> "Session":
         """Checks that the caller may use the model, and finds the voice. It is needed after a client's every change."""
-        thinker = self._thinker
-        context.check_model(thinker.name if thinker else self.label)
+        chat_model = self._chat_model
+        context.check_model(chat_model.name if chat_model else self.label)
         model = None if self.transcribes_only else self.speaker or self.duplex
         if model is None:
             return self
         sample = self._sample or await find_sample(context, model, self._voice)
         session = replace(self, custom_voice=(self._voice, sample) if sample else None)
-        session.cast(model)
+        session.voices(model)
         return session
 
-    def cast(self, model: ServedModel) -> ResolvedVoices:
+    def voices(self, model: ServedModel) -> ResolvedVoices:
         """The voice for `model`, or for the model that clones in its place."""
         return resolve_samples(self.registry, model, [(self._voice, self._sample)], self.settings.model)
 
@@ -90,16 +99,25 @@ class Session:
         return self._task(self.model) == "speech"
 
     @property
+    def detection(self) -> Detection | None:
+        return self.settings.audio.input.turn_detection
+
+    @property
+    def answers_turns(self) -> bool:
+        """Whether the end of a turn starts a response."""
+        return bool(self.detection and self.detection.create_response) and not (self.transcribes_only or self.duplex)
+
+    @property
     def duplex(self) -> ServedModel | None:
         """The model, if it listens while it speaks."""
-        thinker = self._thinker
-        return thinker if thinker and thinker.info.task == "duplex" else None
+        chat_model = self._chat_model
+        return chat_model if chat_model and chat_model.info.task == "duplex" else None
 
     @property
     def hears(self) -> bool:
         """Whether the chat model takes the caller's audio itself."""
-        thinker = self._thinker
-        return thinker is not None and "audio" in thinker.info.media and not self.duplex
+        chat_model = self._chat_model
+        return chat_model is not None and "audio" in chat_model.info.media and not self.duplex
 
     @property
     def sees(self) -> bool:
@@ -174,7 +192,7 @@ class Session:
         }
 
     @property
-    def _thinker(self) -> ServedModel | None:
+    def _chat_model(self) -> ServedModel | None:
         return None if self.transcribes_only else self.registry.find(self.model, "chat")
 
     @property

@@ -5,179 +5,207 @@ import time
 from contextlib import suppress
 
 from gateway.errors import ApiError
-from gateway.realtime.conversation import Conversation
-from gateway.realtime.draft import Draft
-from gateway.realtime.items import Item, ItemReader
+from gateway.realtime.context import CallContext
+from gateway.realtime.conversation import Conversation, ItemReader
+from gateway.realtime.items import Item, MessageItem
 from gateway.realtime.listener import Listener
-from gateway.realtime.outbox import Outbox
-from gateway.realtime.plans import Plan, plan_rehearsal, plan_request, plan_turn
-from gateway.realtime.responses import Responses
-from gateway.realtime.scope import Scope
-from gateway.realtime.session import Session
+from gateway.realtime.prompts import Prompt, prefill_prompt, requested_prompt, turn_prompt
+from gateway.realtime.responses import Response, SpeculativeResponse
+from gateway.realtime.state import TRANSITIONS, State, Trigger
+from gateway.realtime.writer import CancelReason, ResponseWriter
 from gateway.wire import realtime as wire
 from gateway.wire.common import Json
 
-TurnEvent = wire.Append | wire.Commit | wire.Clear | wire.CreateResponse | wire.CancelResponse | wire.ClearOutput
+MAX_OUT_OF_BAND = 8
 
 
 class TurnTaking:
-    """The half of a call that depends on the model taking turns: audio in, and responses out."""
+    """Runs the state machine. At most one response is in the conversation, and those out of band change no state."""
 
-    def __init__(self, scope: Scope, outbox: Outbox, conversation: Conversation, session: Session) -> None:
-        self._scope = scope
-        self._outbox = outbox
+    def __init__(self, context: CallContext, conversation: Conversation) -> None:
+        self.state = State.IDLE
+        self.latest_response_id = ""
+        """That of the latest response in the conversation, even if it has ended."""
+        self._context = context
         self._conversation = conversation
-        self._session = session
-        self._listener = Listener(scope, outbox, conversation, session, self)
-        self._responses = Responses(scope, outbox, conversation, self.settle)
-        self._rehearsal: Draft | None = None
-        self._early: Draft | None = None
-        """The reply to a turn that may not be over."""
-        self._owed = False
-        """Whether a turn has ended that still needs its response."""
-        self._timed_speech = 0.0
-        self._idle_timer: asyncio.Task[None] | None = None
+        self._listener = Listener(context, conversation)
+        self._running: dict[str, tuple[Response, asyncio.Task[None]]] = {}
+        self._prefill: SpeculativeResponse | None = None
+        self._speculative: SpeculativeResponse | None = None
+        """The answer to a turn that may not be over."""
+        self._timer: asyncio.Task[None] | None = None
+        self._quiet_since: float | None = None
+        """When the latest response has finished playing."""
 
-    def configure(self, session: Session) -> None:
-        self._session = session
-        self._listener.configure(session)
+    def apply_session(self) -> None:
+        self._listener.apply_session()
 
-    async def handle(self, event: TurnEvent) -> None:
-        match event:
-            case wire.Append():
-                await self._conversation.room()
-                await self._listener.append(event.audio)
-            case wire.Commit():
-                await self._conversation.room()
-                self._listener.commit()
-            case wire.Clear():
-                self._listener.clear()
-            case wire.CreateResponse():
-                await self._create_response(event.response)
-            case wire.CancelResponse():
-                if not self._responses.cancel("client_cancelled", event.response_id):
-                    raise ApiError("Cancellation failed: no such response is active.", "response_cancel_not_active")
-            case wire.ClearOutput():
-                self._responses.cancel("client_cancelled")
-                self._outbox.send("output_audio_buffer.cleared", response_id=self._responses.latest_id)
+    async def take_input(self, event: wire.InputEvent) -> None:
+        if isinstance(event, wire.Clear):
+            self._listener.clear()
+            return
+        await self._conversation.wait_for_room()
+        if isinstance(event, wire.Commit):
+            self._listener.commit()
+            return
+        probabilities = await self._listener.append(event.audio)
+        pause = self._listener.pause
+        for trigger in self._listener.detect(probabilities):
+            self._react(trigger)
+        if self._listener.pause is not pause:
+            self.reconcile()
 
-    def settle(self) -> None:
+    async def create_response(self, request: Json) -> None:
+        options = wire.convert_field("response", request, wire.ResponseOptions)
+        session = await self._context.session.for_response(request).with_voice(self._context.request)
+        in_band = options.conversation == "auto"
+        self._check_room(in_band)
+        given = None
+        if options.input is not None:
+            given = await ItemReader(self._context).read_input(options.input, self._conversation)
+            # Reading took time, in which a turn may have ended.
+            self._check_room(in_band)
+        own_instructions = session.instructions if request.get("instructions") else ""
+        prompt = requested_prompt(session, self._conversation.items, given, own_instructions)
+        speech_ended = self._listener.take_speech_end() if in_band and given is None else None
+        self._respond(self._generate(prompt), speech_ended, options)
+
+    def cancel_response(self, reason: CancelReason | None, response_id: str | None = None) -> bool:
+        """The one in the conversation, unless another is named. False if it was not under way."""
+        if (response_id := response_id or self.latest_response_id) not in self._running:
+            return False
+        response, task = self._running[response_id]
+        task.cancel()
+        response.cancel(reason)
+        self._forget(response)
+        return True
+
+    def cancel_responses(self) -> None:
+        for response_id in list(self._running):
+            self.cancel_response(None, response_id)
+
+    def reconcile(self) -> None:
         """Brings the background work in line with the state of the call. Call it after any change."""
-        if self._owed and not self._responses.active and not self._listener.speaking:
-            self._owed = False
-            if self._answers_turns:
-                self._answer_turn()
-        self._redraft()
-        self._watch_for_idleness()
+        if self.state in (State.LISTENING, State.OVERLAPPING) and not self._listener.speaking:
+            self._move(Trigger.TURN_DROPPED)
+        if self.state is State.ANSWER_DUE:
+            self._answer_turn()
+        self._speculate()
+        self._restart_timer()
 
-    def hang_up(self) -> None:
-        self._responses.cancel_all()
+    def _move(self, trigger: Trigger) -> None:
+        self.state = TRANSITIONS[self.state][trigger]
 
-    def close(self) -> None:
-        """Its parts refer back to it, which would leave all their audio in memory until the next full collection."""
-        del self._listener, self._responses
-
-    def speech_started(self) -> None:
-        self._interrupt()
-        self._rehearse()
-        self.settle()
-
-    def guess_changed(self) -> None:
-        self.settle()
-
-    def turn_ended(self) -> None:
-        if self._answers_turns:
-            # The client may have asked for a response while the caller was speaking.
+    def _react(self, trigger: Trigger) -> None:
+        """To the start or the end of a turn. A response that began while the caller spoke gives way at its end."""
+        if trigger is Trigger.SPEECH_STARTED:
+            self._move(trigger)
             self._interrupt()
-            self._owed = True
-        self.settle()
-
-    @property
-    def _detection(self) -> wire.Detection | None:
-        return self._session.settings.audio.input.turn_detection
-
-    @property
-    def _answers_turns(self) -> bool:
-        return bool(self._detection and self._detection.create_response) and not self._session.transcribes_only
+            self._start_prefill()
+        elif self._context.session.answers_turns:
+            self._interrupt()
+            self._move(trigger)
+        self.reconcile()
 
     def _interrupt(self) -> None:
-        if self._detection and self._detection.interrupt_response:
-            self._responses.cancel("turn_detected")
+        session = self._context.session
+        if session.detection and session.detection.interrupt_response and not session.duplex:
+            self.cancel_response("turn_detected")
+            self._conversation.stop_playback()
 
-    async def _create_response(self, request: Json) -> None:
-        options = wire.convert_field("response", request, wire.ResponseOptions)
-        session = await self._session.for_response(request).with_voice(self._scope.context)
-        in_band = options.conversation == "auto"
-        self._responses.check_room(in_band=in_band)
-        given = None if options.input is None else await self._read_input(options.input)
-        # Reading took time, in which a turn may have ended.
-        self._responses.check_room(in_band=in_band)
-        own_instructions = session.instructions if request.get("instructions") else ""
-        draft = Draft(self._scope, plan_request(session, self._conversation.items, given, own_instructions))
-        speech_ended = self._untimed_speech() if in_band and given is None else None
-        self._responses.start(draft, in_band=in_band, metadata=options.metadata, speech_ended=speech_ended)
-
-    async def _read_input(self, given: list[wire.NewItem | wire.Reference]) -> list[Item]:
-        reader = ItemReader(self._scope, self._session)
-        return [
-            self._conversation.find(each.id, "item_not_found", f"response.input[{index}].id")
-            if isinstance(each, wire.Reference)
-            else await reader.read(each, f"response.input[{index}]")
-            for index, each in enumerate(given)
-        ]
+    def _check_room(self, in_band: bool) -> None:
+        is_active = self.latest_response_id in self._running
+        if in_band and is_active:
+            message = (
+                f"The conversation already has an active response, {self.latest_response_id}. Wait for it or cancel it."
+            )
+            raise ApiError(message, "conversation_already_has_active_response")
+        if not in_band and len(self._running) - is_active >= MAX_OUT_OF_BAND:
+            message = f"The call is at its limit of {MAX_OUT_OF_BAND} out-of-band responses at once."
+            raise ApiError(message, "rate_limit_exceeded", status=429)
 
     def _answer_turn(self) -> None:
         try:
-            plan = self._plan(self._conversation.items)
+            prompt = self._turn_prompt(self._conversation.items)
         except ApiError as error:
-            self._outbox.send_error(error)
+            self._context.sink.send_error(error)
+            prompt = None
+        if prompt is None:
+            self._move(Trigger.TURN_DROPPED)
             return
-        if self._early and self._early.plan == plan:
-            draft, self._early = self._early, None
+        if self._speculative and self._speculative.prompt == prompt:
+            reply, self._speculative = self._speculative, None
         else:
-            draft = Draft(self._scope, plan, self._rehearsal)
-        self._responses.start(draft, in_band=True, speech_ended=self._untimed_speech())
+            reply = self._generate(prompt, self._prefill)
+        self._respond(reply, self._listener.take_speech_end(), wire.ResponseOptions())
 
-    def _rehearse(self) -> None:
-        if self._rehearsal:
-            self._rehearsal.discard()
-        if self._answers_turns and not self._session.reads_only and not self._responses.active:
+    def _respond(self, reply: SpeculativeResponse, speech_ended: float | None, options: wire.ResponseOptions) -> None:
+        conversation = self._conversation if options.conversation == "auto" else None
+        writer = ResponseWriter(self._context.sink, reply.prompt.session, conversation, options.metadata)
+        response = Response(self._context, reply, writer, speech_ended)
+        response.begin()
+        self._running[writer.id] = response, self._context.start(self._stream(response))
+        if conversation:
+            self.latest_response_id = writer.id
+            self._move(Trigger.RESPONSE_STARTED)
+
+    async def _stream(self, response: Response) -> None:
+        await response.stream()
+        self._forget(response)
+        self.reconcile()
+
+    def _forget(self, response: Response) -> None:
+        self._running.pop(response.id)
+        if response.id == self.latest_response_id:
+            self._quiet_since = max(response.plays_until, time.monotonic())
+            self._move(Trigger.RESPONSE_ENDED)
+
+    def _generate(self, prompt: Prompt, after: SpeculativeResponse | None = None) -> SpeculativeResponse:
+        reply = SpeculativeResponse(prompt)
+        reply.start(self._context, after)
+        return reply
+
+    def _turn_prompt(self, items: list[Item]) -> Prompt | None:
+        session = self._context.session
+        return turn_prompt(session.for_response({}), items, automatic=True) if session.answers_turns else None
+
+    def _start_prefill(self) -> None:
+        session = self._context.session
+        if self._prefill:
+            self._prefill.discard()
+        if self.state is State.LISTENING and session.answers_turns and not session.reads_only:
             with suppress(ApiError):
-                self._rehearsal = Draft(self._scope, plan_rehearsal(self._session, self._conversation.items))
+                self._prefill = self._generate(prefill_prompt(session, self._conversation.items))
 
-    def _redraft(self) -> None:
-        guess, plan = self._listener.guess, None
-        if guess and self._answers_turns and not self._responses.active:
+    def _speculate(self) -> None:
+        pause, prompt = self._listener.pause, None
+        if pause and self.state is State.LISTENING:
             with suppress(ApiError):
-                plan = self._plan([*self._conversation.items, guess])
-        if self._early and self._early.plan != plan:
-            self._early.discard()
-            self._early = None
-        if plan and not self._early:
-            self._early = Draft(self._scope, plan, self._rehearsal)
+                prompt = self._turn_prompt([*self._conversation.items, MessageItem("user", [pause.utterance])])
+        if self._speculative and self._speculative.prompt != prompt:
+            self._speculative.discard()
+            self._speculative = None
+        if prompt and not self._speculative:
+            self._speculative = self._generate(prompt, self._prefill)
 
-    def _plan(self, items: list[Item]) -> Plan:
-        return plan_turn(self._session.for_response({}), items, unasked=True)
+    def _restart_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        detection = self._context.session.detection
+        is_idle = self.state is State.IDLE and not self._context.session.duplex
+        if isinstance(detection, wire.SemanticVad) and self._listener.pause:
+            self._timer = self._context.start(self._end_turn_by_the_clock())
+        elif isinstance(detection, wire.ServerVad) and detection.idle_timeout_ms and is_idle and self._quiet_since:
+            quiet_since = max(self._quiet_since, self._listener.spoke_at)
+            self._timer = self._context.start(self._time_out(quiet_since, detection.idle_timeout_ms))
 
-    def _untimed_speech(self) -> float | None:
-        """When the caller last spoke, unless that turn's latency has been measured."""
-        previous, self._timed_speech = self._timed_speech, self._listener.spoke_at
-        return None if previous == self._timed_speech else self._timed_speech
-
-    def _watch_for_idleness(self) -> None:
-        if self._idle_timer:
-            self._idle_timer.cancel()
-            self._idle_timer = None
-        detection, plays_until = self._detection, self._responses.plays_until
-        if not isinstance(detection, wire.ServerVad) or not detection.idle_timeout_ms or plays_until is None:
-            return
-        if not self._responses.active and not self._listener.speaking:
-            quiet_since = max(plays_until, self._listener.spoke_at)
-            self._idle_timer = self._scope.start(self._time_out(quiet_since, detection.idle_timeout_ms))
+    async def _end_turn_by_the_clock(self) -> None:
+        await self._listener.wait_out_pause()
+        self._react(self._listener.end_turn())
 
     async def _time_out(self, quiet_since: float, timeout_ms: int) -> None:
         await asyncio.sleep(quiet_since + timeout_ms / 1000 - time.monotonic())
-        self._idle_timer = self._responses.plays_until = None
+        self._quiet_since = None
         self._listener.commit_silence(timeout_ms)
-        if not self._session.reads_only:
-            self.turn_ended()
+        if not self._context.session.reads_only:
+            self._react(Trigger.TURN_ENDED)

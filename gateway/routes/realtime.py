@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any
 from urllib.parse import quote
 
 from litestar import WebSocket, websocket
@@ -21,8 +20,8 @@ from gateway.http.quotas import within_quota
 from gateway.pipelines.context import RequestContext
 from gateway.realtime import client_secrets
 from gateway.realtime.call import Call
-from gateway.realtime.outbox import Outbox
 from gateway.realtime.session import Session
+from gateway.realtime.sink import ClientStalled, MessageSink
 from gateway.wire.common import Json
 from gateway.wire.decoding import convert, unsupported
 from gateway.wire.realtime import BetaSecretRequest, Expiry, SecretRequest
@@ -33,19 +32,9 @@ _KEY_PROTOCOL = "openai-insecure-api-key."
 _BETA_PROTOCOL = "openai-beta.realtime-v1"
 _CLOSE_S = 1
 
-WRITE_NOW = "gateway.write_now"
-"""The ASGI extension under which the server offers a `WriteNow`."""
-
 
 @websocket("/v1/realtime")
 async def realtime(socket: WebSocket) -> None:
-    try:
-        await _hold_call(socket)
-    finally:
-        del socket.receive, socket.send  # They refer back to it, and the collector seldom runs on a busy server.
-
-
-async def _hold_call(socket: WebSocket) -> None:
     offered = list(socket.scope["subprotocols"])
     beta = _BETA_PROTOCOL in offered or "realtime=v1" in socket.headers.get("openai-beta", "")
     protocol = "realtime" if "realtime" in offered else None
@@ -63,11 +52,12 @@ async def _hold_call(socket: WebSocket) -> None:
             return
         record.model = session.label
         await socket.accept(protocol, {"x-gateway-model": quote(record.model, safe="/:@+")})
-        extensions: dict[str, Any] = socket.scope["extensions"] or {}
-        call = Call(context, session, beta=beta, write_now=extensions.get(WRITE_NOW))
+        sink = MessageSink(partial(_send, record), context.services.config.limits.stalled_client_s, beta=beta)
+        call = Call(context, session, sink)
         # In a task of its own, so that each message does not have to wake all the framework's layers.
-        record.outcome = await asyncio.create_task(call.run(_messages(socket), partial(_send, record)))
-    await _close(socket, _close_code(call.failure) if call.failure else WS_1000_NORMAL_CLOSURE)
+        record.outcome = await asyncio.create_task(call.run(_messages(socket)))
+    failure = call.context.failure
+    await _close(socket, _close_code(failure) if failure else WS_1000_NORMAL_CLOSURE)
 
 
 def _asked(socket: WebSocket) -> Json:
@@ -90,12 +80,11 @@ async def _refuse(socket: WebSocket, error: ApiError, beta: bool) -> None:
     record = record_of(socket.scope)
     record.outcome = error.outcome
     socket.app.state.services.metrics.requests.labels("", "realtime", error.outcome).inc()
-    outbox = Outbox(beta=beta)
-    outbox.send_error(error)
-    outbox.close()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_CLOSE_S):
-            await outbox.deliver(partial(_send, record))
+    sink = MessageSink(partial(_send, record), _CLOSE_S, beta=beta)
+    sink.send_error(error)
+    sink.close()
+    with suppress(ClientStalled):
+        await sink.deliver()
     await _close(socket, _close_code(error))
 
 

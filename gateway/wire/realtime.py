@@ -1,12 +1,17 @@
 """The realtime endpoint's settings, items and client events, in the GA shape."""
 
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, cast
 
+import msgspec
 from msgspec import Meta, Struct, defstruct
 
+from gateway.config import Limits
+from gateway.errors import ApiError
 from gateway.wire.common import Json, VoiceId
-from gateway.wire.decoding import convert
+from gateway.wire.decoding import convert, decode, missing
+from gateway.wire.realtime_beta import upgrade
 
 T = TypeVar("T")
 
@@ -241,19 +246,40 @@ class ResponseOptions(_Frozen, frozen=True):
     metadata: Metadata | None = None
 
 
-ClientEvent = (
-    UpdateSession
-    | Append
-    | Commit
-    | Clear
-    | CreateItem
-    | RetrieveItem
-    | DeleteItem
-    | TruncateItem
-    | CreateResponse
-    | CancelResponse
-    | ClearOutput
-)
+InputEvent = Append | Commit | Clear
+ItemEvent = CreateItem | RetrieveItem | DeleteItem | TruncateItem
+ClientEvent = UpdateSession | InputEvent | ItemEvent | CreateResponse | CancelResponse | ClearOutput
+
+SMALL_MESSAGE_BYTES = 1 << 15
+"""Little enough to parse on the event loop."""
+_STRICTLY = msgspec.json.Decoder(Append | Commit)
+
+
+class _Identified(Struct):
+    event_id: str | None = None
+
+
+def parse_event(message: bytes, limits: Limits) -> ClientEvent:
+    if len(message) > limits.realtime_message_mib * 2**20:
+        reason = f"The message is larger than the limit of {limits.realtime_message_mib:g} MiB."
+        raise ApiError(reason, "limit_exceeded")
+    # Nearly every message is audio. A small, flat one is within the limits, and needs no mending unless this fails.
+    if len(message) <= SMALL_MESSAGE_BYTES and b"[" not in message and message.rfind(b"{") == 0:
+        with suppress(ValueError, msgspec.MsgspecError):
+            if isinstance(audio := _STRICTLY.decode(message), Append):
+                return audio
+    event = decode(message, Json, limits.json_depth)
+    if not event.get("type"):
+        raise missing("type")
+    return convert(upgrade(event), cast(Any, ClientEvent))
+
+
+def event_id(message: bytes) -> str | None:
+    """Skips over everything else, so it is quick even for a message that was refused for its size."""
+    try:
+        return msgspec.json.decode(message, type=_Identified).event_id
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return None
 
 
 # Requests for a client secret.

@@ -5,7 +5,7 @@ from collections import deque
 from gateway.broker import messages as m
 from gateway.runners.base import Runner, TaskError
 
-SEATS = 3
+SLOTS = 3
 
 
 class Slot:
@@ -16,7 +16,7 @@ class Slot:
 
 class Echo(Runner):
     def __init__(self):
-        self.info = m.ModelInfo("duplex", SEATS, voices=[m.Voice("ann", "en", "female"), m.Voice("bob", "en", "male")])
+        self.info = m.ModelInfo("duplex", SLOTS, voices=[m.Voice("ann", "en", "female"), m.Voice("bob", "en", "male")])
 
     def prepare(self, task, tenant):
         if "[refuse]" in task.role:

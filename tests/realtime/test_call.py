@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import random
+import re
 from collections import Counter
 from contextlib import asynccontextmanager
 from functools import cache, partial
@@ -18,8 +19,10 @@ from gateway.errors import ApiError
 from gateway.pipelines.context import RequestContext, Services
 from gateway.realtime import client_secrets, conversation
 from gateway.realtime.call import Call
-from gateway.realtime.outbox import Outbox
 from gateway.realtime.session import Session
+from gateway.realtime.sink import MessageSink
+from gateway.realtime.state import TRANSITIONS, Trigger
+from gateway.realtime.turns import TurnTaking
 from gateway.realtime.writer import ResponseWriter
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
@@ -27,6 +30,7 @@ from gateway.workers.worker import Worker
 from tests.fakes import Fake, Options
 from tests.realtime.phone import ENDLESS, WEATHER, append, message, quiet, voice
 from tests.realtime.referee import Referee, of
+from tests.servers import ROOT
 
 pytestmark = pytest.mark.anyio
 
@@ -44,6 +48,13 @@ _MALFORMED = [
     {"type": "response.create", "response": {"input": [{"type": "item_reference", "id": "nobody"}]}},
     {"type": "response.create", "response": {"max_output_tokens": 0}},
 ]
+# By whether a response is under way, and whether the caller is speaking.
+_STATES = {
+    (False, False): ["IDLE"],
+    (False, True): ["LISTENING"],
+    (True, False): ["RESPONDING", "ANSWER_QUEUED"],
+    (True, True): ["OVERLAPPING"],
+}
 _JUNK = [None, True, -1, 1e30, "", "x", [], [[]], {}, {"type": {}}]
 
 
@@ -74,9 +85,8 @@ async def hold_call(services, script):
     """`script` is given the referee, and yields client events."""
     referee = Referee()
     messages = (json.dumps(event).encode() async for event in script(referee))
-    await Call(RequestContext(services, "req"), Session.open(services.registry, 60), beta=False).run(
-        messages, partial(show, referee)
-    )
+    sink = MessageSink(partial(show, referee), 60)
+    await Call(RequestContext(services, "req"), Session.open(services.registry, 60), sink).run(messages)
     return referee
 
 
@@ -158,7 +168,16 @@ def not_reached(events):
     return {"completed", "cancelled", "incomplete", "failed"} - endings | {k for k in kinds if not of(events, k)}
 
 
-async def test_in_any_order_of_events_all_that_opens_closes_once_and_mistakes_are_answered(caplog):
+async def test_in_any_order_of_events_all_that_opens_closes_once_and_mistakes_are_answered(caplog, monkeypatch):
+    move, reconcile, states = TurnTaking._move, TurnTaking.reconcile, set()
+
+    def checked(turns):
+        reconcile(turns)
+        responds, speaks = turns.latest_response_id in turns._running, turns._listener.speaking
+        assert turns.state.name in _STATES[responds, speaks]
+
+    monkeypatch.setattr(TurnTaking, "_move", lambda turns, trigger: states.add(turns.state) or move(turns, trigger))
+    monkeypatch.setattr(TurnTaking, "reconcile", checked)
     async with gateway() as services:
         before, events = asyncio.all_tasks(), []
         # How far a call gets depends on timing, so a slow machine may need more of them to reach everything.
@@ -171,18 +190,30 @@ async def test_in_any_order_of_events_all_that_opens_closes_once_and_mistakes_ar
         assert not [task for task in asyncio.all_tasks() - before if "realtime/" in repr(task)]
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
     assert not_reached(events) == set()
+    assert len(states) >= len(TRANSITIONS) - 1
+
+
+def test_the_documented_transitions_are_those_of_the_code():
+    rows = re.findall(r"^\| `([A-Z_]+)` \|(.*)\|$", (ROOT / "docs/realtime.md").read_text(), re.MULTILINE)
+    cells = {state: [cell.strip(" `") for cell in row.split("|")] for state, row in rows}
+    assert cells == {
+        state.name: [moves[trigger].name if trigger in moves else "" for trigger in Trigger]
+        for state, moves in TRANSITIONS.items()
+    }
 
 
 async def test_a_tool_call_that_follows_words_is_written_after_them():
-    outbox, referee = Outbox(beta=False), Referee()
+    referee = Referee()
+    sink = MessageSink(partial(show, referee), 60)
     async with gateway() as services:
-        writer = ResponseWriter(outbox, Session.open(services.registry, 60), None)
+        writer = ResponseWriter(sink, Session.open(services.registry, 60), None)
+    writer.begin()
     writer.add_text("One moment.")
-    writer.add_call(CallDelta(0, "weather", "{}"))
+    writer.add_tool_call(CallDelta(0, "weather", "{}"))
     writer.add_audio(quiet(30))
     writer.complete(Done("tool_calls"))
-    outbox.close()
-    await outbox.deliver(partial(show, referee))
+    sink.close()
+    await sink.deliver()
     items = [event["item"]["type"] for event in of(referee.events, ("output_item.added", "output_item.done"))]
     assert items == ["message", "message", "function_call", "function_call"]
     assert referee.open == set()
@@ -191,8 +222,10 @@ async def test_a_tool_call_that_follows_words_is_written_after_them():
 async def test_a_call_that_has_ended_frees_its_conversation_without_the_collector():
     async def script(referee):
         yield {"type": "conversation.item.create", "item": message("Hello.")}
-        yield {"type": "response.create"}
-        while not of(referee.events, "response.done"):  # noqa: ASYNC110
+        yield {"type": "response.create", "response": {"input": [message(ENDLESS)]}}
+        yield append(voice() + quiet(0.3))
+        yield append(voice() + quiet(0.8))
+        while len(of(referee.events, "response.done")) < 2:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
     def conversations():

@@ -12,14 +12,14 @@ from websockets.exceptions import ConnectionClosed
 
 from gateway.broker.messages import FRAME_BYTES
 from gateway.pipelines.registry import ServedModel
-from gateway.realtime.audio import AudioEncoder
 from gateway.realtime.conversation import Conversation
-from gateway.realtime.outbox import Outbox
+from gateway.realtime.duplex import PAUSE_FRAMES, Duplex
+from gateway.realtime.formats import OutputEncoder
 from gateway.realtime.session import Session
-from gateway.realtime.stretches import PAUSE_FRAMES, Stretches
+from gateway.realtime.sink import MessageSink
 from gateway.wire.realtime import MuLaw
 from tests.fakes import FAKES
-from tests.realtime.echo import SEATS, Echo
+from tests.realtime.echo import SLOTS, Echo
 from tests.realtime.phone import append, dial, message, quiet, voice
 from tests.realtime.referee import Referee, audio_of, kinds, of, words_of
 from tests.servers import serve, wait_until
@@ -51,7 +51,7 @@ def closing_code(phone):
     return closed.value.rcvd.code
 
 
-def test_a_stretch_of_speech_is_one_ordinary_response_that_ends_though_the_client_sends_nothing(phone):
+def test_a_passage_of_speech_is_one_ordinary_response_that_ends_though_the_client_sends_nothing(phone):
     phone.update(instructions="a pirate", audio={"output": {"voice": "ash"}})
     phone.play(TONE, piece_bytes=1001)
     events = phone.until("response.done")
@@ -114,7 +114,7 @@ def test_audio_that_cannot_be_heard_gets_an_error_and_the_call_goes_on(phone, au
 
 def test_a_telephone_call_is_heard_and_answered_in_g711(phone):
     phone.update(audio={side: {"format": {"type": "audio/pcmu"}} for side in ("input", "output")})
-    sent = AudioEncoder(MuLaw()).push(TONE)
+    sent = OutputEncoder(MuLaw()).push(TONE)
     phone.play(sent)
     loud_samples = sum(byte & 0x7F < 0x70 for byte in audio_of(phone.until("response.done")))
     assert len(sent) / 2 < loud_samples <= len(sent)
@@ -141,7 +141,7 @@ def test_a_caller_beyond_capacity_is_told_to_retry_and_the_others_go_on(server):
         return at_most["+Inf"] - at_most["2.0"]
 
     with ExitStack() as stack:
-        phones = [stack.enter_context(dial(server, "echo")) for _ in range(SEATS)]
+        phones = [stack.enter_context(dial(server, "echo")) for _ in range(SLOTS)]
         assert all(heard_back(phone) for phone in phones)
         with dial(server, "echo") as extra:
             error = extra.until("error")[-1]["error"]
@@ -149,11 +149,11 @@ def test_a_caller_beyond_capacity_is_told_to_retry_and_the_others_go_on(server):
             assert closing_code(extra) == 1013
         assert all(phone.until("response.done") and heard_back(phone) for phone in phones)
 
-        wait_until(lambda: (figure("live_calls"), figure("free_slots")) == (SEATS, 0))
+        wait_until(lambda: (figure("live_calls"), figure("free_slots")) == (SLOTS, 0))
         wait_until(ticks_shared_by_all)
         assert figure("tick_seconds_count")
-    # While the worker's last word is that it is full, a new call waits only briefly for a seat.
-    wait_until(lambda: figure("free_slots") == SEATS)
+    # While the worker's last word is that it is full, a new call waits only briefly for a slot.
+    wait_until(lambda: figure("free_slots") == SLOTS)
     with dial(server, "echo") as phone:
         assert heard_back(phone)
 
@@ -172,10 +172,10 @@ def test_a_call_that_cannot_go_on_ends_with_the_reason(phone, role, frames, code
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.sampled_from(["speech", "word", "pause", "long pause", "ask", "cancel"]), max_size=12))
 def test_whatever_the_order_each_response_closes_once_and_no_speech_is_lost(moves):
-    directory = SimpleNamespace(name=lambda *_: "echo", models=dict, find=lambda *_: ServedModel("echo", Echo().info))
-    directory.require = directory.find
-    session, outbox, referee = Session(directory, 0), Outbox(beta=False), Referee()
-    stretches, loud, silent = Stretches(outbox, Conversation(None, outbox)), TONE[:FRAME_BYTES], bytes(FRAME_BYTES)
+    registry = SimpleNamespace(name=lambda *_: "echo", models=dict, find=lambda *_: ServedModel("echo", Echo().info))
+    registry.require = registry.find
+    context, referee = SimpleNamespace(session=Session(registry, 0), sink=MessageSink(None, 1)), Referee()
+    duplex, loud, silent = Duplex(context, Conversation(context)), TONE[:FRAME_BYTES], bytes(FRAME_BYTES)
     frames = {
         "speech": [("", loud)],
         "word": [(" w", loud)],
@@ -184,13 +184,13 @@ def test_whatever_the_order_each_response_closes_once_and_no_speech_is_lost(move
     }
     for move in [*moves, "long pause"]:
         if move == "ask":
-            stretches.open(session)
+            duplex._open_response()
         elif move == "cancel":
-            stretches.cancel("client_cancelled")
+            duplex.cancel_response("client_cancelled")
         for text, pcm in frames.get(move, []):
-            stretches.add(session, text, pcm)
-    for sent in outbox._messages._items:
-        referee.see(json.loads(sent))
+            duplex.add_frame(text, pcm)
+    while not context.sink._messages.empty():
+        referee.see(json.loads(context.sink._messages.get_nowait()))
     assert not referee.open
     assert audio_of(referee.events).count(loud) == moves.count("speech") + moves.count("word")
     assert words_of(referee.events).count("w") == moves.count("word")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from gateway.media.pcm import to_pcm16
-from gateway.realtime import verbatim
-from gateway.realtime.audio import AudioDecoder, AudioEncoder
+from gateway.realtime import prompts
 from gateway.realtime.endings import wait_ms
-from gateway.realtime.narration import Narration
+from gateway.realtime.formats import InputDecoder, OutputEncoder
+from gateway.realtime.items import SpokenText
 from gateway.wire.realtime import ALaw, MuLaw, Pcm, SemanticVad
 
 
@@ -18,10 +18,10 @@ from gateway.wire.realtime import ALaw, MuLaw, Pcm, SemanticVad
     [(MuLaw(), {0xFF: 0, 0x80: 32124, 0x00: -32124}), (ALaw(), {0xD5: 8, 0xAA: 32256, 0x2A: -32256})],
 )
 def test_g711_has_the_standard_levels_and_carries_a_tone(law, levels):
-    assert (AudioDecoder(law, 8000).push(bytes(levels)) * 32768).tolist() == list(levels.values())
+    assert (InputDecoder(law, 8000).push(bytes(levels)) * 32768).tolist() == list(levels.values())
     tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(24_000) / 24_000)
-    encoder = AudioEncoder(law)
-    heard = AudioDecoder(law, 8000).push(encoder.push(to_pcm16(tone)) + encoder.flush())
+    encoder = OutputEncoder(law)
+    heard = InputDecoder(law, 8000).push(encoder.push(to_pcm16(tone)) + encoder.flush())
     assert np.abs(heard - tone[::3])[50:-50].max() < 0.02
 
 
@@ -31,7 +31,7 @@ def test_input_in_pieces_equals_input_whole(wire_format):
     data, cuts = rng.randbytes(20_000), sorted(rng.sample(range(20_000), 50))
 
     def decoded(pieces):
-        decoder = AudioDecoder(wire_format, 16_000)
+        decoder = InputDecoder(wire_format, 16_000)
         return np.concatenate([*map(decoder.push, pieces), decoder.flush()])
 
     pieces = [data[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
@@ -73,15 +73,15 @@ def test_the_less_finished_a_transcript_reads_the_longer_the_wait(transcript, ex
     ],
 )
 def test_only_an_order_to_read_counts_as_one(instructions, reads):
-    assert verbatim.orders_reading(instructions) == reads
+    assert prompts.orders_reading(instructions) == reads
 
 
 @pytest.mark.parametrize(("text", "heard"), [("one two six ten", "one two"), ("一二三四五六七八九十", "一二三四五")])
 def test_without_word_times_a_reply_is_cut_in_proportion(text, heard):
-    narration = Narration()
-    narration.written, narration.told, narration.audio_s = text, len(text), 4
-    narration.complete()
-    narration.truncate(2.2)
-    assert narration.transcript == heard
-    narration.truncate(4)
-    assert narration.transcript == heard
+    spoken = SpokenText()
+    spoken.written, spoken.sent, spoken.audio_s = text, len(text), 4
+    spoken.complete()
+    spoken.truncate(2.2)
+    assert spoken.transcript == heard
+    spoken.truncate(4)
+    assert spoken.transcript == heard

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gateway.media.pcm import from_pcm16
-from gateway.realtime.audio import AudioDecoder, AudioEncoder
+from gateway.realtime.formats import InputDecoder, OutputEncoder
 from gateway.wire.realtime import ALaw, MuLaw
 from tests.fakes import WORD_S, pitch_hz
 from tests.realtime.phone import ENDLESS, WORD_BYTES, dial, message, quiet, voice
@@ -239,10 +239,10 @@ def test_a_transcription_session_transcribes_each_turn_in_order_and_never_respon
 def test_telephone_audio_works_both_ways(phone, name, law):
     phone.update(audio={"input": {"format": {"type": name}}, "output": {"format": {"type": name}}})
     phone.listen(hears="hi")
-    phone.play(AudioEncoder(law).push(quiet(1) + voice() + quiet(1)), piece_bytes=160)
+    phone.play(OutputEncoder(law).push(quiet(1) + voice() + quiet(1)), piece_bytes=160)
     events = phone.until("response.done")
     assert events[0]["audio_start_ms"] == pytest.approx(700, abs=100)
-    samples = AudioDecoder(law, 8000).push(audio_of(events))
+    samples = InputDecoder(law, 8000).push(audio_of(events))
     assert len(samples) == WORD_S * 8000
     assert np.abs(np.fft.rfft(samples)).argmax() / WORD_S == pitch_hz("hi")
 

@@ -1,5 +1,6 @@
-"""What a response will be made from, and the making of it."""
+"""What a response is generated from, and the choice between answering a text and reading it aloud."""
 
+import re
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -12,11 +13,8 @@ from gateway.errors import ApiError
 from gateway.pipelines.cascade import ReplyEvent, reply
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.speak import SpeechOptions, speak
-from gateway.realtime import verbatim
-from gateway.realtime.items import FunctionCall, FunctionOutput, Item, Said
-from gateway.realtime.narration import Narration
+from gateway.realtime.items import FunctionCall, FunctionOutput, Item, MessageItem, SpokenText, Utterance
 from gateway.realtime.session import Session
-from gateway.realtime.utterance import Utterance
 from gateway.text import ScriptLine
 from gateway.wire.realtime import NamedFunction
 
@@ -24,9 +22,24 @@ _SILENCE = "(The user has been silent for a while.)"
 # Keeps small models from wandering, and costs large ones nothing.
 _TOP_P = 0.9
 
+# Some clients use a call as text-to-speech. A small chat model would answer their text, and a large one adds delay.
+# An order must open its sentence, so that "do not read it verbatim" is not one.
+_ORDER = r"(?:^|[.!?\n]\s{0,9})(?:(?:please|just|only|simply) )?(?:read|say|speak|repeat|recite)(?: out| back| aloud)?"
+_EXACTLY = r"(?:verbatim|exactly|faithfully|word[ -]for[ -]word|as written)"
+_THE_TEXT = r"(?:[\w']{1,20} ){0,3}(?:text|message|words|input)"
+_READ_THE_INPUT = re.compile(
+    rf"{_ORDER} (?:{_EXACTLY} {_THE_TEXT}[.,]|{_THE_TEXT}(?: aloud| out loud| back)?,? {_EXACTLY}"
+    rf"|{_THE_TEXT} (?:aloud|out loud)(?:\.|$))|\bYou are a text-to-speech\b",
+    re.IGNORECASE,
+)
+_THIS = r"(?:this|the following)(?: text)?"
+_READ_WHAT_FOLLOWS = re.compile(rf"{_ORDER} (?:{_EXACTLY}(?: {_THIS})?|{_THIS},? {_EXACTLY}):\s*(?=\S)", re.IGNORECASE)
+# Such orders come first, and instructions can be very long.
+_SEARCHED_CHARS = 2000
+
 
 @dataclass
-class Entry:
+class PromptMessage:
     """A message whose speech may not be transcribed yet."""
 
     role: Literal["system", "user", "assistant", "tool"]
@@ -36,96 +49,109 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A copy of all that a reply depends on, so one that was started early is still good if its plan is equal."""
+class Prompt:
+    """A copy of all that a reply depends on, so a speculative one is still good if its prompt is equal."""
 
     session: Session
-    entries: list[Entry]
-    reads: bool = False
+    entries: list[PromptMessage]
+    read_aloud: bool = False
     """Whether to read the entries aloud rather than answer them."""
-    unasked: bool = False
+    automatic: bool = False
     """Whether the end of a turn set it off, so that it may say nothing if the turn was only a noise."""
 
 
-def plan_turn(session: Session, items: Sequence[Item], *, unasked: bool) -> Plan:
+def turn_prompt(session: Session, items: Sequence[Item], *, automatic: bool) -> Prompt:
     """A reply to the conversation. A speech model reads what was added since it last spoke."""
     if session.reads_only:
-        unread = takewhile(lambda item: not (isinstance(item, Said) and item.role == "assistant"), reversed(items))
-        said = [item for item in unread if isinstance(item, Said) and item.role == "user" and not item.idle]
-        return Plan(session, _entries(said[::-1]), reads=True, unasked=unasked)
-    return Plan(session, _entries(items), unasked=unasked)
+        unread = takewhile(
+            lambda item: not (isinstance(item, MessageItem) and item.role == "assistant"), reversed(items)
+        )
+        said = [item for item in unread if isinstance(item, MessageItem) and item.role == "user" and not item.idle]
+        return Prompt(session, _entries(said[::-1]), read_aloud=True, automatic=automatic)
+    return Prompt(session, _entries(items), automatic=automatic)
 
 
-def plan_rehearsal(session: Session, items: Sequence[Item]) -> Plan:
+def prefill_prompt(session: Session, items: Sequence[Item]) -> Prompt:
     """One token of a reply to a turn that has only begun, which leaves all before that turn in the model's cache."""
     brief = session.for_response({"output_modalities": ["text"], "max_output_tokens": 1})
-    return Plan(brief, [*_entries(items), Entry("user", ["..."])])
+    return Prompt(brief, [*_entries(items), PromptMessage("user", ["..."])])
 
 
-def plan_request(session: Session, items: Sequence[Item], given: Sequence[Item] | None, instructions: str) -> Plan:
+def requested_prompt(session: Session, items: list[Item], given: list[Item] | None, instructions: str) -> Prompt:
     """For `response.create`. `given` is its input, and `instructions` are its own, not the session's."""
     can_read = session.speaker is not None and session.registry.find(session.model, "speech") is not None
-    if can_read and not given and (words := verbatim.dictated(instructions)):
-        return Plan(session, [Entry("user", [words])], reads=True)
+    if can_read and not given and (words := _dictated(instructions)):
+        return Prompt(session, [PromptMessage("user", [words])], read_aloud=True)
     if given is None:
-        return plan_turn(session, items, unasked=False)
+        return turn_prompt(session, items, automatic=False)
     entries = _entries(given)
     only_text = bool(entries) and all(e.role == "user" and all(isinstance(p, str) for p in e.parts) for e in entries)
-    ordered = can_read and only_text and verbatim.orders_reading(session.instructions)
-    return Plan(session, entries, reads=session.reads_only or ordered)
+    ordered = can_read and only_text and orders_reading(session.instructions)
+    return Prompt(session, entries, read_aloud=session.reads_only or ordered)
 
 
-async def carry_out(context: RequestContext, plan: Plan) -> AsyncGenerator[ReplyEvent, None]:
-    session = plan.session
-    messages = await _messages(plan, context.services.config.limits.media_parts)
+async def generate(context: RequestContext, prompt: Prompt) -> AsyncGenerator[ReplyEvent, None]:
+    session = prompt.session
+    messages = await _messages(prompt, context.services.config.limits.media_parts)
     speed = session.settings.audio.output.speed
-    if plan.unasked and (not messages or messages[-1].role in ("assistant", "system")):
+    if prompt.automatic and (not messages or messages[-1].role in ("assistant", "system")):
         yield Done()
         return
-    if plan.reads:
+    if prompt.read_aloud:
         text = _text_to_read(messages, context.services.config.limits.speech_input_chars)
         yield Token(0, text)
         reading = SpeechOptions(
-            session.cast(session.registry.require(session.model, "speech")), speed, session.instructions or None
+            session.voices(session.registry.require(session.model, "speech")), speed, session.instructions or None
         )
         events: AsyncGenerator[ReplyEvent, None] = speak(context, [ScriptLine(0, text)], reading)
     else:
-        options = SpeechOptions(session.cast(speaker), speed) if (speaker := session.speaker) else None
+        options = SpeechOptions(session.voices(speaker), speed) if (speaker := session.speaker) else None
         events = reply(context, session.model, _chat(session, messages), options)
     async with aclosing(events):
         async for event in events:
             yield event
 
 
-def _entries(items: Sequence[Item]) -> list[Entry]:
-    entries: list[Entry] = []
+def orders_reading(instructions: str) -> bool:
+    """Whether the instructions ask for the input to be read aloud as it stands."""
+    return _READ_THE_INPUT.search(instructions[:_SEARCHED_CHARS].strip()) is not None
+
+
+def _dictated(instructions: str) -> str | None:
+    """The words after an opening such as "Say exactly the following:"."""
+    order = _READ_WHAT_FOLLOWS.match(instructions := instructions.strip())
+    return instructions[order.end() :] if order else None
+
+
+def _entries(items: Sequence[Item]) -> list[PromptMessage]:
+    entries: list[PromptMessage] = []
     for item in items:
         if isinstance(item, FunctionOutput):
-            entries.append(Entry("tool", [item.output], call_id=item.call_id))
-        elif isinstance(item, Said):
-            parts = [part.transcript if isinstance(part, Narration) else part for part in item.parts]
-            entries.append(Entry(item.role, [_SILENCE] if item.idle else parts))
+            entries.append(PromptMessage("tool", [item.output], call_id=item.call_id))
+        elif isinstance(item, MessageItem):
+            parts = [part.transcript if isinstance(part, SpokenText) else part for part in item.parts]
+            entries.append(PromptMessage(item.role, [_SILENCE] if item.idle else parts))
         elif isinstance(item, FunctionCall) and item.status == "completed":
             if not entries or entries[-1].role != "assistant":
-                entries.append(Entry("assistant", []))
+                entries.append(PromptMessage("assistant", []))
             entries[-1].calls.append(ToolCall(item.call_id, item.name, item.arguments))
     return entries
 
 
-async def _messages(plan: Plan, max_media: int) -> list[Message]:
+async def _messages(prompt: Prompt, max_media: int) -> list[Message]:
     """Without those that came to nothing. Beyond the newest `max_media`, speech is text and pictures are left out."""
-    hears = plan.session.hears
+    hears = prompt.session.hears
     messages: list[Message] = []
-    for entry in reversed(plan.entries):
+    for entry in reversed(prompt.entries):
         parts: list[str | Media] = []
         for part in reversed(entry.parts):
             if isinstance(part, Utterance):
                 speech = part
-                part = (await speech.recording() if hears and max_media else None) or await speech.words()
-                if not part and speech.error and entry is plan.entries[-1]:
+                part = (await speech.recording() if hears and max_media else None) or await speech.text()
+                if not part and speech.error and entry is prompt.entries[-1]:
                     raise speech.error
             if isinstance(part, Media):
-                if not max_media or (part.kind == "image" and not plan.session.sees):
+                if not max_media or (part.kind == "image" and not prompt.session.sees):
                     continue
                 max_media -= 1
             if part:

@@ -6,33 +6,31 @@ from typing import Literal, cast
 import av
 import numpy as np
 
-from gateway.media.pcm import OUTPUT_RATE, Resampler, from_pcm16, to_pcm16
+from gateway.media.pcm import OUTPUT_RATE, Framer, Resampler, from_pcm16, to_pcm16
 from gateway.wire.realtime import ALaw, Format, MuLaw, Pcm
 
 _TELEPHONE_RATE = 8000
 _CODECS: dict[type, str] = {MuLaw: "pcm_mulaw", ALaw: "pcm_alaw"}
 
 
-class AudioDecoder:
+class InputDecoder:
     """Turns one stream from a client into float samples at `rate`, however it is divided."""
 
     def __init__(self, wire_format: Format, rate: int) -> None:
         self.format = wire_format
         self._resampler = Resampler(_rate(wire_format), rate)
-        self._half_sample = b""
+        self._whole_samples = Framer(2)
 
     def push(self, data: bytes) -> np.ndarray:
         if isinstance(self.format, Pcm):
-            data = self._half_sample + data
-            self._half_sample = data[len(data) // 2 * 2 :]
-            return self._resampler.push(from_pcm16(data))
+            return self._resampler.push(from_pcm16(self._whole_samples.push(data)))
         return self._resampler.push(_expansion(_CODECS[type(self.format)])[np.frombuffer(data, np.uint8)])
 
     def flush(self) -> np.ndarray:
         return self._resampler.flush()
 
 
-class AudioEncoder:
+class OutputEncoder:
     """Turns one stream of a model's PCM into what a client asked for."""
 
     def __init__(self, wire_format: Format) -> None:
