@@ -46,11 +46,11 @@ def _time_ticks(model: Any, file: Path) -> None:
 
     def timed(calls: list[Any]) -> Any:
         for call in calls:
-            if call.frames_to_full and call.is_prompted and not call.frames:
+            if call.frames_to_full and call.has_read_prompt and not call.frames:
                 # Attention costs the same whatever the keys are.
-                call.frames, call.row.length = 1, model.window_frames - call.frames_to_full
-                model.network.pool.reserve(call.row, call.row.length)
-        is_tick, started = calls[0].is_prompted, time.perf_counter()
+                call.frames, call.length = 1, model.model.window_frames - call.frames_to_full
+                model.model.pool.reserve(call, call.length)
+        is_tick, started = calls[0].has_read_prompt, time.perf_counter()
         made = step(calls)
         if is_tick:
             print(1000 * (time.perf_counter() - started), file=lines)

@@ -63,10 +63,9 @@ class Prompt:
 def turn_prompt(session: Session, items: Sequence[Item], *, automatic: bool) -> Prompt:
     """A reply to the conversation. A speech model reads what was added since it last spoke."""
     if session.reads_only:
-        unread = takewhile(
-            lambda item: not (isinstance(item, MessageItem) and item.role == "assistant"), reversed(items)
-        )
-        said = [item for item in unread if isinstance(item, MessageItem) and item.role == "user" and not item.idle]
+        messages = [item for item in items if isinstance(item, MessageItem)]
+        unread = takewhile(lambda item: item.role != "assistant", reversed(messages))
+        said = [item for item in unread if item.role == "user" and not item.idle]
         return Prompt(session, _entries(said[::-1]), read_aloud=True, automatic=automatic)
     return Prompt(session, _entries(items), automatic=automatic)
 

@@ -16,10 +16,10 @@ from gateway.media.pcm import seconds_of
 from gateway.runners.base import Runner, TaskError
 from gateway.telemetry.logs import fields
 from gateway.telemetry.metrics import WorkerMetrics
-from gateway.workers.calls import Calls
 from gateway.workers.device import Device
 from gateway.workers.running_job import RunningJob
 from gateway.workers.scheduler import Scheduler, SchedulerEntry, standard_places
+from gateway.workers.ticker import Ticker
 
 # For each model, so that a few long videos do not hold up another model's short jobs.
 _PREPARE_THREADS = 4
@@ -52,7 +52,7 @@ class Executor:
         self._to_release: list[RunningJob] = []
         self._unreported: defaultdict[str, list[Chunk]] = defaultdict(list)
         self._work = asyncio.Event()
-        self._calls = Calls(metrics, self._fail)
+        self._ticker = Ticker(metrics, self._fail)
 
     def jobs(self) -> list[Job]:
         return [running.job for running in self._jobs.values()]
@@ -86,7 +86,7 @@ class Executor:
             self._work.set()
 
     def feed(self, job: str, pcm: bytes) -> None:
-        if (running := self._jobs.get(job)) and self._calls.hear(running, pcm, time.monotonic()):
+        if (running := self._jobs.get(job)) and self._ticker.feed(running, pcm, time.monotonic()):
             self._work.set()
 
     async def run(self, step_thread: ThreadPoolExecutor) -> NoReturn:
@@ -102,7 +102,7 @@ class Executor:
                     await self._step(batch, step_thread)
                 elif not self._to_release:
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(self._calls.until_tick_s(time.monotonic())):
+                        async with asyncio.timeout(self._ticker.until_tick_s(time.monotonic())):
                             await self._work.wait()
         finally:
             for threads in self._side_threads.values():
@@ -124,14 +124,14 @@ class Executor:
             running.model.release(running.slot)
         self._admit()
         now = time.monotonic()
-        self._calls.keep_time(now)
+        self._ticker.keep_time(now)
         ready = {
             running.entry: running
             for running in self._jobs.values()
             if running.admitted and running.model.can_step(running.slot)
         }
         batch = [ready[entry] for entry in self.scheduler.pick(ready.__contains__, now)]
-        if not self._calls.allow(batch, now):
+        if not self._ticker.allow(batch, now):
             return []
         return batch if batch and batch[0].model.batches else batch[:1]
 
@@ -186,7 +186,7 @@ class Executor:
         await asyncio.sleep(0)
         self._metrics.step_time.labels(name).observe(now - started)
         self._metrics.batch_size.labels(name).observe(len(made))
-        self._calls.stepped(batch, now - started, now)
+        self._ticker.stepped(batch, now - started, now)
         for running, events in stepped.items():
             self._record(running, events, now)
 
@@ -222,7 +222,7 @@ class Executor:
     def _end(self, running: RunningJob, outcome: str) -> None:
         del self._jobs[running.job.id]
         self.scheduler.remove(running.entry)
-        self._calls.forget(running)
+        self._ticker.forget(running)
         self._metrics.ended.labels(running.job.model, outcome).inc()
         details = fields(request_id=running.job.id.partition(".")[0], model=running.job.model, outcome=outcome)
         job_logger.info("Job %s ended.", running.job.id, extra=details)

@@ -1,12 +1,12 @@
-"""The beat that all of a worker's duplex calls share, and the buffers that fit each caller's audio to it.
+"""Ticks a worker's duplex calls together, and fits all other steps between the ticks. It is told the time."""
 
-Like the scheduler, it reads no clock.
-"""
-
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable
 
 from gateway.broker.messages import FRAME_BYTES, FRAME_S, MAX_BURST_FRAMES
 from gateway.media.pcm import is_quiet
+from gateway.telemetry.metrics import WorkerMetrics
+from gateway.workers.running_job import RunningJob
 
 # Ticks that are later than this are skipped, not made up for.
 MAX_LAG_S = 5 * FRAME_S
@@ -15,6 +15,8 @@ PATIENT_TICKS = MAX_BURST_FRAMES + 1
 # After this many it goes in any case.
 MOST_PATIENT_TICKS = 3 * PATIENT_TICKS
 
+# How quickly one long step stops counting against the next.
+_STEP_TIME_DECAY = 0.8
 _SILENCE = bytes(FRAME_BYTES)
 
 
@@ -44,14 +46,14 @@ class JitterBuffer:
         self.dropped_frames += 1
 
 
-class Metronome:
+class TickClock:
     """Says when a tick is due, and whether there is time for another step before it."""
 
     def __init__(self, now: float) -> None:
         self.next_at = now
         self._just_ticked = False
 
-    def strike(self, now: float) -> bool:
+    def begin_tick(self, now: float) -> bool:
         """Whether to begin a tick."""
         if now < self.next_at:
             return False
@@ -70,3 +72,57 @@ class Metronome:
         """The step straight after a tick may be of any length, or long ones would never run."""
         first, self._just_ticked = self._just_ticked, False
         return first or now + step_s <= self.next_at
+
+
+class Ticker:
+    def __init__(self, metrics: WorkerMetrics, fail: Callable[[list[RunningJob], Exception], None]) -> None:
+        self._metrics = metrics
+        self._fail = fail
+        self._buffers: dict[RunningJob, JitterBuffer] = {}
+        self._clock: TickClock | None = None
+        self._longest_step_s: defaultdict[str, float] = defaultdict(float)
+
+    def feed(self, running: RunningJob, pcm: bytes, now: float) -> bool:
+        """True for a call's first input, which starts its clock."""
+        if is_first := running not in self._buffers:
+            self._buffers[running] = JitterBuffer()
+        self._buffers[running].push(pcm)
+        running.entry.heard_at = now
+        return is_first
+
+    def forget(self, running: RunningJob) -> None:
+        self._buffers.pop(running, None)
+
+    def until_tick_s(self, now: float) -> float | None:
+        return self._clock.next_at - now if self._clock else None
+
+    def keep_time(self, now: float) -> None:
+        """At each tick, gives one frame to every call that is waiting for one, so that they all share a step."""
+        admitted = {running: buffer for running, buffer in self._buffers.items() if running.admitted}
+        self._clock = (self._clock or TickClock(now)) if admitted else None
+        if self._clock is None or not self._clock.begin_tick(now):
+            return
+        for running, buffer in admitted.items():
+            if running.entry.credit > 0 and not running.model.can_step(running.slot):
+                try:
+                    running.model.feed(running.slot, buffer.pop())
+                    running.entry.ticking = True
+                except Exception as error:
+                    self._fail([running], error)
+            if buffer.dropped_frames:
+                self._metrics.dropped_frames.labels(running.job.model).inc(buffer.dropped_frames)
+                buffer.dropped_frames = 0
+
+    def allow(self, batch: list[RunningJob], now: float) -> bool:
+        """Whether the step is a tick, or will be over before the next. An empty one uses up a tick's free turn."""
+        if self._clock is None or (batch and batch[0].entry.ticking):
+            return True
+        return self._clock.has_time(self._longest_step_s[batch[0].job.model] if batch else 0, now)
+
+    def stepped(self, batch: list[RunningJob], taken_s: float, now: float) -> None:
+        name = batch[0].job.model
+        if self._clock and batch[0].entry.ticking:
+            self._metrics.tick_time.labels(name).observe(taken_s)
+            self._metrics.missed_ticks.labels(name).inc(self._clock.ticked(now))
+        else:
+            self._longest_step_s[name] = max(taken_s, _STEP_TIME_DECAY * self._longest_step_s[name])

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.broker.messages import FRAME_BYTES, FRAME_S, MAX_BURST_FRAMES
-from gateway.workers.ticker import MOST_PATIENT_TICKS, PATIENT_TICKS, JitterBuffer, Metronome
+from gateway.workers.ticker import MOST_PATIENT_TICKS, PATIENT_TICKS, JitterBuffer, TickClock
 
 LOUD = 1000
 
@@ -48,21 +48,21 @@ def test_delay_is_shed_in_a_pause_rather_than_in_speech():
 
 
 def test_late_ticks_are_made_up_for_until_they_are_too_late():
-    metronome = Metronome(0)
-    assert metronome.strike(0)
-    assert metronome.ticked(0.01) == 0
-    assert not metronome.strike(0.07)
-    assert metronome.strike(0.08)
-    assert metronome.ticked(0.25) == 1
-    assert [metronome.strike(0.25) for _ in range(3)] == [True, True, False]
-    assert metronome.strike(0.33)
-    assert metronome.ticked(2.01) == 22
-    assert 2.01 < metronome.next_at <= 2.01 + FRAME_S
+    clock = TickClock(0)
+    assert clock.begin_tick(0)
+    assert clock.ticked(0.01) == 0
+    assert not clock.begin_tick(0.07)
+    assert clock.begin_tick(0.08)
+    assert clock.ticked(0.25) == 1
+    assert [clock.begin_tick(0.25) for _ in range(3)] == [True, True, False]
+    assert clock.begin_tick(0.33)
+    assert clock.ticked(2.01) == 22
+    assert 2.01 < clock.next_at <= 2.01 + FRAME_S
 
 
 def test_other_steps_run_only_where_they_fit_except_straight_after_a_tick():
-    metronome = Metronome(0)
-    metronome.strike(0)
-    assert metronome.has_time(0.5, now=0.01)
-    assert metronome.has_time(0.02, now=0.05)
-    assert not metronome.has_time(0.02, now=0.07)
+    clock = TickClock(0)
+    clock.begin_tick(0)
+    assert clock.has_time(0.5, now=0.01)
+    assert clock.has_time(0.02, now=0.05)
+    assert not clock.has_time(0.02, now=0.07)

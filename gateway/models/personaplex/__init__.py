@@ -1,45 +1,84 @@
 """PersonaPlex: full-duplex English calls, in which the model hears and says 80 ms of audio at every tick."""
 
 from pathlib import Path
-from typing import Annotated, Literal
 
-import msgspec
 import torch
+from safetensors import safe_open
 
-from gateway.engine.hub import locate
+from gateway.broker.messages import ModelInfo
 from gateway.engine.linear import compute_dtype
-from gateway.models.personaplex.capacity import plan_capacity
-from gateway.models.personaplex.checkpoint import FILES, Checkpoint
-from gateway.models.personaplex.model import PersonaPlex
-from gateway.models.personaplex.sizes import FULL, TINY
+from gateway.engine.loader import Checkpoint, empty_weights
+from gateway.engine.memory import MemoryNeeds, plan_streams, weight_bytes
+from gateway.models.personaplex.config import CODEBOOKS, FULL, TINY, Options, Sizes
+from gateway.models.personaplex.network import PersonaPlex
+from gateway.models.personaplex.prompt import PersonaPlexSequence
+from gateway.models.personaplex.tokenizer import Tokenizer
+from gateway.models.personaplex.voices import describe, made_up_voices, read_voices
+from gateway.models.personaplex.weights import Group, adjust_random, language_weights, mimi_weights, own_key
 from gateway.runners.base import ModelSpec
+from gateway.runners.duplex import DuplexRunner
 
-
-class Options(msgspec.Struct, forbid_unknown_fields=True):
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    context_s: Annotated[float, msgspec.Meta(ge=20, le=240)] = 240
-    """How much of a call the model attends to, its prompt included. Memory for each call is in proportion."""
-    max_jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    """By default, what the device's memory suggests."""
+FILES = _LANGUAGE, _MIMI, _TOKENIZER, _VOICES = (
+    "model.safetensors",
+    "tokenizer-e351c8d8-checkpoint125.safetensors",
+    "tokenizer_spm_32k_3.model",
+    "voices.tgz",
+)
+_GPU_CALLS, _CPU_CALLS = 128, 8
+# For loading, activations and graphs, as a share of the weights.
+_SCRATCH_SHARE = 0.2
+# Of the memory that the model could take for calls, it leaves the rest to a transcriber.
+_SHARE_OF_SPARE = 0.9
 
 
 def download(spec: ModelSpec) -> None:
-    if not spec.random_weights:
-        _folder(spec)
+    Checkpoint(spec.source, spec.random_weights, FILES).download()
 
 
-def load(spec: ModelSpec) -> PersonaPlex:
+def memory_needs(spec: ModelSpec) -> MemoryNeeds:
+    """Every call has room for a whole window, so that none can crowd out another."""
+    options, sizes, device, dtype = _settings(spec)
+    with empty_weights():
+        language, mimi = language_weights(sizes, CODEBOOKS), mimi_weights(sizes)
+    weights = weight_bytes(language, dtype) + weight_bytes(mimi, torch.float32)
+    call_bytes = options.window_frames * sizes.kv_shape(dtype).token_bytes + 2 * sizes.codec.slot_bytes
+    most = _CPU_CALLS if device.type == "cpu" else _GPU_CALLS
+    advice = "Lower the setting context_s, or use another device."
+    return MemoryNeeds(weights, int(_SCRATCH_SHARE * weights) + call_bytes, call_bytes, most, options.max_jobs, advice)
+
+
+def load(spec: ModelSpec) -> DuplexRunner[PersonaPlexSequence]:
+    options, sizes, device, dtype = _settings(spec)
+    calls = plan_streams("PersonaPlex", memory_needs(spec), device, _SHARE_OF_SPARE)
+    checkpoint, words = Checkpoint(spec.source, spec.random_weights, FILES), sizes.text_vocabulary
+    tokenizer = checkpoint.read(
+        lambda folder: Tokenizer.read(folder / _TOKENIZER, words), lambda _: Tokenizer.made_up(words), _TOKENIZER
+    )
+    voices = checkpoint.read(
+        lambda folder: read_voices(folder / _VOICES, sizes, device, dtype), lambda _: made_up_voices(sizes), _VOICES
+    )
+    weights = load_weights(checkpoint, sizes, device, dtype)
+    model = PersonaPlex(sizes, *weights, tokenizer, voices, calls, options.window_frames)
+    named, is_random = [describe(name) for name in voices], bool(spec.random_weights)
+    runner = DuplexRunner(model, ModelInfo("duplex", calls, ["audio"], named, random_weights=is_random, clones=True))
+    runner.warm_up(capture=device.type == "cuda")
+    return runner
+
+
+def load_weights(checkpoint: Checkpoint, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> tuple[Group, Group]:
+    steps = checkpoint.read(_depformer_steps, lambda _: CODEBOOKS, _LANGUAGE)
+    with empty_weights():
+        language, mimi = language_weights(sizes, steps), mimi_weights(sizes)
+    checkpoint.load(mimi, device, torch.float32, key_map=own_key, file=_MIMI, adjust_random=adjust_random)
+    checkpoint.load(language, device, dtype, key_map=own_key, file=_LANGUAGE, adjust_random=adjust_random)
+    return language, mimi
+
+
+def _settings(spec: ModelSpec) -> tuple[Options, Sizes, torch.device, torch.dtype]:
     options, device = spec.read_options(Options), torch.device(spec.device)
-    sizes, dtype = TINY if spec.random_weights == "tiny" else FULL, compute_dtype(device, options.precision)
-    capacity = plan_capacity(sizes, device, dtype, options.context_s, options.max_jobs)
-    if spec.random_weights:
-        checkpoint = Checkpoint.random(sizes, device, dtype)
-    else:
-        checkpoint = Checkpoint.read(_folder(spec), sizes, device, dtype)
-    model = PersonaPlex(checkpoint, capacity)
-    model.warm_up(capture=device.type == "cuda")
-    return model
+    return options, TINY if spec.random_weights == "tiny" else FULL, device, compute_dtype(device, options.precision)
 
 
-def _folder(spec: ModelSpec) -> Path:
-    return locate(spec.source, FILES, [])
+def _depformer_steps(folder: Path) -> int:
+    with safe_open(folder / _LANGUAGE, "pt") as stored:
+        return 2 * CODEBOOKS if f"linears.{CODEBOOKS}.weight" in stored.keys() else CODEBOOKS  # noqa: SIM118

@@ -9,7 +9,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.noise import uniform
-from gateway.models.personaplex.sizes import CODEBOOKS, STREAMS, Sizes
+from gateway.models.personaplex.config import CODEBOOKS, STREAMS, Sizes
 
 _NORM_EPSILON = 1e-8
 _ROPE_BASE = 10_000.0
@@ -42,7 +42,7 @@ def _norm(hidden: Tensor, alpha: Tensor) -> Tensor:
 
 
 class Temporal:
-    """A body for the engine's decoder."""
+    """A backbone for the engine's decoder."""
 
     def __init__(self, weights: Any, sizes: Sizes) -> None:
         self._heads, self._head_size = sizes.temporal.heads, sizes.temporal.head_size

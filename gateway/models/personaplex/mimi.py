@@ -1,7 +1,7 @@
 """Mimi, the audio codec, for many streams at once and in float32.
 
-Row r of a call continues the stream in `seats[r]` from frame `starts[r]`. Frame 0 ignores what the seat holds, so a
-seat needs no clearing between streams. Seat 0 takes the writes of padding rows.
+Row r of a batch continues the stream in `slots[r]` from frame `starts[r]`. Frame 0 ignores what the slot holds, so a
+slot needs no clearing between streams. Slot 0 takes the writes of padding rows.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from torch.nn.functional import elu, linear
 
 from gateway.models.codec.convolution import Chain, Convolution, Link
 from gateway.models.codec.transformer import StreamingTransformer
-from gateway.models.personaplex.sizes import CODEBOOKS
+from gateway.models.personaplex.config import CODEBOOKS
 
 # The transformers run at twice the frame rate.
 _STEPS_PER_FRAME = 2
@@ -60,43 +60,43 @@ class Mimi:
 class Encoder:
     def __init__(self, mimi: Mimi, streams: int, max_frames: int = 1) -> None:
         self._mimi = mimi
-        self._convolutions = _Seated(mimi.encoder, streams, mimi.device)
+        self._convolutions = _Stateful(mimi.encoder, streams, mimi.device)
         self._transformer = _with_rings(mimi.encoder_transformer, streams, max_frames, mimi.device)
-        self._downsample = _Seated(mimi.downsample, streams, mimi.device)
+        self._downsample = _Stateful(mimi.downsample, streams, mimi.device)
 
-    def __call__(self, samples: Tensor, seats: Tensor, starts: Tensor) -> Tensor:
+    def __call__(self, samples: Tensor, slots: Tensor, starts: Tensor) -> Tensor:
         """Whole frames of samples (rows, time) to codes (rows, frames, codebooks)."""
-        signal = self._convolutions(samples[:, :, None], seats, starts)
-        signal = self._transformer(signal, seats, starts * _STEPS_PER_FRAME)
+        signal = self._convolutions(samples[:, :, None], slots, starts)
+        signal = self._transformer(signal, slots, starts * _STEPS_PER_FRAME)
         # This convolution alone is padded with copies of its first input.
-        return self._mimi.quantise(self._downsample(signal, seats, starts, signal[:, 0].repeat(1, _STEPS_PER_FRAME)))
+        return self._mimi.quantise(self._downsample(signal, slots, starts, signal[:, 0].repeat(1, _STEPS_PER_FRAME)))
 
 
 class Decoder:
     def __init__(self, mimi: Mimi, streams: int, max_frames: int = 1) -> None:
         self._mimi = mimi
-        self._upsample = _Seated(mimi.upsample, streams, mimi.device)
+        self._upsample = _Stateful(mimi.upsample, streams, mimi.device)
         self._transformer = _with_rings(mimi.decoder_transformer, streams, max_frames, mimi.device)
-        self._convolutions = _Seated(mimi.decoder, streams, mimi.device)
+        self._convolutions = _Stateful(mimi.decoder, streams, mimi.device)
 
-    def __call__(self, codes: Tensor, seats: Tensor, starts: Tensor) -> Tensor:
-        signal = self._upsample(self._mimi.look_up(codes), seats, starts)
-        signal = self._transformer(signal, seats, starts * _STEPS_PER_FRAME)
-        return self._convolutions(signal, seats, starts)[:, :, 0]
+    def __call__(self, codes: Tensor, slots: Tensor, starts: Tensor) -> Tensor:
+        signal = self._upsample(self._mimi.look_up(codes), slots, starts)
+        signal = self._transformer(signal, slots, starts * _STEPS_PER_FRAME)
+        return self._convolutions(signal, slots, starts)[:, :, 0]
 
 
-class _Seated:
-    """A chain with a state for each seat, at a fixed address."""
+class _Stateful:
+    """A chain with a state for each slot, at a fixed address."""
 
     def __init__(self, chain: Chain, streams: int, device: torch.device) -> None:
         self._chain = chain
         self._states = torch.zeros(streams + 1, chain.state_size, device=device)
 
-    def __call__(self, signal: Tensor, seats: Tensor, starts: Tensor, fresh: Tensor | None = None) -> Tensor:
-        states, begins = self._states[seats], (starts == 0)[:, None]
+    def __call__(self, signal: Tensor, slots: Tensor, starts: Tensor, fresh: Tensor | None = None) -> Tensor:
+        states, begins = self._states[slots], (starts == 0)[:, None]
         states = states.masked_fill_(begins, 0) if fresh is None else torch.where(begins, fresh, states)
         signal, states = self._chain(signal, states)
-        self._states.index_copy_(0, seats, states)
+        self._states.index_copy_(0, slots, states)
         return signal
 
 

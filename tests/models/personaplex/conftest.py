@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 import torch
 
-from gateway.models.personaplex.checkpoint import FILES
+from gateway.models.personaplex import FILES
 from tests.models.personaplex.runs import pack_voices
 from tests.servers import ROOT
 

@@ -7,14 +7,30 @@ import tarfile
 import numpy as np
 import torch
 
-from gateway.broker.messages import FRAME_BYTES, Audio, Converse, Sample, Token
+from gateway.broker.messages import FRAME_BYTES, Audio, Converse, ModelInfo, Sample, Token, Voice
+from gateway.engine.loader import Checkpoint
 from gateway.media.pcm import to_pcm16
 from gateway.models import personaplex
+from gateway.models.personaplex.network import PersonaPlex
+from gateway.models.personaplex.tokenizer import Tokenizer
 from gateway.runners.base import ModelSpec
+from gateway.runners.duplex import DuplexRunner
 
 
 def load_tiny(device="cpu", **options):
     return personaplex.load(ModelSpec("personaplex", "unused", device, "tiny", options))
+
+
+def assemble(sizes, window_frames, calls, *, folder=None, tokenizer=None, voices=None):
+    """A runner of sizes that no setting gives, on random weights unless there is a `folder`."""
+    tokenizer, voices = tokenizer or Tokenizer.made_up(sizes.text_vocabulary), voices or {}
+    model = PersonaPlex(sizes, *weights(sizes, folder), tokenizer, voices, calls, window_frames)
+    return DuplexRunner(model, ModelInfo("duplex", calls, voices=[Voice(name) for name in voices]))
+
+
+def weights(sizes, folder=None):
+    checkpoint = Checkpoint(str(folder), None if folder else "tiny")
+    return personaplex.load_weights(checkpoint, sizes, torch.device("cpu"), torch.float32)
 
 
 def noise(seed, frames):
@@ -29,7 +45,7 @@ def start(model, task=None, tenant=""):
     """A call that has read its prompt."""
     call = model.prepare(task or Converse("", "NATF0"), tenant)
     assert model.admit(call)
-    while not call.is_prompted:
+    while not call.has_read_prompt:
         model.step([call])
     return call
 

@@ -11,13 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from gateway.broker.messages import Converse, Voice
 from gateway.config.catalogue import CATALOGUE
-from gateway.engine import memory
+from gateway.engine import hub, memory
 from gateway.errors import SetupError
-from gateway.models import hub, personaplex
-from gateway.models.personaplex import capacity
-from gateway.models.personaplex.checkpoint import FILES
-from gateway.models.personaplex.layout import language_weights, mimi_weights
-from gateway.models.personaplex.sizes import FULL, TINY
+from gateway.models import personaplex
+from gateway.models.personaplex import FILES
+from gateway.models.personaplex.config import FULL, TINY
+from gateway.models.personaplex.weights import language_weights, mimi_weights
 from gateway.runners.base import ModelSpec
 from tests.models.personaplex.runs import assert_same, noise, pack_voices, run
 
@@ -94,16 +93,18 @@ def test_a_voice_of_another_model_is_refused(load, published, cases):
         load()
 
 
-def plan(monkeypatch, free_gb, context_s, max_jobs=None):
+def plan(monkeypatch, free_gb, context_s):
     monkeypatch.setattr(memory, "free_bytes", lambda device: free_gb * 1e9)
-    return capacity.plan_capacity(FULL, torch.device("cuda"), torch.bfloat16, context_s, max_jobs)
+    monkeypatch.setattr(personaplex, "compute_dtype", lambda *_: torch.bfloat16)
+    needs = personaplex.memory_needs(ModelSpec("personaplex", "", "cuda", options={"context_s": context_s}))
+    return memory.plan_streams("PersonaPlex", needs, torch.device("cuda"), personaplex._SHARE_OF_SPARE), needs
 
 
 def test_80_gb_holds_32_whole_windows_or_128_short_ones(monkeypatch):
-    whole = plan(monkeypatch, 80, 240)
-    assert whole.calls >= 32
-    np.testing.assert_allclose(whole.kv_bytes / whole.calls, 1.57e9, rtol=0.01)
-    assert plan(monkeypatch, 80, 60).calls == 128
+    calls, needs = plan(monkeypatch, 80, 240)
+    assert calls >= 32
+    np.testing.assert_allclose(needs.stream_bytes - 2 * FULL.codec.slot_bytes, 1.57e9, rtol=0.01)
+    assert plan(monkeypatch, 80, 60)[0] == 128
 
 
 def test_a_device_that_is_too_small_is_told_what_it_needs(monkeypatch):

@@ -11,20 +11,15 @@ from transformers import MimiConfig, MimiModel
 
 from gateway.broker.messages import FRAME_BYTES, Converse, Token
 from gateway.models.codec.transformer import TransformerShape
-from gateway.models.personaplex import language, mimi, prompt
-from gateway.models.personaplex.capacity import plan_capacity
-from gateway.models.personaplex.checkpoint import FILES, Checkpoint
-from gateway.models.personaplex.model import PersonaPlex
-from gateway.models.personaplex.sizes import FRAME_SAMPLES, PAD, TINY
-from gateway.models.personaplex.vocabulary import Vocabulary
-from tests.models.personaplex.runs import start
+from gateway.models.personaplex import FILES, language, mimi, prompt
+from gateway.models.personaplex.config import PAD, TINY
+from gateway.models.personaplex.tokenizer import Tokenizer
+from gateway.models.personaplex.voices import read_voices
+from gateway.runners.duplex import FRAME_SAMPLES
+from tests.models.personaplex.runs import assemble, start, weights
 
 CPU = torch.device("cpu")
-SEAT = torch.tensor([1])
-
-
-def read(folder, sizes=TINY):
-    return Checkpoint.read(folder, sizes, CPU, torch.float32)
+SLOT = torch.tensor([1])
 
 
 def assert_close(actual, expected):
@@ -33,14 +28,14 @@ def assert_close(actual, expected):
 
 
 def check_language_model(published, cases, monkeypatch, voice):
-    checkpoint = read(published)
-    checkpoint.voices["from codes"] = prompt.VoicePrompt.from_codes(cases["voice_codes"], TINY)
-    vocabulary = Vocabulary(checkpoint.vocabulary.pieces, lambda role: cases["text_prompt"].tolist())
-    model = PersonaPlex(replace(checkpoint, vocabulary=vocabulary), plan_capacity(TINY, CPU, torch.float32, 20, 1))
+    voices = read_voices(published / FILES[3], TINY, CPU, torch.float32)
+    voices["from codes"] = prompt.VoicePrompt.from_codes(cases["voice_codes"], TINY)
+    tokenizer = Tokenizer(Tokenizer.read(published / FILES[2], 48).pieces, lambda role: cases["text_prompt"].tolist())
+    model = assemble(TINY, 240, 1, folder=published, tokenizer=tokenizer, voices=voices)
     heard, said, logits, pick = iter(cases["user_codes"]), [], [], language.pick
-    decode = model.network._decode
-    monkeypatch.setattr(model.network, "_encode", lambda *_: torch.from_numpy(next(heard))[None, None])
-    monkeypatch.setattr(model.network, "_decode", lambda codes, *rest: said.append(codes[0, 0]) or decode(codes, *rest))
+    decode = model.model._decode
+    monkeypatch.setattr(model.model, "_encode", lambda *_: torch.from_numpy(next(heard))[None, None])
+    monkeypatch.setattr(model.model, "_decode", lambda codes, *rest: said.append(codes[0, 0]) or decode(codes, *rest))
     monkeypatch.setattr(language, "pick", lambda scores, *rest: logits.append(scores[0]) or pick(scores, *rest))
 
     call, columns, text = start(model, Converse("", voice, temperature=0)), [], []
@@ -79,12 +74,12 @@ def stream(half, codec, inputs, frames_at_once):
     run, outputs = half(codec, 1, frames_at_once), []
     for first in range(0, len(inputs), frames_at_once):
         piece = torch.as_tensor(inputs[first : first + frames_at_once])[None]
-        outputs.append(run(piece.flatten(1) if half is mimi.Encoder else piece, SEAT, torch.tensor([first]))[0])
+        outputs.append(run(piece.flatten(1) if half is mimi.Encoder else piece, SLOT, torch.tensor([first]))[0])
     return torch.cat(outputs)
 
 
 def check_mimi(published, cases, frames_at_once):
-    codec, latents = mimi.Mimi(read(published).mimi), []
+    codec, latents = mimi.Mimi(weights(TINY, published)[1]), []
     quantise = codec.quantise
     codec.quantise = lambda latent: latents.append(latent[0]) or quantise(latent)
     codes = stream(mimi.Encoder, codec, cases["mimi_pcm_in"].reshape(-1, FRAME_SAMPLES), frames_at_once)
@@ -99,8 +94,8 @@ def test_mimi_matches_the_reference_however_it_is_divided(published, cases, fram
 
 
 def test_mimi_that_forgets_between_frames_does_not_match(published, cases, monkeypatch):
-    proper = mimi._Seated.__call__
-    monkeypatch.setattr(mimi._Seated, "__call__", lambda s, x, seats, starts, *a: proper(s, x, seats, 0 * starts, *a))
+    proper = mimi._Stateful.__call__
+    monkeypatch.setattr(mimi._Stateful, "__call__", lambda s, x, slots, starts, *a: proper(s, x, slots, 0 * starts, *a))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         check_mimi(published, cases, 1)
 
@@ -141,7 +136,7 @@ def stock_mimi(file, shape: TransformerShape):
         vector_quantization_hidden_dimension=TINY.code_width,
         num_quantizers=TINY.stored_codebooks,
     )
-    weights = {}
+    stored = {}
     for key, weight in load_file(file).items():
         for pattern, replacement in RENAMES.items():
             key = re.sub(pattern, replacement, key)
@@ -149,18 +144,18 @@ def stock_mimi(file, shape: TransformerShape):
             for name, part in zip("qkv", weight.chunk(3), strict=True):
                 # transformers rotates a head's two halves, not its adjacent pairs.
                 halves = part.view(shape.heads, -1, 2, shape.width).transpose(1, 2).reshape(part.shape)
-                weights[key.replace("in_proj_weight", f"{name}_proj.weight")] = part if name == "v" else halves
+                stored[key.replace("in_proj_weight", f"{name}_proj.weight")] = part if name == "v" else halves
         else:
-            weights[key] = weight
+            stored[key] = weight
     stock = MimiModel(config).eval()
-    stock.load_state_dict(weights)
+    stock.load_state_dict(stored)
     return stock
 
 
 @torch.inference_mode()
 def test_streamed_mimi_matches_transformers_whole_clip_well_beyond_its_window(published):
     sizes = replace(TINY, codec=replace(TINY.codec, window=15))
-    codec, stock = mimi.Mimi(read(published, sizes).mimi), stock_mimi(published / FILES[1], sizes.codec)
+    codec, stock = mimi.Mimi(weights(sizes, published)[1]), stock_mimi(published / FILES[1], sizes.codec)
     clip = torch.randn(30, FRAME_SAMPLES, generator=torch.Generator().manual_seed(0)) / 3
     codes = stock.encode(clip.view(1, 1, -1), num_quantizers=8).audio_codes
     assert len(codes.unique()) > 20

@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.broker.messages import Converse
-from gateway.models.personaplex.model import PersonaPlex
+from gateway.runners.duplex import DuplexRunner
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.models.personaplex.runs import assert_same, load_tiny, noise, run
 
@@ -27,7 +27,7 @@ def test_each_stage_does_the_same_work_at_the_same_addresses_whatever_its_rows_h
 @pytest.mark.gpu
 def test_captured_equals_uncaptured(monkeypatch):
     captured = load_tiny("cuda", precision="float32", max_jobs=4)
-    monkeypatch.setattr(PersonaPlex, "warm_up", lambda model, capture: None)
+    monkeypatch.setattr(DuplexRunner, "warm_up", lambda model, capture: None)
     uncaptured = load_tiny("cuda", precision="float32", max_jobs=4)
     for actual, expected in zip(busy_batch(captured), busy_batch(uncaptured), strict=True):
         assert_same(actual, expected, tolerance=4)

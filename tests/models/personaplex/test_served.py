@@ -54,7 +54,7 @@ def test_four_calls_at_once_each_receive_audio_for_as_long_as_they_send_it(serve
     assert [len(audio_of(events)) for events in calls] == [20 * FRAME_BYTES] * 4
     assert all(len(of(events, "response.created")) == 1 and words_of(events) for events in calls)
     assert len({audio_of(events) for events in calls}) == 4
-    # Hanging up frees the seat.
+    # Hanging up frees the slot.
     wait_until(lambda: server.metric("gateway_worker_jobs_ended_total", outcome="cancelled") >= 4)
     wait_until(lambda: server.metric("gateway_worker_free_slots") == 8)
     wait_until(lambda: server.metric("gateway_worker_kv_used_bytes") == 0)

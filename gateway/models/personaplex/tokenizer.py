@@ -8,11 +8,11 @@ from pathlib import Path
 from sentencepiece import SentencePieceProcessor
 
 from gateway.errors import SetupError
-from gateway.models.personaplex.sizes import PAD
+from gateway.models.personaplex.config import PAD
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class Tokenizer:
     pieces: list[bytes]
     """A piece may be part of a character. Those of the ids up to `PAD` are never read."""
     split: Callable[[str], list[int]]
@@ -22,11 +22,8 @@ class Vocabulary:
         return [token for token in self.split(text) if token > PAD]
 
     @classmethod
-    def read(cls, file: Path, size: int) -> "Vocabulary":
-        try:
-            model = SentencePieceProcessor(model_proto=file.read_bytes())
-        except (OSError, RuntimeError) as error:
-            raise SetupError(f"Could not read the tokenizer {file}: {error}") from None
+    def read(cls, file: Path, size: int) -> "Tokenizer":
+        model = SentencePieceProcessor(model_proto=file.read_bytes())
         if model.vocab_size() != size:
             raise SetupError(f"The tokenizer {file} has {model.vocab_size()} pieces, and the model has {size}.")
 
@@ -37,7 +34,7 @@ class Vocabulary:
         return cls([piece(token) for token in range(size)], model.encode)
 
     @classmethod
-    def made_up(cls, size: int) -> "Vocabulary":
+    def made_up(cls, size: int) -> "Tokenizer":
         """For random weights: one id for each word."""
 
         def split(text: str) -> list[int]:

@@ -1,11 +1,15 @@
-"""The model's dimensions and fixed ids. Its repository's config.json holds none of them."""
+"""The model's settings, dimensions and fixed ids. Its repository's config.json holds none of them."""
 
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from gateway.broker.messages import FRAME_BYTES
+import msgspec
+import torch
+
+from gateway.broker.messages import FRAME_S
+from gateway.engine.pages import PAGE_TOKENS, KVShape
 from gateway.models.codec.transformer import TransformerShape
 
-FRAME_SAMPLES = FRAME_BYTES // 2
 CODEBOOKS = 8
 STREAMS = 1 + 2 * CODEBOOKS
 """A frame is a text id, the agent's codes, then the caller's."""
@@ -16,6 +20,17 @@ PAD = 3
 """The text id of a frame without words. Those below it are not text either."""
 _SILENCE = (948, 243, 1178, 546, 1736, 1030, 1978, 2008)
 _SINE = (430, 1268, 381, 1611, 1095, 1495, 56, 472)
+
+
+class Options(msgspec.Struct, forbid_unknown_fields=True):
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    context_s: Annotated[float, msgspec.Meta(ge=20, le=WINDOW_FRAMES * FRAME_S)] = 240
+    """How much of a call the model attends to, its prompt included. Memory for each call is in proportion."""
+    max_jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    @property
+    def window_frames(self) -> int:
+        return round(self.context_s / FRAME_S) // PAGE_TOKENS * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,9 @@ class Sizes:
     codec_filters: int
     code_width: int
     stored_codebooks: int
+
+    def kv_shape(self, dtype: torch.dtype) -> KVShape:
+        return KVShape(self.temporal.layers, self.temporal.heads, self.temporal.head_size, dtype)
 
     @property
     def silence(self) -> list[int]:

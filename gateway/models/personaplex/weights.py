@@ -8,9 +8,11 @@ from torch import nn
 
 from gateway.models.codec import transformer
 from gateway.models.codec.transformer import StreamingTransformer
-from gateway.models.personaplex.sizes import STREAMS, Sizes, Stack
+from gateway.models.personaplex.config import STREAMS, Sizes, Stack
 
 _STRIDES = (4, 5, 6, 8)
+# Keeps the noise that random weights make from being clipped, and from hurting whoever listens.
+_RANDOM_OUTPUT_GAIN = 0.03
 
 
 def own_key(published: str) -> str | None:
@@ -19,6 +21,13 @@ def own_key(published: str) -> str | None:
         return None
     wrappers = r"(\.conv(tr)?)+(?=\.(weight|bias)$)|\.(model|transformer|vq|_codebook)(?=\.)|^quantizer\."
     return re.sub(wrappers, "", transformer.own_key(published))
+
+
+def adjust_random(name: str, weight: torch.Tensor) -> None:
+    if name.endswith("alpha"):
+        weight.add_(1)
+    elif name.startswith("decoder.14."):
+        weight.mul_(_RANDOM_OUTPUT_GAIN)
 
 
 class Group(nn.Module):
