@@ -12,9 +12,8 @@ from gateway.broker.messages import Partial, Speak
 from gateway.engine.hub import locate
 from gateway.errors import SetupError
 from gateway.models import whisper
-from gateway.models.whisper.checkpoint import PUBLISHED_SHAPES
-from gateway.models.whisper.draft import before_repeats
-from gateway.models.whisper.network import Network
+from gateway.models.whisper.config import random_config
+from gateway.models.whisper.hypothesis import before_repeats
 from gateway.runners.base import ModelSpec, TaskError
 from tests.media.samples import RATE, hiss, jfk, silence, speech, tone
 from tests.models.whisper_runs import run, run_together, stock_tokens, task, text_of, whisper_of, words_of
@@ -194,10 +193,9 @@ def test_random_weights_need_no_files_and_come_to_an_end(timestamps):
 @pytest.mark.parametrize("size", ["tiny", "base"])
 def test_full_size_has_as_many_parameters_as_the_published_checkpoint(size):
     with torch.device("meta"):
-        network = Network(PUBLISHED_SHAPES[size])
+        network = WhisperForConditionalGeneration(random_config("full", size))
     published = load_file(locate(f"openai/whisper-{size}") / "model.safetensors")
-    tied = network.proj_out.weight.numel()
-    assert sum(map(torch.numel, network.parameters())) - tied == sum(map(torch.numel, published.values()))
+    assert sum(map(torch.numel, network.parameters())) == sum(map(torch.numel, published.values()))
 
 
 @pytest.mark.parametrize("key", ["model.encoder.conv1.bias", "model.encoder.extra"], ids=["missing", "unused"])

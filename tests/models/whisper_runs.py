@@ -27,6 +27,7 @@ def run_together(model, tasks: Sequence[Task], *, steps_apart: int = 0) -> list[
     events, running, steps = {slot: [] for slot in waiting}, [], 0
     while waiting or running:
         if waiting and steps % (steps_apart + 1) == 0:
+            assert model.admit(waiting[0])
             running.insert(0, waiting.pop(0))
         for slot, more in (model.step(running) if running else {}).items():
             events[slot] += more

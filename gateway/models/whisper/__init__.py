@@ -1,38 +1,54 @@
 """Whisper: transcription, and translation into English, from any checkpoint in transformers' layout."""
 
-from typing import Annotated
+from functools import partial
+from typing import Any
 
-import msgspec
+import torch
+from transformers import WhisperConfig, WhisperForConditionalGeneration
 
-from gateway.engine.hub import locate
-from gateway.engine.linear import Precision
-from gateway.models.whisper.checkpoint import random_checkpoint, read_checkpoint
-from gateway.models.whisper.model import Whisper
+from gateway.engine.linear import compute_dtype
+from gateway.engine.loader import Checkpoint, empty_model
+from gateway.engine.memory import MemoryNeeds, plan_streams, weight_bytes
+from gateway.models.whisper.config import Options, random_config, random_vocabulary, read_vocabulary
+from gateway.models.whisper.decoding import Whisper
+from gateway.models.whisper.network import Network, stream_bytes
 from gateway.runners.base import ModelSpec
-
-
-class Options(msgspec.Struct, forbid_unknown_fields=True):
-    precision: Precision = "auto"
-    short_context: bool | None = None
-    """Whether a short clip is first tried without its padding to 30 s. By default, on a CPU unless in "float32"."""
-    max_jobs: Annotated[int, msgspec.Meta(ge=1)] = 8
+from gateway.runners.transcription.runner import TranscriptionRunner
 
 
 def download(spec: ModelSpec) -> None:
-    if not spec.random_weights:
-        locate(spec.source)
+    Checkpoint(spec.source, spec.random_weights).download()
 
 
-def load(spec: ModelSpec) -> Whisper:
-    options = spec.read_options(Options)
-    if spec.random_weights:
-        checkpoint = random_checkpoint(spec.source, spec.random_weights)
-    else:
-        checkpoint = read_checkpoint(locate(spec.source))
-    checkpoint.network.place(spec.device, options.precision)
-    short_context = options.short_context
-    if short_context is None:
-        short_context = spec.device == "cpu" and options.precision != "float32"
-    model = Whisper(checkpoint, options.max_jobs, short_context)
-    model.warm_up()
-    return model
+def memory_needs(spec: ModelSpec) -> MemoryNeeds:
+    return _needs(spec, _empty_model(spec))
+
+
+def load(spec: ModelSpec) -> TranscriptionRunner:
+    checkpoint, device = Checkpoint(spec.source, spec.random_weights), torch.device(spec.device)
+    options, stock = Options.of(spec), _empty_model(spec)
+    max_jobs = plan_streams(spec.name, _needs(spec, stock), device)
+    vocabulary = checkpoint.read(partial(read_vocabulary, stock.config), lambda size: random_vocabulary(stock.config))
+    checkpoint.load(stock, device, compute_dtype(device, options.precision), key_map=_key_map)
+    network = Network(stock, options.precision, vocabulary.generation.alignment_heads, max_jobs)
+    runner = TranscriptionRunner(Whisper(network, vocabulary, options), max_jobs, bool(spec.random_weights))
+    runner.warm_up(capture=device.type == "cuda")
+    return runner
+
+
+def _empty_model(spec: ModelSpec) -> Any:
+    checkpoint = Checkpoint(spec.source, spec.random_weights)
+    config = checkpoint.read(WhisperConfig.from_pretrained, partial(random_config, source=spec.source))
+    return empty_model(WhisperForConditionalGeneration, config)
+
+
+def _needs(spec: ModelSpec, stock: Any) -> MemoryNeeds:
+    options = Options.of(spec)
+    dtype = compute_dtype(spec.device, options.precision)
+    clip_bytes = stream_bytes(stock.config, dtype)
+    return MemoryNeeds(weight_bytes(stock, dtype), 2 * clip_bytes, clip_bytes, 8, options.max_jobs)
+
+
+def _key_map(stored: str) -> str:
+    """A checkpoint may have been saved without its head."""
+    return stored if stored.startswith(("model.", "proj_out.")) else f"model.{stored}"

@@ -2,6 +2,8 @@
 
 import re
 
+import msgspec
+import torch
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
@@ -18,15 +20,26 @@ _CODES = {"jv": "jw", "nb": "no", "fil": "tl", "iw": "he", "cmn": "zh"}
 _MAX_PROMPT_CHARACTERS = 8000
 
 
+class Generation(msgspec.Struct):
+    """The part of generation_config.json that decoding follows."""
+
+    suppress_tokens: list[int] | None = None
+    begin_suppress_tokens: list[int] | None = None
+    alignment_heads: list[tuple[int, int]] | None = None
+    max_initial_timestamp_index: int | None = 50
+    is_multilingual: bool | None = None
+
+
 class Vocabulary:
     """Ids below `end` are text. Ids from `first_timestamp` on are times, 20 ms apart."""
 
-    def __init__(self, tokenizer: Tokenizer, multilingual: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, generation: Generation) -> None:
         # A tokenizer that knows no added tokens cannot be talked into making one.
         self._text = Tokenizer(tokenizer.model)
         self._text.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         control = {token.content.strip("<|>"): id for id, token in tokenizer.get_added_tokens_decoder().items()}
-        self.multilingual = multilingual
+        self.generation = generation
+        self.multilingual = multilingual = bool(generation.is_multilingual)
         self.end = control["endoftext"]
         self.start = control["startoftranscript"]
         self.previous = control["startofprev"]
@@ -64,6 +77,13 @@ class Vocabulary:
         if self.multilingual:
             tokens += [self.language_tokens[language], self._translate if translate else self._transcribe]
         return tokens if timestamps else [*tokens, self.no_timestamps]
+
+    def suppressed(self, size: int) -> torch.Tensor:
+        """What to add to the logits: row 0 for most tokens, and row 1 for the first."""
+        bias = torch.zeros(2, size)
+        bias[:, [*(self.generation.suppress_tokens or []), *range(self.end + 1, self.first_timestamp)]] = -torch.inf
+        bias[1, self.generation.begin_suppress_tokens or []] = -torch.inf
+        return bias
 
     def spell(self, *tokens: int) -> bytes:
         """The text among these tokens, which may begin or end in the middle of a character."""

@@ -3,6 +3,8 @@
 import zlib
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from gateway.models.whisper.vocabulary import Vocabulary
 
 # The thresholds published with Whisper.
@@ -12,13 +14,15 @@ _MAX_NO_SPEECH_PROB = 0.6
 
 
 @dataclass
-class Draft:
+class Hypothesis:
     vocabulary: Vocabulary
-    temperature: float
+    language: str
     no_speech_prob: float
+    temperature: float = 0.0
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     """One for each token, and one more for the end if the model came to one."""
+    queries: list[Tensor] = field(default_factory=list)
     cut: bool = False
 
     @property
