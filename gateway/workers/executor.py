@@ -1,4 +1,4 @@
-"""Takes jobs through their models: prepares them on side threads, then admits, steps and releases them."""
+"""Takes jobs through their runners: prepares them on side threads, then admits, steps and releases them."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from gateway.broker.base import Priority
-from gateway.broker.messages import Audio, Chunk, Claimed, Done, Event, Failed, Job, Speak, Token
+from gateway.broker.messages import Audio, Chunk, Claimed, Done, Event, Failed, Job, Token
 from gateway.errors import MediaError
 from gateway.media.pcm import seconds_of
 from gateway.runners.base import Runner, TaskError
@@ -18,7 +18,7 @@ from gateway.telemetry.logs import fields
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.running_job import RunningJob
-from gateway.workers.scheduler import Scheduler, SchedulerEntry, standard_places
+from gateway.workers.scheduler import Scheduler, standard_places
 from gateway.workers.ticker import Ticker
 
 # For each model, so that a few long videos do not hold up another model's short jobs.
@@ -29,25 +29,25 @@ job_logger = logging.getLogger("gateway.jobs")
 
 
 class Executor:
-    """Lives on the event loop, and touches a model's slots only between its steps."""
+    """Lives on the event loop, and touches a runner's slots only between its steps."""
 
     def __init__(
         self,
-        models: dict[str, Runner[Any]],
+        runners: dict[str, Runner[Any]],
         device: Device,
         metrics: WorkerMetrics,
         report: Callable[[str, list[Chunk]], None],
     ) -> None:
         """`report` takes an API process's id, and all that is new for it."""
-        self.scheduler = Scheduler({name: model.info.max_jobs for name, model in models.items()})
+        self.scheduler = Scheduler[RunningJob]({name: runner.info.max_jobs for name, runner in runners.items()})
         self.changed = asyncio.Event()
         """Set whenever the scheduler may have room that it did not have."""
         self.step_started: float | None = None
-        self._models = models
+        self._runners = runners
         self._device = device
         self._metrics = metrics
         self._report = report
-        self._side_threads = {name: device.threads(_PREPARE_THREADS, "prepare") for name in models}
+        self._side_threads = {name: device.threads(_PREPARE_THREADS, "prepare") for name in runners}
         self._jobs: dict[str, RunningJob] = {}
         self._to_release: list[RunningJob] = []
         self._unreported: defaultdict[str, list[Chunk]] = defaultdict(list)
@@ -58,13 +58,12 @@ class Executor:
         return [running.job for running in self._jobs.values()]
 
     def calls(self, model: str) -> int:
-        return sum(running.is_call and running.job.model == model for running in self._jobs.values())
+        return sum(running.is_call and running.model == model for running in self._jobs.values())
 
     def start(self, job: Job, lane: Priority) -> None:
-        entry = SchedulerEntry(job.model, lane, job.credit, isinstance(job.task, Speak), job.alone)
-        running = self._jobs[job.id] = RunningJob(job, self._models[job.model], entry, job.credit)
-        self.scheduler.add(entry, job.lead_s, time.monotonic())
-        running.preparing = self._side_threads[job.model].submit(running.model.prepare, job.task, job.tenant)
+        running = self._jobs[job.id] = RunningJob(job, self._runners[job.model], lane)
+        self.scheduler.add(running, job.lead_s, time.monotonic())
+        running.preparing = self._side_threads[job.model].submit(running.runner.prepare, job.task, job.tenant)
         asyncio.wrap_future(running.preparing).add_done_callback(lambda future: self._prepared(running, future))
         self._emit(running, [Claimed()])
         self._flush()
@@ -80,9 +79,9 @@ class Executor:
         self._flush()
 
     def grant(self, job: str, total: int) -> None:
-        if (running := self._jobs.get(job)) and total > running.credit:
-            running.entry.credit += total - running.credit
-            running.credit = total
+        if (running := self._jobs.get(job)) and total > running.job.credit:
+            running.credit += total - running.job.credit
+            running.job.credit = total
             self._work.set()
 
     def feed(self, job: str, pcm: bytes) -> None:
@@ -91,8 +90,8 @@ class Executor:
 
     async def run(self, step_thread: ThreadPoolExecutor) -> NoReturn:
         loop = asyncio.get_running_loop()
-        for model in self._models.values():
-            model.wake = lambda: loop.call_soon_threadsafe(self._work.set)
+        for runner in self._runners.values():
+            runner.wake = lambda: loop.call_soon_threadsafe(self._work.set)
         try:
             while True:
                 self._work.clear()
@@ -121,41 +120,34 @@ class Executor:
     def _next_batch(self) -> list[RunningJob]:
         while self._to_release:
             running = self._to_release.pop()
-            running.model.release(running.slot)
+            running.runner.release(running.slot)
         self._admit()
         now = time.monotonic()
         self._ticker.keep_time(now)
-        ready = {
-            running.entry: running
-            for running in self._jobs.values()
-            if running.admitted and running.model.can_step(running.slot)
-        }
-        batch = [ready[entry] for entry in self.scheduler.pick(ready.__contains__, now)]
+        batch = self.scheduler.pick(lambda each: each.admitted and each.runner.can_step(each.slot), now)
         if not self._ticker.allow(batch, now):
             return []
-        return batch if batch and batch[0].model.batches else batch[:1]
+        return batch if batch and batch[0].runner.batches else batch[:1]
 
     def _admit(self) -> None:
         """In order of urgency. None passes a job that has to wait, or a large one might wait for ever."""
         waiting = [running for running in self._jobs.values() if not running.admitted and not running.preparing]
         if not waiting:
             return
-        admitted_count = Counter(running.model for running in self._jobs.values() if running.admitted)
-        standard = Counter(
-            running.model for running in self._jobs.values() if running.admitted and not running.job.live
-        )
-        full: set[Runner[Any]] = set()
-        for running in sorted(waiting, key=lambda running: running.entry.deadline):
-            model = running.model
+        admitted = Counter(each.model for each in self._jobs.values() if each.admitted)
+        standard = Counter(each.model for each in self._jobs.values() if each.admitted and not each.job.live)
+        full: set[str] = set()
+        for running in sorted(waiting, key=lambda each: each.deadline):
+            model, max_jobs = running.model, running.runner.info.max_jobs
             if model in full and not running.is_call:
                 continue
             # The lanes claim at the same time, so together they can take a job or two too many.
-            if not running.job.live and standard[model] >= standard_places(model.info.max_jobs):
+            if not running.job.live and standard[model] >= standard_places(max_jobs):
                 continue
             try:
-                running.admitted = admitted_count[model] < model.info.max_jobs and model.admit(running.slot)
+                running.admitted = admitted[model] < max_jobs and running.runner.admit(running.slot)
                 if running.admitted:
-                    admitted_count[model] += 1
+                    admitted[model] += 1
                     standard[model] += not running.job.live
                 else:
                     full.add(model)
@@ -165,12 +157,10 @@ class Executor:
                 self._fail([running], error)
 
     async def _step(self, batch: list[RunningJob], thread: ThreadPoolExecutor) -> None:
-        model, name = batch[0].model, batch[0].job.model
+        runner, name = batch[0].runner, batch[0].model
         started = self.step_started = time.monotonic()
         try:
-            made = await asyncio.get_running_loop().run_in_executor(
-                thread, model.step, [running.slot for running in batch]
-            )
+            made = await asyncio.get_running_loop().run_in_executor(thread, runner.step, [each.slot for each in batch])
         except Exception as error:
             self._fail(batch, error)
             self._device.check()
@@ -191,21 +181,21 @@ class Executor:
             self._record(running, events, now)
 
     def _record(self, running: RunningJob, events: list[Event], now: float) -> None:
-        if not running.entry.started:
+        if not running.started:
             self.changed.set()
         audio_s, tokens = 0.0, 0
         for event in events:
             if isinstance(event, Audio):
                 audio_s += seconds_of(event.pcm) / running.job.speed
             tokens += isinstance(event, Token)
-        self.scheduler.record(running.entry, events=len(events), tokens=tokens, audio_s=audio_s, now=now)
+        self.scheduler.record(running, events=len(events), tokens=tokens, audio_s=audio_s, now=now)
 
     def _fail(self, batch: list[RunningJob], error: BaseException) -> None:
         if len(batch) == 1 and isinstance(error, TaskError | MediaError):
             failure = Failed(error.message, error.code, "request", getattr(error, "param", None))
         else:
             logger.error("Jobs failed: %s", ", ".join(running.job.id for running in batch), exc_info=error)
-            message = f"Model {batch[0].job.model!r} failed with {type(error).__name__}. The server's log has more."
+            message = f"Model {batch[0].model!r} failed with {type(error).__name__}. The server's log has more."
             failure = Failed(message, "model_error", "step")
         for running in batch:
             self._emit(running, [failure])
@@ -221,10 +211,10 @@ class Executor:
 
     def _end(self, running: RunningJob, outcome: str) -> None:
         del self._jobs[running.job.id]
-        self.scheduler.remove(running.entry)
+        self.scheduler.remove(running)
         self._ticker.forget(running)
-        self._metrics.ended.labels(running.job.model, outcome).inc()
-        details = fields(request_id=running.job.id.partition(".")[0], model=running.job.model, outcome=outcome)
+        self._metrics.ended.labels(running.model, outcome).inc()
+        details = fields(request_id=running.job.id.partition(".")[0], model=running.model, outcome=outcome)
         job_logger.info("Job %s ended.", running.job.id, extra=details)
         if running.preparing:
             running.preparing.cancel()

@@ -1,25 +1,21 @@
 """What a worker keeps for each job that it has claimed."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
-from gateway.broker.messages import Converse, Job
+from gateway.broker.base import Priority
+from gateway.broker.messages import Converse, Job, Speak
 from gateway.runners.base import Runner
 from gateway.workers.scheduler import SchedulerEntry
 
 
-@dataclass(eq=False, slots=True)
-class RunningJob:
-    job: Job
-    model: Runner[Any]
-    entry: SchedulerEntry
-    credit: int
-    slot: Any = None
-    admitted: bool = False
-    sequence: int = 0
-    preparing: Future[Any] | None = None
-
-    @property
-    def is_call(self) -> bool:
-        return isinstance(self.job.task, Converse) and self.job.task.recording is None
+class RunningJob(SchedulerEntry):
+    def __init__(self, job: Job, runner: Runner[Any], lane: Priority) -> None:
+        super().__init__(job.model, lane, job.credit, isinstance(job.task, Speak), job.alone)
+        self.job = job
+        self.runner = runner
+        self.is_call = isinstance(job.task, Converse) and job.task.recording is None
+        self.preparing: Future[Any] | None = None
+        self.slot: Any = None
+        self.admitted = False
+        self.sequence = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from gateway.broker.base import Priority
 
@@ -42,10 +43,13 @@ class SchedulerEntry:
         return self.due if self.lane == "live" else self.due + STANDARD_HANDICAP_S
 
 
-class Scheduler:
+Entry = TypeVar("Entry", bound=SchedulerEntry)
+
+
+class Scheduler(Generic[Entry]):
     def __init__(self, max_jobs: dict[str, int]) -> None:
         self._max_jobs = max_jobs
-        self._entries: dict[str, dict[SchedulerEntry, None]] = {model: {} for model in max_jobs}
+        self._entries: dict[str, dict[Entry, None]] = {model: {} for model in max_jobs}
 
     def held(self, model: str) -> int:
         return len(self._entries[model])
@@ -61,16 +65,16 @@ class Scheduler:
         unstarted = sum(entry.lane == "standard" and not entry.started for entry in standard)
         return len(standard) < allowed and (lane == "ongoing" or 2 * unstarted < allowed)
 
-    def add(self, entry: SchedulerEntry, lead_s: float, now: float) -> None:
+    def add(self, entry: Entry, lead_s: float, now: float) -> None:
         """`lead_s` is how much audio the job's listener already has in hand."""
         entry.due = now + min(lead_s, MAX_LEAD_S) - MARGIN_S
         entry.playing = lead_s > 0
         self._entries[entry.model][entry] = None
 
-    def remove(self, entry: SchedulerEntry) -> None:
+    def remove(self, entry: Entry) -> None:
         self._entries[entry.model].pop(entry, None)
 
-    def pick(self, can_step: Callable[[SchedulerEntry], bool], now: float) -> list[SchedulerEntry]:
+    def pick(self, can_step: Callable[[Entry], bool], now: float) -> list[Entry]:
         """The most urgent job that can advance, then the others of its model, which may share its step."""
         wanted = [each for entries in self._entries.values() for each in entries if each.credit > 0]
         ready, strained = list(filter(can_step, wanted)), _strained(wanted, now)

@@ -87,7 +87,7 @@ class Ticker:
         if is_first := running not in self._buffers:
             self._buffers[running] = JitterBuffer()
         self._buffers[running].push(pcm)
-        running.entry.heard_at = now
+        running.heard_at = now
         return is_first
 
     def forget(self, running: RunningJob) -> None:
@@ -103,25 +103,25 @@ class Ticker:
         if self._clock is None or not self._clock.begin_tick(now):
             return
         for running, buffer in admitted.items():
-            if running.entry.credit > 0 and not running.model.can_step(running.slot):
+            if running.credit > 0 and not running.runner.can_step(running.slot):
                 try:
-                    running.model.feed(running.slot, buffer.pop())
-                    running.entry.ticking = True
+                    running.runner.feed(running.slot, buffer.pop())
+                    running.ticking = True
                 except Exception as error:
                     self._fail([running], error)
             if buffer.dropped_frames:
-                self._metrics.dropped_frames.labels(running.job.model).inc(buffer.dropped_frames)
+                self._metrics.dropped_frames.labels(running.model).inc(buffer.dropped_frames)
                 buffer.dropped_frames = 0
 
     def allow(self, batch: list[RunningJob], now: float) -> bool:
         """Whether the step is a tick, or will be over before the next. An empty one uses up a tick's free turn."""
-        if self._clock is None or (batch and batch[0].entry.ticking):
+        if self._clock is None or (batch and batch[0].ticking):
             return True
-        return self._clock.has_time(self._longest_step_s[batch[0].job.model] if batch else 0, now)
+        return self._clock.has_time(self._longest_step_s[batch[0].model] if batch else 0, now)
 
     def stepped(self, batch: list[RunningJob], taken_s: float, now: float) -> None:
-        name = batch[0].job.model
-        if self._clock and batch[0].entry.ticking:
+        name = batch[0].model
+        if self._clock and batch[0].ticking:
             self._metrics.tick_time.labels(name).observe(taken_s)
             self._metrics.missed_ticks.labels(name).inc(self._clock.ticked(now))
         else:

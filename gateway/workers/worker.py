@@ -29,7 +29,7 @@ class Worker(BrokerClient):
     def __init__(
         self,
         broker: Broker,
-        models: dict[str, Runner[Any]],
+        runners: dict[str, Runner[Any]],
         device: Device,
         settings: Queue,
         metrics: WorkerMetrics,
@@ -37,13 +37,13 @@ class Worker(BrokerClient):
         announce_metrics: bool,
     ) -> None:
         super().__init__(broker, "worker", settings.lease_s, Control)
-        self._models = models
+        self._runners = runners
         self._device = device
         self._settings = settings
         self._metrics = metrics
         self._announce_metrics = announce_metrics
-        self._executor = Executor(models, device, metrics, self._report)
-        self._counted = {name: RunnerStats() for name in models}
+        self._executor = Executor(runners, device, metrics, self._report)
+        self._counted = {name: RunnerStats() for name in runners}
         self._draining = False
 
     async def run(self, step_thread: ThreadPoolExecutor, drain: asyncio.Event) -> None:
@@ -51,7 +51,7 @@ class Worker(BrokerClient):
         async with asyncio.TaskGroup() as group:
             loops = (self._attend(), self._executor.run(step_thread), self._metrics.watch_loop_lag())
             background = [group.create_task(loop) for loop in loops]
-            claims = [group.create_task(self._claim(model, lane)) for model in self._models for lane in PRIORITIES]
+            claims = [group.create_task(self._claim(model, lane)) for model in self._runners for lane in PRIORITIES]
             await drain.wait()
             self._draining = True
             self._executor.changed.set()
@@ -107,13 +107,13 @@ class Worker(BrokerClient):
         limit_s = self._settings.step_timeout_s
         if (started := self._executor.step_started) and time.monotonic() - started > limit_s:
             raise TimeoutError(f"A step has run for over {limit_s:g} s (queue.step_timeout_s), so the worker stops.")
-        held = {name: self._executor.scheduler.held(name) for name in self._models}
+        held = {name: self._executor.scheduler.held(name) for name in self._runners}
         for name, count in held.items():
             self._measure(name, count)
         if memory := self._device.gpu_memory_bytes():
             for gauge, size in zip((self._metrics.gpu_used, self._metrics.gpu_total), memory, strict=True):
                 gauge.labels(self._device.name).set(size)
-        hosted = {} if self._draining else {name: Hosted(self._models[name].info, held[name]) for name in held}
+        hosted = {} if self._draining else {name: Hosted(self._runners[name].info, held[name]) for name in held}
         metrics = generate_latest(self._metrics.registry) if self._announce_metrics else b""
         # An API process announces itself before it submits, so only a roster read after a claim must list it.
         claimed = self._executor.jobs()
@@ -123,13 +123,13 @@ class Worker(BrokerClient):
                 self._executor.cancel(job.id)
 
     def _measure(self, name: str, held: int) -> None:
-        metrics, model = self._metrics, self._models[name]
-        stats, counted = model.stats(), self._counted[name]
+        metrics, runner = self._metrics, self._runners[name]
+        stats, counted = runner.stats(), self._counted[name]
         metrics.jobs.labels(name).set(held)
-        metrics.max_jobs.labels(name).set(model.info.max_jobs)
-        if model.info.task == "duplex":
+        metrics.max_jobs.labels(name).set(runner.info.max_jobs)
+        if runner.info.task == "duplex":
             metrics.calls.labels(name).set(self._executor.calls(name))
-            metrics.free_slots.labels(name).set(max(0, model.info.max_jobs - held))
+            metrics.free_slots.labels(name).set(max(0, runner.info.max_jobs - held))
         metrics.kv_used.labels(name).set(stats.kv_used_bytes)
         metrics.kv_total.labels(name).set(stats.kv_total_bytes)
         for counter, totals, before in (

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gateway.broker.messages import Event, ModelInfo, Task, Transcribe
 from gateway.engine.slots import SlotAllocator
-from gateway.media.levelling import Leveller
+from gateway.media.levelling import AutomaticGain
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 from gateway.runners.base import Runner, TaskError
 from gateway.runners.transcription.transcriber import WINDOW_S, Clip, Decode, Encode, Transcriber, Work
@@ -26,10 +26,10 @@ _DETECTION_SAMPLES = 16 * FRAME_SAMPLES
 
 def has_speech(samples: np.ndarray) -> bool:
     """A model's own opinion is not enough: some are sure that they hear words in silence."""
-    leveller, detector, frames = Leveller(), VoiceDetector(), 0
+    gain, detector, frames = AutomaticGain(), VoiceDetector(), 0
     padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
     for start in range(0, len(padded), _DETECTION_SAMPLES):
-        probabilities = detector.push(leveller.push(padded[start : start + _DETECTION_SAMPLES]))
+        probabilities = detector.push(gain.push(padded[start : start + _DETECTION_SAMPLES]))
         frames += int((probabilities >= _SPEECH_PROBABILITY).sum())
         if frames >= _SPEECH_FRAMES:
             return True
@@ -117,7 +117,8 @@ class TranscriptionRunner(Runner[_RunningClip]):
         return {each: each.resume(batch.outputs[each]) if batch.outputs else [] for each in members}
 
     def _decode(self, slots: Sequence[_RunningClip]) -> dict[_RunningClip, list[Event]]:
-        states, room = {}, _MAX_STEP_TOKENS
+        states: dict[_RunningClip, Any] = {}
+        room = _MAX_STEP_TOKENS
         for each in slots:
             if isinstance(each.request, Decode) and (not states or each.request.tokens <= room):
                 states[each] = each.request.state
