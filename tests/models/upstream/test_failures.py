@@ -107,7 +107,7 @@ def test_a_lost_worker_is_replaced_before_the_first_token_and_repeats_nothing_af
     assert next(texts) == "One"
     unstarted.start()
     wait_until(lambda: len(mock.requests) == 2)
-    next(child for child in gateway.process.children() if "--model=big" in child.cmdline()).kill()
+    next(child for child in gateway.children() if "--model=big" in child.cmdline()).kill()
     with pytest.raises(openai.APIError, match="cannot resume"):
         next(texts)
     unstarted.join()

@@ -178,7 +178,7 @@ def test_a_call_that_outgrows_the_context_loses_its_oldest_turns_and_a_request_i
 
 
 def test_upstream_models_have_their_own_worker_without_torch_and_announce_no_secret(gateway, mock):
-    (worker,) = [child for child in gateway.process.children() if "--model=big" in child.cmdline()]
+    (worker,) = [child for child in gateway.children() if "--model=big" in child.cmdline()]
     assert "--model=fake-speech" not in worker.cmdline()
     assert not [mapped.path for mapped in worker.memory_maps() if "libtorch" in mapped.path]
     public = json.dumps([gateway.http.get(path).text for path in ("/v1/models", "/metrics")])
