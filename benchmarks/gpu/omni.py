@@ -12,11 +12,10 @@ from benchmarks.gpu.trial import REPEATS, Trial, places_for, seconds
 from benchmarks.gpu.vision import second_questions
 from benchmarks.harness import FIRST_AUDIO, median
 from gateway.cli.bench.load import Result
-from gateway.models.qwen3_omni.checkpoint import random_stock
-from gateway.models.qwen3_omni.sizes import random_config
-from gateway.models.qwen3_omni.speech import ORDINARY_PACE
+from gateway.models.qwen3_omni.config import random_config
+from gateway.models.qwen3_omni.speech import FIXED_PACE
 from tests.models.qwen3_omni.reference import Inputs
-from tests.models.qwen3_omni.runs import sound, spoken
+from tests.models.qwen3_omni.runs import random_stock, sound, spoken
 
 QUESTION_S = 5
 FRAME_S = 0.08
@@ -38,7 +37,7 @@ def qwen3_omni(trial: Trial) -> None:
     config, clients, tokens = random_config(trial.spec.random_weights), trial.scaled(32, 4), trial.scaled(40, 4)
     with torch.device("meta"):
         parts = Qwen3OmniMoeForConditionalGeneration(config)
-    predictor, pace = parts.talker.code_predictor, ORDINARY_PACE.frames_per_token
+    predictor, pace = parts.talker.code_predictor, FIXED_PACE.frames_per_token
 
     def token_bytes(rows: int) -> float:
         return sparse_bytes(trial, parts.thinker.model.language_model, rows) + trial.weight_bytes(parts.thinker.lm_head)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config.catalogue import CATALOGUE
-from gateway.models.moss.take import Bounds
 from gateway.runners.base import ModelSpec, Runner
+from gateway.runners.frame_speech.base import FrameBounds
 
 AGED = "[aged]"
 """In a call's role: it begins `frames` before its attention window is full."""
@@ -25,11 +25,8 @@ def load(spec: ModelSpec) -> Runner[Any]:
 
     def prepare_rigged(task: Any, tenant: str) -> Any:
         job = prepare(task, tenant)
-        if family == "vibevoice":
-            job.force(frames)
-        elif family == "moss":
-            job.bounds = Bounds(frames, frames)
-            job.begin_take()
+        if family in ("vibevoice", "moss"):
+            job.bounds = FrameBounds(frames, frames)
         elif family == "personaplex":
             job.frames_to_full = frames if AGED in task.role else 0
         return job

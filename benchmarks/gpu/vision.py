@@ -10,7 +10,7 @@ from transformers import MiniCPMV4_6ForConditionalGeneration, MiniCPMV4_6ImagePr
 
 from benchmarks.gpu.clients import ask, measure, numbers
 from benchmarks.gpu.trial import REPEATS, Trial, places_for, seconds
-from gateway.engine.weights import random_model
+from gateway.engine.loader import Checkpoint, empty_model
 from gateway.models.minicpm_v.config import random_config
 from tests.media.samples import data_url, picture, video
 from tests.models.test_smolvlm import speckles
@@ -70,7 +70,8 @@ def minicpm_v(trial: Trial) -> None:
         row = trial.add(subject, "15 times transformers", f"{rate:.2f} requests a second", floor)
         second_questions(trial, server, weights)
 
-    stock = random_model(MiniCPMV4_6ForConditionalGeneration, config, trial.device, trial.dtype)
+    stock = empty_model(MiniCPMV4_6ForConditionalGeneration, config)
+    Checkpoint("", trial.spec.random_weights).load(stock, trial.device, trial.dtype)
     processor = MiniCPMV4_6ImageProcessorPil()
 
     def generate(data: bytes) -> None:

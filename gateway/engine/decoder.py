@@ -1,6 +1,7 @@
 """Runs a decoder's layers over many rows at once: embeddings and positions in, hidden states out."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from gateway.engine.attention import AttentionMetadata, page_table
 from gateway.engine.devices import upload
 from gateway.engine.graphs import CUDAGraphRunner
-from gateway.engine.pages import BlockTable, KVPool, pages_for
+from gateway.engine.pages import KVPool, pages_for
 
 Backbone = Callable[[Tensor, Tensor, AttentionMetadata], Tensor]
 """Takes embeddings (tokens, width), rotary positions (tokens, ...) and the metadata. Returns (tokens, width)."""
@@ -30,11 +31,12 @@ class PagedDecoder:
 
         places = torch.zeros(len(embeddings), dtype=torch.int64, device=self._pool.device)
         table = places.new_zeros(len(embeddings), pages_for(context_tokens))
-        self._graphs = CUDAGraphRunner(decode, [embeddings, positions, places, table, torch.zeros_like(places)])
+        self._graphs = CUDAGraphRunner(decode)
+        self._graphs.capture(embeddings, positions, places, table, torch.zeros_like(places))
 
     @torch.inference_mode()
-    def run(self, embeddings: Tensor, positions: Tensor, counts: Mapping[BlockTable, int]) -> Tensor:
-        """Writes `counts[row]` tokens after each row's `length`, which the caller then raises.
+    def run(self, embeddings: Tensor, positions: Tensor, counts: Mapping[Any, int]) -> Tensor:
+        """Writes `counts[row]` tokens after each block table's `length`, which the caller then raises.
 
         The rows have pages for them. Inputs and result hold each row's tokens in turn, in the order of `counts`.
         """

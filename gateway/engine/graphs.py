@@ -16,11 +16,9 @@ class CUDAGraphRunner:
     padded but uncaptured.
     """
 
-    def __init__(self, function: Callable[..., Tensor], buffers: Sequence[Tensor] = ()) -> None:
+    def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
         self._buffers: Sequence[Tensor] = ()
-        if buffers:
-            self.capture(*buffers)
 
     @torch.inference_mode()
     def capture(self, *buffers: Tensor) -> None:

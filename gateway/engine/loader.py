@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from safetensors import safe_open
@@ -85,7 +85,7 @@ def empty_weights() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta), _EmptyOnMeta():
+    with register_module_parameter_registration_hook(cast(Any, to_meta)), _EmptyOnMeta():
         yield
 
 
@@ -103,6 +103,18 @@ def empty_model(architecture: Any, config: Any) -> Any:
     build = getattr(architecture, "from_config", None) or architecture._from_config
     with empty_weights():
         return build(config, dtype=torch.float32)
+
+
+def decoder_sizes(width: int, mlp_width: int, layers: int, heads: int, kv_heads: int, tokens: int) -> dict[str, Any]:
+    """Under transformers' names, for a made-up configuration."""
+    return {
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": tokens,
+    }
 
 
 def transformers_key_map(model: Any, renames: dict[str, str] | None = None) -> KeyMap:

@@ -39,11 +39,6 @@ def require_memory(device: torch.device, needed_bytes: int, subject: str, advice
         )
 
 
-def affordable_jobs(device: torch.device, fixed_bytes: int, job_bytes: int, share: float, most: int) -> int:
-    """From 1 to `most`: as many as fit in `share` of the memory that `fixed_bytes` would leave free."""
-    return max(1, min(most, int(share * (free_bytes(device) - fixed_bytes) / job_bytes)))
-
-
 def weight_bytes(network: nn.Module, dtype: torch.dtype) -> int:
     """What a network, which may still be empty, takes once it is loaded in `dtype`."""
     return sum(parameter.numel() for parameter in network.parameters()) * dtype.itemsize

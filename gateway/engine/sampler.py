@@ -105,16 +105,17 @@ class Sampler:
         self.vocab_size = vocab_size
         self._device = device
         # Truncating needs a sort, which most batches can do without.
-        self._choose: dict[bool, partial[Tensor] | CUDAGraphRunner] = {
-            truncating: partial(choose, stage=stage, truncating=truncating) for truncating in (False, True)
+        self._choose = {
+            truncating: CUDAGraphRunner(partial(choose, stage=stage, truncating=truncating))
+            for truncating in (False, True)
         }
 
     def capture(self, max_rows: int) -> None:
         scores = torch.zeros(max_rows, self.vocab_size, device=self._device)
-        for truncating, function in self._choose.items():
+        for graphs in self._choose.values():
             # Rows are independent, so it does not matter what the other graph leaves in the scores.
             settings = [*scores.new_zeros(2, max_rows), *scores.new_zeros(3, max_rows, dtype=torch.int64)]
-            self._choose[truncating] = CUDAGraphRunner(function, [scores, *settings])
+            graphs.capture(scores, *settings)
 
     @torch.inference_mode()
     def sample(

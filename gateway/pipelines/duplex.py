@@ -72,11 +72,7 @@ async def answer_recording(
     context: RequestContext, model: ServedModel, chat: Chat, voice: str | Sample | None
 ) -> AsyncGenerator[Token | Audio | Done, None]:
     """The model's side of a call in which it hears the recording, and then silence. Words only, without a `voice`."""
-    task, metrics, playback = (
-        _as_task(model, chat, voice),
-        context.services.metrics,
-        PlaybackClock(context, model.name),
-    )
+    task, playback = _as_task(model, chat, voice), PlaybackClock(context, model.name)
     delivered = has_words = False
 
     def attempt() -> Converse:
@@ -96,7 +92,7 @@ async def answer_recording(
             delivered = True
             yield event
     if playback.audio_s:
-        metrics.real_time_factor.labels(model.name).observe((time.monotonic() - context.started) / playback.audio_s)
+        context.record_real_time_factor(model.name, time.monotonic() - context.started, playback.audio_s)
 
 
 def _as_task(model: ServedModel, chat: Chat, voice: str | Sample | None) -> Converse:

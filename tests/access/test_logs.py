@@ -7,8 +7,6 @@ import re
 import subprocess
 import sys
 
-import pytest
-
 from tests.access.keys import ask, bearer, say, secret_of, sha256
 from tests.realtime.phone import dial
 from tests.servers import ROOT, wait_until
@@ -94,13 +92,3 @@ def test_a_terminal_gets_plain_text_without_passwords_or_requests():
 def test_the_format_can_be_set_and_debugging_shows_every_message():
     logged = list(map(json.loads, on_a_terminal(GATEWAY_LOG_FORMAT="json", GATEWAY_LOG_LEVEL="debug").splitlines()))
     assert logged[1]["traceback"].endswith("KeyError: 'my diary'")
-
-
-def test_loading_draws_no_bar_and_leaves_those_of_downloads_on(capsys):
-    pytest.importorskip("gateway.engine.weights")
-    from huggingface_hub.utils import are_progress_bars_disabled
-    from transformers.core_model_loading import tqdm
-
-    assert list(tqdm(range(2), desc="Loading weights")) == [0, 1]
-    assert capsys.readouterr().err == ""
-    assert not are_progress_bars_disabled()

@@ -97,7 +97,8 @@ def test_a_captured_step_reads_nothing_back_to_the_host():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_replay_pads_with_zeros_whatever_ran_before(device):
-    replay = CUDAGraphRunner(lambda values: values + values.sum(), [torch.zeros(6, device=device)])
+    replay = CUDAGraphRunner(lambda values: values + values.sum())
+    replay.capture(torch.zeros(6, device=device))
     for rows in (6, 3, 5, 1):
         assert replay(torch.ones(rows, device=device)).tolist() == [1 + rows] * rows
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from huggingface_hub.utils import are_progress_bars_disabled
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -42,3 +43,11 @@ def test_a_part_is_read_or_made_up_and_a_damaged_one_names_its_folder(tmp_path):
     assert Checkpoint("no such model", "tiny").read(None, str.upper) == "TINY"
     with pytest.raises(SetupError, match=f"{tmp_path}: FileNotFoundError"):
         Checkpoint(str(tmp_path)).read(lambda folder: (folder / "config.json").read_text(), None)
+
+
+def test_loading_draws_no_bar_and_leaves_those_of_downloads_on(tmp_path, capsys):
+    load(Checkpoint("", "tiny")).save_pretrained(tmp_path)
+    capsys.readouterr()
+    load(Checkpoint(str(tmp_path)))
+    assert capsys.readouterr().err == ""
+    assert not are_progress_bars_disabled()

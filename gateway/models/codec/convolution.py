@@ -31,6 +31,12 @@ class Chain:
             tails.append(tail.flatten(1))
         return signal, torch.cat(tails, 1)
 
+    def advance(self, signal: Tensor, states: Tensor, slots: Tensor, frames: Tensor) -> Tensor:
+        """Continues the streams whose states are `states[slots]`. Those at frame 0 start afresh."""
+        signal, state = self(signal, states[slots].masked_fill_((frames == 0)[:, None], 0))
+        states.index_copy_(0, slots, state)
+        return signal
+
 
 def extend(tail: Tensor, signal: Tensor) -> tuple[Tensor, Tensor]:
     """The signal after its past, and the next tail."""

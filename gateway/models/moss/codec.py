@@ -12,13 +12,23 @@ from torch.nn.utils.parametrizations import weight_norm
 from gateway.engine.devices import upload
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import Precision, compact_linears
-from gateway.models.codec.transformer import StreamingTransformer, TransformerShape
+from gateway.models.codec.transformer import StreamingTransformer, TransformerShape, own_key
 from gateway.models.moss.config import CodecConfig, QuantiserConfig, TransformerConfig
 
 SHORT_CHUNK_FRAMES = 2
 LONG_CHUNK_FRAMES = 8
 # Bounds the memory that a call's activations take. This many rows already keep a GPU busy.
 _MAX_CALL_ROWS = 64
+
+
+def codec_key(published: str) -> str | None:
+    return None if published.startswith("encoder.") else own_key(published)
+
+
+def adjust_random(name: str, weight: Tensor) -> None:
+    """Left as they are, the samples would be far beyond full scale."""
+    if name.startswith("decoder") and name.endswith(("scale", "output_proj.weight")):
+        weight.mul_(0.3 if name.endswith("scale") else 0.05)
 
 
 class CodecWeights(nn.Module):
@@ -55,22 +65,22 @@ class Chunk(NamedTuple):
 
 class Codec:
     def __init__(self, weights: CodecWeights, codebooks: int, streams: int, precision: Precision) -> None:
-        weights.float()
+        self.streams = streams
         self._table = weights.quantizer.folded(codebooks)
         self._device = self._table.device
         self._offsets = torch.arange(codebooks, device=self._device) * (len(self._table) // codebooks)
         self._steps = weights.steps
         self._max_rows = min(streams, _MAX_CALL_ROWS)
-        self._replays: dict[int, CUDAGraphRunner] = {}
+        self._graphs = {frames: CUDAGraphRunner(self._samples) for frames in (SHORT_CHUNK_FRAMES, LONG_CHUNK_FRAMES)}
         # Rounding to 8 bits is too coarse for a waveform.
         compact_linears(weights.decoder, "float32" if precision == "float32" else "auto")
         for transformer in weights.transformers:
             transformer.allocate(streams, self._device)
 
     def capture(self) -> None:
-        for frames in (SHORT_CHUNK_FRAMES, LONG_CHUNK_FRAMES):
+        for frames, graphs in self._graphs.items():
             codes = self._offsets.new_zeros(self._max_rows, frames, len(self._offsets))
-            self._replays[frames] = CUDAGraphRunner(self._samples, [codes, *codes.new_zeros(2, self._max_rows)])
+            graphs.capture(codes, *codes.new_zeros(2, self._max_rows))
 
     def decode(self, chunks: Sequence[Chunk]) -> list[Tensor]:
         """The samples of each chunk, on the device."""
@@ -89,7 +99,7 @@ class Codec:
         for row, chunk in zip(codes, batch, strict=True):
             row[: len(chunk.codes)] = chunk.codes
         places = upload([[chunk.slot for chunk in batch], [chunk.first_frame for chunk in batch]], self._device)
-        return self._replays.get(frames, self._samples)(upload(codes, self._device), *places)
+        return self._graphs[frames](upload(codes, self._device), *places)
 
     def _samples(self, codes: Tensor, slots: Tensor, starts: Tensor) -> Tensor:
         rows, frames, _ = codes.shape

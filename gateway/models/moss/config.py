@@ -1,20 +1,21 @@
 """The two checkpoints' config.json, and the model's own settings."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from transformers import Qwen3Config
 
-from gateway.engine.linear import Precision
+from gateway.engine.loader import Size, decoder_sizes
+from gateway.runners.frame_speech.runner import SpeechOptions
+
+Config = TypeVar("Config")
 
 
-class Options(msgspec.Struct, forbid_unknown_fields=True):
+class Options(SpeechOptions):
     """The sampling defaults are the maker's. The model is sensitive to them."""
 
     codec: str = "OpenMOSS-Team/MOSS-Audio-Tokenizer"
     """A hub id or a folder."""
-    precision: Precision = "auto"
-    max_jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.5
     top_k: Annotated[int, msgspec.Meta(ge=1)] = 50
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.6
@@ -29,9 +30,6 @@ class LanguageConfig(msgspec.Struct):
     audio_start_token_id: int = 151652
     audio_assistant_gen_slot_token_id: int = 151656
     audio_assistant_delay_slot_token_id: int = 151662
-
-    def qwen3(self) -> Any:
-        return Qwen3Config(**self.language_config)
 
 
 class TransformerConfig(msgspec.Struct, tag_field="module_type", tag="Transformer"):
@@ -63,3 +61,30 @@ class CodecConfig(msgspec.Struct):
     sampling_rate: int = 24_000
     downsample_rate: int = 1920
     causal_transformer_context_duration: float = 10.0
+
+
+def read_config(shape: type[Config], folder: Path) -> Config:
+    return msgspec.json.decode((folder / "config.json").read_bytes(), type=shape)
+
+
+def made_up_language(size: Size) -> LanguageConfig:
+    """At tiny size, the three audio tokens follow the toy tokenizer's."""
+    if size == "full":
+        return LanguageConfig(decoder_sizes(2048, 6144, 28, 16, 8, 155_648) | {"rope_theta": 1e6}, n_vq=16)
+    sizes = decoder_sizes(32, 96, 2, 2, 1, 262) | {"head_dim": 16, "rope_theta": 1e6}
+    return LanguageConfig(sizes, 16, 64, 259, 260, 261)
+
+
+def made_up_codec(size: Size) -> CodecConfig:
+    """Each stage, a width and a number of layers, doubles the rate. The last makes 240 samples."""
+    if size == "full":
+        quantiser, head_size, stages = QuantiserConfig(768, 512, 768), 64, [(1280, 32), *[(768, 12)] * 3]
+    else:
+        quantiser, head_size, stages = QuantiserConfig(24, 16, 24, 16, 64), 16, [(32, 1), *[(16, 1)] * 3]
+    parts: list[TransformerConfig | UnfoldConfig] = []
+    inputs = quantiser.output_dim
+    for number, (width, layers) in enumerate(stages, 1):
+        outputs, patch = (240, 240) if number == len(stages) else (width, 2)
+        parts += [TransformerConfig(inputs, width, layers, width // head_size, 4 * width, outputs), UnfoldConfig(patch)]
+        inputs = outputs // patch
+    return CodecConfig(parts, quantiser)

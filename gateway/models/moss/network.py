@@ -1,24 +1,29 @@
 """The language model: Qwen3, with an embedding and a head for each codebook."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
-from transformers import Qwen3Model
+from transformers import Qwen3Config, Qwen3Model
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import DenseBackbone
+from gateway.engine.batch import last_rows, token_positions
 from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import upload
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import compact
-from gateway.engine.noise import as_int64
-from gateway.engine.pages import KVPool
+from gateway.engine.pages import KVPool, KVShape
 from gateway.engine.sampler import choose
+from gateway.models.moss.codec import Codec
 from gateway.models.moss.config import LanguageConfig, Options
-from gateway.models.moss.take import Take
+from gateway.models.moss.stream import MossStream
+from gateway.runners.frame_speech.base import FrameNetwork
+
+# Enough for a whole piece of English. Longer streams borrow from shorter ones.
+TOKENS_PER_STREAM = 768
 
 
 class LanguageWeights(nn.Module):
@@ -26,17 +31,23 @@ class LanguageWeights(nn.Module):
 
     def __init__(self, config: LanguageConfig) -> None:
         super().__init__()
-        qwen3, codes = config.qwen3(), config.audio_vocab_size + 1
+        self.config = config
+        qwen3, codes = Qwen3Config(**config.language_config), config.audio_vocab_size + 1
         self.language_model = Qwen3Model(qwen3)
         self.emb_ext = nn.ModuleList(nn.Embedding(codes, qwen3.hidden_size) for _ in range(config.n_vq))
         sizes = [qwen3.vocab_size] + [codes] * config.n_vq
         self.lm_heads = nn.ModuleList(nn.Linear(qwen3.hidden_size, size, bias=False) for size in sizes)
 
 
-class Network:
-    def __init__(self, weights: LanguageWeights, config: LanguageConfig, options: Options, pool: KVPool) -> None:
-        qwen3, device, dtype = weights.language_model, pool.device, pool.dtype
-        self.pool = pool
+class MossNetwork(FrameNetwork[MossStream]):
+    context_tokens = 8192
+
+    def __init__(self, weights: LanguageWeights, codec: Codec, options: Options, dtype: torch.dtype) -> None:
+        qwen3, config = weights.language_model, weights.config
+        device, shape = qwen3.device, KVShape.of(qwen3.config, dtype)
+        self.config, self.codec, self.max_streams = config, codec, codec.streams
+        tokens = max(self.context_tokens, codec.streams * TOKENS_PER_STREAM)
+        self.pool = KVPool(shape, tokens * shape.token_bytes, device)
         self._options = options
         self._codes = config.audio_vocab_size
         self._width = qwen3.config.hidden_size
@@ -53,36 +64,33 @@ class Network:
         heads.weight = nn.Parameter(stacked.to(dtype), requires_grad=False)
         self._heads = compact(heads, options.precision)
 
-        # Its frequencies are not in the checkpoint, so they are still on the meta device.
-        qwen3.rotary_emb = type(qwen3.rotary_emb)(qwen3.config).to(device)
         self._backbone = DenseBackbone(qwen3, options.precision, dtype)
-        self._decoder = PagedDecoder(self._hidden, pool)
-        self._replay: CUDAGraphRunner | None = None
+        self._layers = PagedDecoder(self._hidden, self.pool)
+        self._draw = CUDAGraphRunner(self._draw_rows)
 
-    def capture(self, max_rows: int, context_tokens: int) -> None:
-        rows = self._columns.new_zeros(max_rows, len(self._columns))
-        self._decoder.capture(rows, rows.new_zeros(max_rows), context_tokens)
-        hidden = self._code_table.new_zeros(max_rows, self._width)
-        used_codes = rows.new_zeros(max_rows, 2, self._codes + 1, dtype=torch.bool)
-        self._replay = CUDAGraphRunner(self._draw, [hidden, used_codes, *rows.new_zeros(2, max_rows)])
+    def capture(self) -> None:
+        streams = self.max_streams
+        rows = self._columns.new_zeros(streams, len(self._columns))
+        self._layers.capture(rows, rows.new_zeros(streams), self.context_tokens)
+        used_codes = rows.new_zeros(streams, 2, self._codes + 1, dtype=torch.bool)
+        self._draw.capture(self._code_table.new_zeros(streams, self._width), used_codes, *rows.new_zeros(2, streams))
+        self.codec.capture()
 
-    def read(self, counts: Mapping[Take, int]) -> Tensor:
-        """Computes each take's next `counts[take]` rows. Returns the last state of those that thereby catch up."""
+    def read(self, counts: Mapping[MossStream, int]) -> Tensor:
         device = self.pool.device
-        rows = np.concatenate([take.rows[take.length : take.length + count] for take, count in counts.items()])
-        positions = [position for take, count in counts.items() for position in range(take.length, take.length + count)]
-        hidden = self._decoder.run(upload(rows, device), upload(positions, device), dict(counts.items()))
-        caught_up = [count == take.pending for take, count in counts.items()]
-        if sum(caught_up) == len(rows):
-            return hidden
-        return hidden[upload(np.cumsum(list(counts.values()))[caught_up] - 1, device)]
+        rows = np.concatenate([each.rows[each.length : each.length + count] for each, count in counts.items()])
+        hidden = self._layers.run(upload(rows, device), upload(token_positions(counts), device), counts)
+        return last_rows(hidden, counts)
 
-    def draw(self, hidden: Tensor, takes: Sequence[Take]) -> Tensor:
-        """For each take, 1 if it would end here and 0 if not, then a code from each codebook."""
-        device = self.pool.device
-        used_codes = upload([take.used_codes for take in takes], device, bool)
-        numbers = upload([[as_int64(take.seed) for take in takes], [take.written for take in takes]], device)
-        return (self._replay or self._draw)(hidden, used_codes, *numbers)
+    def draw(self, states: Tensor, streams: list[MossStream]) -> list[Tensor]:
+        """For each stream, 1 if it would end here and 0 if not, then a code from each codebook."""
+        used_codes = upload([each.used_codes for each in streams], states.device, bool)
+        numbers = upload([[each.seed for each in streams], [each.written for each in streams]], states.device)
+        return [self._draw(states, used_codes, *numbers)]
+
+    def decode(self, streams: list[MossStream]) -> dict[MossStream, Tensor]:
+        chunks = {stream: chunk for stream in streams if (chunk := stream.due_chunk())}
+        return dict(zip(chunks, self.codec.decode(list(chunks.values())), strict=True))
 
     def logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Of the text head's two choices, and of the codes: (rows, codebooks, codes)."""
@@ -94,7 +102,7 @@ class Network:
         codes = embedding_bag(rows[:, 1:] + self._code_offsets, self._code_table, mode="sum")
         return self._backbone(self._text_table[rows[:, 0]].to(codes.dtype) + codes, positions, metadata)
 
-    def _draw(self, hidden: Tensor, used_codes: Tensor, seeds: Tensor, row_numbers: Tensor) -> Tensor:
+    def _draw_rows(self, hidden: Tensor, used_codes: Tensor, seeds: Tensor, row_numbers: Tensor) -> Tensor:
         options, columns = self._options, self._columns
         text, codes = self.logits(hidden)
         used = used_codes[:, columns[:-1].clamp_max(1), : self._codes]

@@ -1,18 +1,45 @@
 """A request as the token ids that the model was trained on."""
 
+from pathlib import Path
+
 from transformers import PreTrainedTokenizerFast
 
+from gateway.broker.messages import Speak
 from gateway.errors import quoted
+from gateway.models.moss.config import LanguageConfig
+from gateway.models.moss.stream import MossStream
+from gateway.models.moss.voices import describe
 from gateway.runners.base import TaskError
-from gateway.runners.chat.text_encoder import TextEncoder
+from gateway.runners.chat.text_encoder import TextEncoder, well_formed
+from gateway.runners.frame_speech.base import FrameBounds
 
+# English is spoken at about this pace. So, roughly, is Chinese, at three bytes a character.
+_FRAMES_PER_BYTE = 0.95
 _LANGUAGES = {"en": "English", "english": "English", "zh": "Chinese", "chinese": "Chinese"}
 _FIELDS = ("Reference(s)", "Instruction", "Tokens", "Quality", "Sound Event", "Ambient Sound", "Language", "Text")
 
 
+def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
+    return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+
+
 class Prompter:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, config: LanguageConfig) -> None:
         self._encoder = TextEncoder(tokenizer)
+        self._config = config
+
+    def start(self, task: Speak, tenant: str) -> MossStream:
+        voice, *others = task.cast or [task.voice]
+        if others or not isinstance(voice, str):
+            raise TaskError("This model speaks in one described voice, and clones none.", "unsupported_voice", "voice")
+        if (description := describe(voice, task.instructions)) is None:
+            raise TaskError(f"This model has no voice {quoted(voice)}.", "voice_not_found", "voice")
+        if not (text := well_formed(task.text).strip()):
+            raise TaskError("There is no text to speak.", "invalid_value", "input")
+        expected = _FRAMES_PER_BYTE * len(text.encode())
+        least = max(12, int(0.45 * expected))
+        bounds = FrameBounds(least, max(int(1.6 * expected) + 25, least + 16))
+        return MossStream(self._config, self.encode(text, description, task.language), task.seed, bounds)
 
     def encode(self, text: str, description: str, language: str | None) -> list[int]:
         """Tokenised in one piece, since a value's last mark merges with the line break after it."""

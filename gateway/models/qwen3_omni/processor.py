@@ -20,7 +20,7 @@ from gateway.media.audio import decode_audio
 from gateway.media.containers import declared_seconds, elapsed_seconds, open_container
 from gateway.media.images import decode_image
 from gateway.media.video import has_sound, sample_frames
-from gateway.models.qwen3_omni.options import MIN_VIDEO_TOKENS, Options
+from gateway.models.qwen3_omni.config import MIN_VIDEO_TOKENS, Options
 from gateway.models.qwen3_omni.positions import grid_offsets, line_offsets
 from gateway.models.qwen3_omni.towers import RATE, TOKENS_PER_S, AudioTower, VisionTower
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from gateway.engine.batcher import Sequence
+from gateway.broker.messages import Event
 from gateway.models.qwen3_omni.positions import Positions
 from gateway.models.qwen3_omni.script import Script
+from gateway.runners.frame_speech.base import FrameBounds, SpeechStream
 
 # Five and a half minutes, as in transformers.
 MAX_FRAMES = 4096
@@ -24,11 +25,14 @@ class Pace:
 
     frames_per_token: int
     spare_frames: int
+    is_exact: bool = False
+    """Whether it gets no fewer either."""
 
 
 # About three times the length of ordinary speech, which stops a talker that never ends by itself.
 SLOWEST_PACE = Pace(12, 50)
-ORDINARY_PACE = Pace(4, 0)
+# For random weights, which would stop at random.
+FIXED_PACE = Pace(4, 0, is_exact=True)
 
 
 @dataclass
@@ -60,31 +64,31 @@ def overhear(prompt: list[int], files: list[tuple[list[int], np.ndarray | None]]
     return Heard(tokens[kept].tolist(), index_of[sources].tolist(), sources, positions, prompt[starts[-1] :][:3])
 
 
-class Speech(Sequence):
+class Speech(SpeechStream):
     """Frame n is drawn from an input that joins token n of the script to the codes of frame n - 1."""
 
-    def __init__(
-        self, heard: Heard, script: Script, speaker: int, seed: int, tenant: str, config: Any, pace: Pace
-    ) -> None:
-        super().__init__([], tenant)
-        self.heard, self.script, self.seed = heard, script, seed
+    def __init__(self, heard: Heard, script: Script, speaker: int, seed: int, tenant: str, talker: Any) -> None:
+        super().__init__([], tenant, seed, FrameBounds(0, MAX_FRAMES))
+        self.heard, self.script = heard, script
         self.inputs: list[Input] = []
         self.media: Tensor | None = None
         """The inputs at `heard.media`, once the thinker has read its prompt."""
-        self.slot = 0
-        self.frames = 0
         self.has_stopped = False
         """Whether the talker has drawn the code that ends speech."""
-        self._config, self._pace = config, pace
+        config = self._config = talker.config
+        self._pace, self._lag_samples = talker.pace, talker.vocoder.lag_samples
         codec, pad = config.talker_config, config.tts_pad_token_id
         cues = [codec.codec_nothink_id, codec.codec_think_bos_id, codec.codec_think_eos_id, speaker]
         self._opening: list[Input] = [(word,) for word in heard.words + heard.reply_opening]
         self._opening += [*((pad, cue) for cue in cues), (config.tts_bos_token_id, codec.codec_pad_id)]
         self._last_codes: list[int] | None = [codec.codec_bos_id]
 
+    def features(self) -> list[tuple[list[int], Tensor | None]]:
+        return [(self.heard.media, self.media)]
+
     @property
     def is_cut(self) -> bool:
-        most = min(MAX_FRAMES, self._pace.spare_frames + self._pace.frames_per_token * len(self.script.tokens))
+        most = min(self.bounds.most, self._pace.spare_frames + self._pace.frames_per_token * len(self.script.tokens))
         return self.script.has_words and self.frames >= most
 
     @property
@@ -110,8 +114,12 @@ class Speech(Sequence):
             self._opening, self._last_codes = [], None
         return True
 
-    def record(self, codes: list[int]) -> None:
-        self.has_stopped = codes[0] == self._config.talker_config.codec_eos_token_id
-        if not self.has_stopped:
-            self.frames += 1
-            self._last_codes = codes
+    def record(self, *draw: np.ndarray) -> list[Event]:
+        codes, samples = draw
+        self.has_stopped = bool(codes[0] == self._config.talker_config.codec_eos_token_id)
+        if self.has_stopped:
+            return []
+        self._last_codes = codes.tolist()
+        events = self.accept(samples if self.frames else samples[self._lag_samples :])
+        self.was_cut = self.is_cut and not self._pace.is_exact
+        return events

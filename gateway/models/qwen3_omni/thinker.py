@@ -12,7 +12,7 @@ from gateway.engine.backbones import DenseBackbone
 from gateway.engine.batch import splice_features
 from gateway.engine.devices import upload
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVShape
-from gateway.models.qwen3_omni.options import Options
+from gateway.models.qwen3_omni.config import Options
 from gateway.models.qwen3_omni.sequence import OmniSequence
 from gateway.runners.chat.language_model import Counts, LanguageModel
 from gateway.runners.chat.options import ChatLimits

@@ -1,6 +1,6 @@
 """The vision and audio encoders, run a short chunk at a time on transformers' own layers."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -76,12 +76,12 @@ class AudioTower:
         self._window_s: int = tower.n_window_infer // _FRAMES_PER_S
         self._batch = _GPU_WINDOWS_PER_STEP if tower.device.type == "cuda" else 1
         self._extractor = WhisperFeatureExtractor(feature_size=tower.num_mel_bins)
-        self._encode_windows: Callable[..., Tensor] = self._windows
+        self._encode_windows = CUDAGraphRunner(self._windows)
 
     def capture(self) -> None:
         shape = self._batch, self._window_s, self._tower.num_mel_bins, _FRAMES_PER_S
         mel = torch.zeros(shape, device=self._tower.device)
-        self._encode_windows = CUDAGraphRunner(self._windows, [mel, *mel.new_zeros(2, self._batch, dtype=torch.int64)])
+        self._encode_windows.capture(mel, *mel.new_zeros(2, self._batch, dtype=torch.int64))
 
     def spectrogram(self, samples: np.ndarray) -> np.ndarray:
         """(bands, frames). For side threads."""

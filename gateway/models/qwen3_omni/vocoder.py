@@ -38,9 +38,7 @@ class Vocoder:
         places = table[:, 0] * PAGE_TOKENS + frames % self._window
         metadata = AttentionMetadata.one_token_each(self._pool, places, table, frames.clamp_max(self._window - 1))
         hidden = self._backbone(self._embedding(codes + self._group_starts).mean(1), frames, metadata)
-        signal, tails = self._chain(hidden[:, None], self._tails[slots].masked_fill_((frames == 0)[:, None], 0))
-        self._tails.index_copy_(0, slots, tails)
-        return signal.flatten(1).float()
+        return self._chain.advance(hidden[:, None], self._tails, slots, frames).flatten(1).float()
 
 
 def _transformer(stock: Any) -> DenseBackbone:

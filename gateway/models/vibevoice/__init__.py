@@ -1,51 +1,103 @@
 """VibeVoice 1.5B and 7B: speech in up to four cloned voices, streamed a frame at a time."""
 
-from typing import Annotated
+from functools import partial
+from typing import Any
 
 import msgspec
 import torch
+from transformers import VibeVoiceForConditionalGeneration
 
-from gateway.engine.linear import Precision, compute_dtype
-from gateway.engine.memory import trim_heap
+from gateway.broker.messages import ModelInfo
+from gateway.engine.linear import compute_dtype
+from gateway.engine.loader import Checkpoint, empty_model, transformers_key_map
+from gateway.engine.memory import MemoryNeeds, plan_streams, trim_heap, weight_bytes
+from gateway.engine.pages import KVShape
 from gateway.errors import SetupError
 from gateway.models import piper
-from gateway.models.vibevoice.capacity import plan_capacity
-from gateway.models.vibevoice.checkpoint import find_checkpoint, random_checkpoint
-from gateway.models.vibevoice.model import VibeVoice
-from gateway.models.vibevoice.voices import PIPER, Recording, VoiceSetting, read_recording, stock_recordings
+from gateway.models.vibevoice import config, voices
+from gateway.models.vibevoice.network import TOKENS_PER_STREAM, VibeVoiceNetwork, pool_tokens
+from gateway.models.vibevoice.prompt import MAX_SPEAKERS, Prompter, Vocabulary, fixed_bounds, open_bounds
+from gateway.models.vibevoice.stream import VibeVoiceStream
+from gateway.models.vibevoice.voices import VoiceSetting
 from gateway.runners.base import ModelSpec
+from gateway.runners.frame_speech.runner import FrameSpeechRunner, SpeechOptions
+
+# About 40 s of English: enough context for natural phrasing, and little to repeat after a worker is lost.
+_PIECE_CHARS = 600
+# A worker keeps one place in eight for live calls, so this many serve 256 other streams.
+_GPU_STREAMS, _CPU_STREAMS = 292, 8
+# A frame's activations and state, as a multiple of the codec's first layer's output.
+_FRAME_SIGNALS = 64
+# Reading a prompt or encoding a voice takes about as much as this many frames.
+_SCRATCH_FRAMES = 96
 
 
-class Options(msgspec.Struct, forbid_unknown_fields=True):
-    precision: Precision = "auto"
-    max_jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    """By default, what the device's memory suggests."""
-    voices: dict[str, str | VoiceSetting] = {}
+class Options(SpeechOptions):
+    voices: dict[str, str | VoiceSetting] = msgspec.field(default_factory=dict)
     stock_voices: bool = True
 
 
 def download(spec: ModelSpec) -> None:
-    if not spec.random_weights:
-        find_checkpoint(spec.source)
-        if spec.read_options(Options).stock_voices:
-            piper.download(PIPER)
+    checkpoint = Checkpoint(spec.source, spec.random_weights)
+    checkpoint.download()
+    checkpoint.read(Vocabulary.read, Vocabulary.made_up)
+    if spec.read_options(Options).stock_voices:
+        checkpoint.read(lambda folder: piper.download(voices.PIPER), lambda size: None)
 
 
-def load(spec: ModelSpec) -> VibeVoice:
+def memory_needs(spec: ModelSpec) -> MemoryNeeds:
+    options, stock = spec.read_options(Options), empty_stock(spec)
+    text, audio = stock.config.text_config, stock.config.audio_config
+    dtype = compute_dtype(spec.device, options.precision)
+    token_bytes = KVShape.of(text, dtype).token_bytes
+    frame_bytes = _FRAME_SIGNALS * audio.hop_length * audio.num_filters * dtype.itemsize
+    return MemoryNeeds(
+        weight_bytes=weight_bytes(stock, dtype),
+        least_state_bytes=pool_tokens(1) * token_bytes + (1 + _SCRATCH_FRAMES) * frame_bytes,
+        stream_bytes=TOKENS_PER_STREAM * token_bytes + frame_bytes,
+        most_streams=_CPU_STREAMS if spec.device == "cpu" else _GPU_STREAMS,
+        fixed_streams=options.max_jobs,
+    )
+
+
+def load(spec: ModelSpec) -> FrameSpeechRunner[VibeVoiceStream]:
     options, device = spec.read_options(Options), torch.device(spec.device)
-    recordings = _recordings(spec, options)
-    size = spec.random_weights
-    checkpoint = random_checkpoint(spec.source, size) if size else find_checkpoint(spec.source)
-    capacity = plan_capacity(checkpoint, device, compute_dtype(device, options.precision), options.max_jobs)
-    model = VibeVoice(checkpoint, recordings, capacity, device, options.precision)
-    trim_heap()
-    model.warm_up(capture=device.type == "cuda")
-    return model
-
-
-def _recordings(spec: ModelSpec, options: Options) -> list[Recording]:
-    added = [read_recording(name, setting) for name, setting in options.voices.items()]
-    stock = stock_recordings(spec.random_weights is not None) if options.stock_voices else []
-    if not added and not stock:
+    checkpoint = Checkpoint(spec.source, spec.random_weights)
+    streams = plan_streams(spec.name, memory_needs(spec), device)
+    added = [voices.read_recording(name, setting) for name, setting in options.voices.items()]
+    stock = checkpoint.read(voices.stock_recordings, voices.stock_tones) if options.stock_voices else []
+    if not (recordings := {recording.voice.name: recording for recording in stock + added}):
         raise SetupError(f"Model {spec.name!r} has no voices. Add one to its setting `voices`, or keep `stock_voices`.")
-    return list({recording.voice.name: recording for recording in [*stock, *added]}.values())
+    vocabulary = checkpoint.read(Vocabulary.read, Vocabulary.made_up)
+    network = VibeVoiceNetwork(load_stock(spec), vocabulary.control_ids, streams, options.precision)
+    # Random weights would stop at random, so they speak for as long as the text takes.
+    bounds = checkpoint.read(lambda folder: open_bounds, lambda size: fixed_bounds)
+    prompter = Prompter(vocabulary, network, recordings, bounds)
+    info = ModelInfo(
+        "speech",
+        streams,
+        voices=[recording.voice for recording in recordings.values()],
+        random_weights=bool(spec.random_weights),
+        piece_chars=_PIECE_CHARS,
+        max_speakers=MAX_SPEAKERS,
+        clones=True,
+    )
+    runner = FrameSpeechRunner(info, network, prompter.start, prompter.clips)
+    trim_heap()
+    runner.warm_up(capture=device.type == "cuda")
+    return runner
+
+
+def empty_stock(spec: ModelSpec) -> Any:
+    settings = Checkpoint(spec.source, spec.random_weights).read(config.read, partial(config.made_up, spec.source))
+    return empty_model(VibeVoiceForConditionalGeneration, settings)
+
+
+def load_stock(spec: ModelSpec) -> Any:
+    """The model as transformers builds it."""
+    stock, device = empty_stock(spec), torch.device(spec.device)
+    dtype = compute_dtype(device, spec.read_options(Options).precision)
+    key_map = transformers_key_map(stock, config.renames(stock.config))
+    checkpoint = Checkpoint(spec.source, spec.random_weights)
+    checkpoint.load(stock, device, dtype, key_map=key_map, adjust_random=config.adjust_random)
+    return stock

@@ -1,31 +1,31 @@
 """Lays out voices and a script as the model saw them in training."""
 
+import hashlib
 import json
 import re
-from collections.abc import Sequence
-from enum import IntEnum
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
+import numpy as np
+import torch
 from tokenizers import Tokenizer
 
-from gateway.engine.features import Features
+from gateway.broker.messages import Sample, Speak
+from gateway.engine.features import Encode, FeatureCache
+from gateway.engine.hub import locate
 from gateway.errors import SetupError, quoted
+from gateway.media.pcm import from_pcm16
+from gateway.models.vibevoice.network import VibeVoiceNetwork
+from gateway.models.vibevoice.solver import MAX_STEPS
+from gateway.models.vibevoice.stream import Clip, Control, Part, VibeVoiceStream
+from gateway.models.vibevoice.voices import Recording, check_sample, level
 from gateway.runners.base import TaskError
+from gateway.runners.chat.toy_tokenizer import toy_tokenizer
+from gateway.runners.frame_speech.base import FrameBounds
 
-
-class Control(IntEnum):
-    """The only tokens that the model chooses among."""
-
-    START = 0
-    END = 1
-    FRAME = 2
-    EOS = 3
-
-
+MAX_SPEAKERS = 4
 CONTROL_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|endoftext|>")
 
-Clip = Features[list[int]]
-"""A voice's embeddings. Its layout has a stand-in token for each, under which the prefix cache knows the voice."""
-Part = list[int] | Clip
 Line = tuple[int, str]
 """A speaker, counted from 0, and what they say."""
 
@@ -36,6 +36,10 @@ _TASK = (
 _LABEL = re.compile(r"Speaker\s+([0-9]{1,9})\s*:", re.IGNORECASE)
 _SPARE_FRAMES = 30
 _FRAMES_PER_SLOW_CHARACTER = 4
+_MAX_GUIDANCE = 10
+_VOICE_CACHE_BYTES = 128 * 2**20
+# The original repositories have no tokenizer. Both sizes were trained with this one.
+_TOKENIZER_SOURCE = "Qwen/Qwen2.5-1.5B"
 
 
 class Vocabulary:
@@ -47,6 +51,22 @@ class Vocabulary:
         self.control_ids: list[int] = [added[token] for token in CONTROL_TOKENS]
         # Without its added tokens, the tokenizer spells their names like any other text.
         self._tokenizer = Tokenizer.from_str(json.dumps(settings | {"added_tokens": []}))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Vocabulary":
+        try:
+            found = (
+                folder if (folder / "tokenizer.json").exists() else locate(_TOKENIZER_SOURCE, ["tokenizer.json"], [])
+            )
+        except SetupError as error:
+            raise SetupError(f"Put the tokenizer.json of {_TOKENIZER_SOURCE} in {folder}. {error}") from None
+        return cls((found / "tokenizer.json").read_bytes())
+
+    @classmethod
+    def made_up(cls, size: str) -> "Vocabulary":
+        tokenizer = toy_tokenizer().backend_tokenizer
+        tokenizer.add_special_tokens(list(CONTROL_TOKENS))
+        return cls(tokenizer.to_str())
 
     def prompt(self, clips: Sequence[Clip], lines: Sequence[Line]) -> list[Part]:
         """Speaker i has `clips[i]`."""
@@ -61,6 +81,66 @@ class Vocabulary:
 
     def _spell(self, *texts: str) -> list[int]:
         return [token for text in texts for token in self._tokenizer.encode(text, add_special_tokens=False).ids]
+
+
+class Prompter:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        network: VibeVoiceNetwork,
+        recordings: Mapping[str, Recording],
+        bounds: Callable[[Sequence[Line]], FrameBounds],
+    ) -> None:
+        self.clips: FeatureCache[list[int]] = FeatureCache(_VOICE_CACHE_BYTES)
+        self._vocabulary = vocabulary
+        self._network = network
+        self._bounds = bounds
+        self._named = {name: self._encode_now(recording) for name, recording in recordings.items()}
+
+    def start(self, task: Speak, tenant: str) -> VibeVoiceStream:
+        cast = task.cast or [task.voice]
+        if not 0 <= (task.guidance_scale or 0) <= _MAX_GUIDANCE:
+            raise TaskError(f"The guidance scale must be from 0 to {_MAX_GUIDANCE}.", "invalid_value", "guidance_scale")
+        if task.steps is not None and not 1 <= task.steps <= MAX_STEPS:
+            raise TaskError(f"The number of steps must be from 1 to {MAX_STEPS}.", "invalid_value", "steps")
+        if len(cast) > MAX_SPEAKERS:
+            raise TaskError(f"This model takes up to {MAX_SPEAKERS} voices, not {len(cast)}.", "invalid_value", "voice")
+        clips = [self._clip(member, tenant) for member in cast]
+        lines = read_script(task.text, len(cast))
+        # A piece of a long script may lack some speakers. The model is told only of those it has, as they come.
+        speakers = list(dict.fromkeys(speaker for speaker, _ in lines))
+        lines = [(speakers.index(speaker), text) for speaker, text in lines]
+        parts = self._vocabulary.prompt([clips[speaker] for speaker in speakers], lines)
+        stream = VibeVoiceStream(parts, self._vocabulary.control_ids, tenant, task.seed, self._bounds(lines))
+        stream.solver_steps = task.steps or stream.solver_steps
+        if task.guidance_scale is not None:
+            stream.guidance_scale = task.guidance_scale
+        return stream
+
+    def _clip(self, member: str | Sample, tenant: str) -> Clip:
+        if isinstance(member, Sample):
+            return self.clips.get(tenant, member.digest, None, lambda: self._lay_out(from_pcm16(member.pcm)))
+        if member not in self._named:
+            message = f"There is no voice {quoted(member)}. Use one of: {', '.join(self._named)}."
+            raise TaskError(message, "voice_not_found", "voice")
+        return self._named[member]
+
+    @torch.inference_mode()
+    def _encode_now(self, recording: Recording) -> Clip:
+        # In a cache of its own, since it is no tenant's and is never evicted.
+        cache: FeatureCache[list[int]] = FeatureCache(0)
+        clip = cache.get("", "", None, lambda: self._lay_out(recording.samples))
+        while clip.value is None:
+            cache.advance(clip)
+        return clip
+
+    def _lay_out(self, samples: np.ndarray) -> tuple[list[int], Encode]:
+        check_sample(samples)
+        network = self._network
+        padded = np.pad(level(samples), (0, -len(samples) % network.frame_samples))
+        # Negative, unlike any token of text.
+        stand_in = ~int.from_bytes(hashlib.sha256(padded.tobytes()).digest()[:8]) >> 1
+        return [stand_in] * (len(padded) // network.frame_samples), lambda: network.encode_voice(padded)
 
 
 def read_script(text: str, speakers: int) -> list[Line]:
@@ -79,8 +159,13 @@ def read_script(text: str, speakers: int) -> list[Line]:
     return lines
 
 
-def most_frames(lines: Sequence[Line]) -> int:
-    """About twice what the lines take to say. A digit, symbol, capital or Chinese character may be a whole word."""
+def open_bounds(lines: Sequence[Line]) -> FrameBounds:
+    """Up to twice an ordinary reading. A digit, symbol, capital or Chinese character may be a whole word."""
     text = "".join(text for _, text in lines)
     slow = len(re.findall(r"[^a-z ]", text))
-    return _SPARE_FRAMES + len(text) - slow + slow * _FRAMES_PER_SLOW_CHARACTER
+    return FrameBounds(0, _SPARE_FRAMES + len(text) - slow + slow * _FRAMES_PER_SLOW_CHARACTER)
+
+
+def fixed_bounds(lines: Sequence[Line]) -> FrameBounds:
+    frames = open_bounds(lines).most // 2
+    return FrameBounds(frames, frames)

@@ -56,16 +56,17 @@ _STOCK = {
 }
 
 
-def stock_recordings(random_weights: bool) -> list[Recording]:
-    """The same on every worker, because Piper's noise is seeded. Random weights get tones, with no download."""
-    if random_weights:
-        times_s = np.arange(_TONE_S * OUTPUT_RATE) / OUTPUT_RATE
-        samples = [np.sin(times_s * 700 * (1 + index)) for index in range(len(_STOCK))]
-    else:
-        readers = piper.load(PIPER)
-        samples = [_read_passage(readers, stock) for stock in _STOCK.values()]
+def stock_recordings(folder: Path) -> list[Recording]:
+    """The same on every worker, because Piper's noise is seeded."""
+    readers = piper.load(PIPER)
+    return [Recording(Voice(name, "en", each.gender), _read_passage(readers, each)) for name, each in _STOCK.items()]
+
+
+def stock_tones(size: str) -> list[Recording]:
+    """For random weights, with no download."""
+    phases = 700 * np.arange(_TONE_S * OUTPUT_RATE) / OUTPUT_RATE
     voices = [Voice(name, "en", stock.gender) for name, stock in _STOCK.items()]
-    return list(map(Recording, voices, samples))
+    return [Recording(voice, np.sin(phases * harmonic)) for harmonic, voice in enumerate(voices, 1)]
 
 
 def _read_passage(readers: Runner[Any], stock: _Stock) -> np.ndarray:

@@ -42,7 +42,8 @@ class ChatLoader:
         weights = weight_bytes(self._stock, self._weight_dtype)
         return MemoryNeeds(weights, kv_bytes + state_bytes, state_bytes, jobs, options.max_jobs, advice)
 
-    def load(self, state_bytes: int = 0) -> Any:
+    def load(self, state_bytes: int = 0, **settings: Any) -> Any:
         self._options.max_jobs = plan_streams(self._name, self.memory_needs(state_bytes), self._device)
-        self.checkpoint.load(self._stock, self._device, self._weight_dtype, key_map=transformers_key_map(self._stock))
+        key_map = transformers_key_map(self._stock)
+        self.checkpoint.load(self._stock, self._device, self._weight_dtype, key_map=key_map, **settings)
         return self._stock

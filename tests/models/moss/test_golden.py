@@ -13,10 +13,10 @@ from gateway.errors import SetupError
 from gateway.models import moss
 from gateway.models.codec.transformer import StreamingTransformer, TransformerShape
 from gateway.models.moss.codec import Chunk
-from gateway.models.moss.job import Job
-from gateway.models.moss.take import Bounds, Take
+from gateway.models.moss.stream import MossStream
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
+from gateway.runners.frame_speech.base import FrameBounds
 from tests.models.moss.runs import assert_same_audio, run, samples
 from tests.servers import ROOT
 
@@ -30,8 +30,10 @@ def cases():
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
     """Both repositories with their published file names. The codec has two shards and an encoder."""
+    # The warm-up would speak words, and this vocabulary is too small for the tokenizer.
+    monkeypatch.setattr(moss.FrameSpeechRunner, "warm_up_jobs", lambda _: ())
     for name, config in json.loads((GOLDEN / "config.json").read_text()).items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config))
@@ -49,10 +51,10 @@ def load(folder, **options):
 
 
 def speak(model, cases):
-    """The take, its rows from the first after START, and the job's events."""
-    job = Job(model.config, cases["prompt_rows"][:, 0].tolist(), Bounds(2, 70), seed=0)
-    (events,) = run(model, [job])
-    return job.take, job.take.rows[len(job.prompt) + 1 : len(job.take.tokens)], events
+    """The stream, its rows from the first after START, and its events."""
+    stream = MossStream(model.network.config, cases["prompt_rows"][:, 0].tolist(), 0, FrameBounds(2, 70))
+    (events,) = run(model, [stream])
+    return stream, np.array(stream.rows[stream.prompt_tokens + 1 :]), events
 
 
 @torch.inference_mode()
@@ -60,7 +62,7 @@ def decode(model, codes, sizes):
     pieces, start = [], 0
     while start < len(codes):
         size = sizes[len(pieces) % len(sizes)]
-        pieces += model.codec.decode([Chunk(1, start, codes[start : start + size])])
+        pieces += model.network.codec.decode([Chunk(1, start, codes[start : start + size])])
         start += size
     return torch.cat(pieces).numpy()
 
@@ -70,12 +72,12 @@ def test_rows_logits_and_frames_equal_the_makers(folder, cases, monkeypatch, cas
     model = load(folder, repetition_penalty=penalty)
     seen, logits = [], model.network.logits
     monkeypatch.setattr(model.network, "logits", lambda hidden: seen.append(logits(hidden)) or seen[-1])
-    take, rows, events = speak(model, cases)
+    stream, rows, events = speak(model, cases)
 
     frames = cases[f"{case}_frames"]
     spoken = slice(1, len(frames) + 16)
     np.testing.assert_array_equal(rows, cases[f"{case}_rows"][spoken])
-    np.testing.assert_array_equal(take.frame_codes(0, take.frames), frames)
+    np.testing.assert_array_equal(stream.frame_codes(0, stream.frames), frames)
     text, codes = (torch.cat(each).numpy() for each in zip(*seen, strict=True))
     np.testing.assert_allclose(text, cases[f"{case}_text_logits"][spoken][:, [56, 62]], atol=1e-4)
     if case == "greedy":
@@ -85,13 +87,14 @@ def test_rows_logits_and_frames_equal_the_makers(folder, cases, monkeypatch, cas
 
 
 def test_parity_notices_a_penalty_without_its_shared_history(folder, cases, monkeypatch):
-    write = Take.write
+    write = MossStream.record
 
-    def write_and_forget(take, *arguments):
-        write(take, *arguments)
-        take.used_codes[1] = False
+    def write_and_forget(stream, *arguments):
+        events = write(stream, *arguments)
+        stream.used_codes[1] = False
+        return events
 
-    monkeypatch.setattr(Take, "write", write_and_forget)
+    monkeypatch.setattr(MossStream, "record", write_and_forget)
     _, rows, _ = speak(load(folder), cases)
     assert not np.array_equal(rows[:40], cases["penalty_rows"][1:41])
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.models.moss.model import Moss
+from gateway.runners.frame_speech.runner import FrameSpeechRunner
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.models.moss.runs import assert_same_audio, load_tiny, prepare, run, samples
 
@@ -26,6 +26,6 @@ def test_each_stage_does_the_same_work_at_the_same_addresses_whatever_its_rows_h
 @pytest.mark.gpu
 def test_captured_equals_uncaptured(monkeypatch):
     captured = busy_batch(load_tiny("cuda", precision="float32"))
-    monkeypatch.setattr(Moss, "warm_up", lambda model, capture: None)
+    monkeypatch.setattr(FrameSpeechRunner, "warm_up", lambda model, capture: None)
     for actual, expected in zip(captured, busy_batch(load_tiny("cuda", precision="float32")), strict=True):
         assert_same_audio(actual, expected, tolerance=4)

@@ -9,11 +9,10 @@ from gateway.engine import memory
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, pages_for
 from gateway.errors import SetupError
 from gateway.models import moss
-from gateway.models.moss.checkpoint import Checkpoint
 from gateway.models.moss.config import LanguageConfig
-from gateway.models.moss.job import Job
-from gateway.models.moss.take import Bounds, Take
+from gateway.models.moss.stream import MossStream
 from gateway.runners.base import ModelSpec, TaskError
+from gateway.runners.frame_speech.base import FrameBounds
 from tests.models.moss.runs import assert_same_audio, load_tiny, prepare, run, samples
 
 REQUESTS = [
@@ -47,10 +46,10 @@ def test_a_job_in_a_busy_batch_or_a_used_slot_equals_the_job_alone(alone, padded
 def test_jobs_that_lose_their_pages_still_equal_the_jobs_alone(alone):
     model = load_tiny()
     jobs, pool = [prepare(model, **request) for request in REQUESTS[1:]], model.network.pool
-    pool.reserve(BlockTable(), PAGE_TOKENS * (pool.free_pages - sum(pages_for(job.take.pending) for job in jobs)))
+    pool.reserve(BlockTable(), PAGE_TOKENS * (pool.free_pages - sum(pages_for(job.pending) for job in jobs)))
     for events, expected in zip(run(model, jobs), alone[1:], strict=True):
         assert_same_audio(samples(events), expected)
-    assert any(job.take.was_preempted for job in jobs)
+    assert any(job.was_preempted for job in jobs)
 
 
 def test_a_cancelled_job_leaves_nothing_behind(model, alone):
@@ -71,7 +70,7 @@ def test_the_seed_the_voice_and_the_instructions_each_change_the_audio(model, al
 
 def test_a_job_that_never_chooses_to_end_is_flushed_at_the_ceiling(model, monkeypatch):
     draw = model.network.draw
-    monkeypatch.setattr(model.network, "draw", lambda *inputs: draw(*inputs).index_fill(1, torch.tensor(0), 0))
+    monkeypatch.setattr(model.network, "draw", lambda *inputs: [draw(*inputs)[0].index_fill(1, torch.tensor(0), 0)])
     (events,) = run(model, [prepare(model, "Good morning.")])
     *audio, done = events
     assert (done.reason, done.output_tokens) == ("length", 44)
@@ -80,9 +79,9 @@ def test_a_job_that_never_chooses_to_end_is_flushed_at_the_ceiling(model, monkey
 
 @pytest.mark.parametrize("silent_takes", [1, 2])
 def test_a_silent_take_is_tried_again_unheard_and_then_reported(model, alone, monkeypatch, silent_takes):
-    job, decode = prepare(model, **REQUESTS[3] | {"seed": 3}), model.codec.decode
+    job, decode = prepare(model, **REQUESTS[3] | {"seed": 3}), model.network.codec.decode
     monkeypatch.setattr(
-        model.codec, "decode", lambda chunks: [each * (job.takes > silent_takes) for each in decode(chunks)]
+        model.network.codec, "decode", lambda chunks: [each * (job.tries > silent_takes) for each in decode(chunks)]
     )
     (events,) = run(model, [job])
     if silent_takes == 1:
@@ -94,21 +93,21 @@ def test_a_silent_take_is_tried_again_unheard_and_then_reported(model, alone, mo
 
 
 def test_silence_before_speech_is_kept(model):
-    job = Job(model.config, [0], Bounds(1, 2), seed=0)
-    assert job.accept(1, np.zeros(2)) == []
-    assert job.accept(1, np.full(1, 0.5)) == [Audio(b"\0\0\0\0\0\x40")]
+    job = MossStream(model.network.config, [0], 0, FrameBounds(1, 2))
+    assert job.accept(np.zeros(2)) == []
+    assert job.accept(np.full(1, 0.5)) == [Audio(b"\0\0\0\0\0\x40")]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.integers(1, 8), st.integers(0, 20), st.sets(st.integers(0, 30)))
 def test_the_delay_pattern_yields_whole_frames_within_the_bounds(least, slack, rows_that_would_end):
-    take = Take(LanguageConfig({}, n_vq=4), [7], Bounds(least, least + slack), seed=0)
-    while not take.is_finished:
-        take.write(take.written in rows_that_would_end, take.written - np.arange(4))
+    stream = MossStream(LanguageConfig({}, n_vq=4), [7], 0, FrameBounds(least, least + slack))
+    while stream.complete_frames != stream.total_frames:
+        stream.record(np.array([stream.written in rows_that_would_end, *stream.written - np.arange(4)]))
     chosen = [row + 1 for row in rows_that_would_end if least <= row + 1 <= least + slack]
-    assert (take.frames, take.was_cut) == (min(chosen, default=least + slack), not chosen)
-    assert take.frame_codes(0, take.frames).tolist() == [[frame] * 4 for frame in range(take.frames)]
-    assert (take.rows[:, 1:] != 1024).sum() == 4 * take.frames
+    assert (stream.total_frames, stream.was_cut) == (min(chosen, default=least + slack), not chosen)
+    assert stream.frame_codes(0, stream.total_frames).tolist() == [[frame] * 4 for frame in range(stream.total_frames)]
+    assert (np.array(stream.rows)[:, 1:] != 1024).sum() == 4 * stream.total_frames
 
 
 @pytest.mark.parametrize(
@@ -130,16 +129,16 @@ def test_a_task_that_cannot_be_spoken_names_its_fault(model, fields, code, param
 
 def test_the_largest_piece_and_half_a_surrogate_pair_are_accepted(model):
     text = "😀" * model.info.piece_chars + "\ud83d"
-    assert len(prepare(model, text, instructions="\ud83d deep").prompt) > 2000
+    assert len(prepare(model, text, instructions="\ud83d deep").tokens) > 2000
 
 
 def test_the_full_size_has_the_published_parameters():
-    checkpoint = Checkpoint.random("full")
-    assert sum(each.numel() for each in checkpoint.codec.parameters()) == 887_956_480
+    language, codec = moss.empty_parts(ModelSpec("moss", "", "cpu", "full"))
+    assert sum(each.numel() for each in codec.parameters()) == 887_956_480
     # Qwen3-1.7B is published as 1.4 B without embeddings. Only the rounded total, 2.1 B, is known for MOSS.
     layers, tables = 1_409_410_048, 2 * (155_648 + 16 * 1025) * 2048
-    assert sum(each.numel() for each in checkpoint.language.parameters()) == layers + tables
-    assert [each.shape.window for each in checkpoint.codec.transformers] == [125, 250, 500, 1000]
+    assert sum(each.numel() for each in language.parameters()) == layers + tables
+    assert [each.shape.window for each in codec.transformers] == [125, 250, 500, 1000]
 
 
 def test_a_model_too_large_for_its_device_fails_before_it_takes_any_memory(monkeypatch):

@@ -9,14 +9,14 @@ from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.models.moss.published import DESCRIPTION, PUBLISHED_IDS, QWEN_PIECES, TEXT
 
 TOY = toy_tokenizer()
-PROMPTER = Prompter(TOY)
+PROMPTER = Prompter(TOY, None)
 
 
 def test_the_prompt_has_the_published_ids():
     """Over just the pieces that occur, the longest match splits this text as Qwen's merges do."""
     backend = Tokenizer(models.WordPiece(QWEN_PIECES, continuing_subword_prefix="", max_input_chars_per_word=1000))
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    prompter = Prompter(PreTrainedTokenizerFast(tokenizer_object=backend))
+    prompter = Prompter(PreTrainedTokenizerFast(tokenizer_object=backend), None)
     assert prompter.encode(TEXT, DESCRIPTION, "en") == PUBLISHED_IDS
 
 

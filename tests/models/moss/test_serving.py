@@ -73,9 +73,9 @@ def test_real_weights_give_the_recorded_ids_and_first_codes():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = moss.load(ModelSpec(NAME, CATALOGUE[NAME].source, device, options=options))
     job = prepare(model, TEXT, instructions=DESCRIPTION, language="en")
-    assert job.prompt == PUBLISHED_IDS
+    assert job.tokens[:-1] == PUBLISHED_IDS
     model.admit(job)
-    while job.take.written < len(GREEDY_CODES):
+    while job.written < len(GREEDY_CODES):
         model.step([job])
-    rows = job.take.rows[len(job.prompt) + 1 : len(job.take.tokens), 1:]
+    rows = [row[1:] for row in job.rows[job.prompt_tokens + 1 :]]
     assert [row[row < 1024].tolist() for row in rows] == GREEDY_CODES

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import gelu
 
-from gateway.engine.weights import randomise
+from gateway.engine.loader import Checkpoint, empty_weights
 from gateway.models.codec.transformer import StreamingTransformer, TransformerShape, own_key
 
 # The window and the largest chunk fill the ring exactly, so that an error of one place shows.
@@ -13,8 +13,9 @@ SHAPE = TransformerShape(width=16, layers=2, heads=2, mlp_width=24, window=12, m
 
 @pytest.fixture(scope="module")
 def transformer():
-    transformer = StreamingTransformer(SHAPE).requires_grad_(False)
-    randomise(transformer)
+    with empty_weights():
+        transformer = StreamingTransformer(SHAPE)
+    Checkpoint("", "tiny").load(transformer, torch.device("cpu"), torch.float32)
     transformer.allocate(2, torch.device("cpu"))
     return transformer
 

@@ -1,12 +1,15 @@
 """Tiny models, tasks for them, and what they made."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from msgspec.structs import replace
+from transformers import Qwen3OmniMoeForConditionalGeneration
 
+from gateway.engine.loader import Checkpoint, empty_model
 from gateway.models import qwen3_omni
-from gateway.models.qwen3_omni.checkpoint import random_stock
-from gateway.models.qwen3_omni.sizes import random_config, random_tokenizer
+from gateway.models.qwen3_omni.config import adjust_random, random_config, random_tokenizer
 from gateway.runners.base import ModelSpec
 from tests.media.samples import hiss, recording, video
 from tests.models.chat_runs import ask
@@ -20,8 +23,8 @@ FRAME_SAMPLES, LAG_SAMPLES = 1920, 555
 def load_tiny(device="cpu", folder=None, **options):
     """Each speech keeps the talker's `states`, since a small error in them seldom changes a code."""
     model = qwen3_omni.load(ModelSpec("omni", str(folder), device, None if folder else "tiny", options))
-    if model.speaker:
-        read = model.speaker.talker.read
+    if model.talker:
+        read = model.talker.read
 
         def watched(counts):
             states = read(counts)
@@ -30,8 +33,14 @@ def load_tiny(device="cpu", folder=None, **options):
                 vars(speech).setdefault("states", []).append(state)
             return states
 
-        model.speaker.talker.read = watched
+        model.talker.read = watched
     return model
+
+
+def random_stock(config, device, dtype):
+    stock = empty_model(Qwen3OmniMoeForConditionalGeneration, config)
+    Checkpoint("", "tiny").load(stock, device, dtype, adjust_random=partial(adjust_random, config))
+    return stock
 
 
 def stock_tiny():

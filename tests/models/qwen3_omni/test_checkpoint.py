@@ -13,13 +13,12 @@ from gateway.engine.sampler import SampledToken
 from gateway.errors import SetupError
 from gateway.models import qwen3_omni
 from gateway.models.qwen3_omni import speech
-from gateway.models.qwen3_omni.checkpoint import random_stock
-from gateway.models.qwen3_omni.sizes import random_config, random_tokenizer
+from gateway.models.qwen3_omni.config import random_config, random_tokenizer
 from gateway.runners.base import ModelSpec, TaskError
 from gateway.runners.chat.tools import HERMES
 from tests.models.chat_runs import answer, ask
 from tests.models.qwen3_omni.reference import assert_equals, generate
-from tests.models.qwen3_omni.runs import END, TOKENIZER, load_tiny, sound, spoken
+from tests.models.qwen3_omni.runs import END, TOKENIZER, load_tiny, random_stock, sound, spoken
 from tests.models.test_smolvlm import image
 
 # As the published one does, it takes parts, and adds an empty thought if thinking is turned off.
@@ -78,7 +77,7 @@ def test_words_before_a_call_are_spoken_and_a_talker_that_never_stops_is_cut_off
 @pytest.mark.parametrize(
     ("key", "fault"),
     [
-        ("thinker.model.layers.0.mlp.experts.3.gate_proj.weight", "could not be joined"),
+        ("thinker.model.layers.0.mlp.experts.3.gate_proj.weight", "lacks"),
         ("talker.code_predictor.lm_head.14.weight", "lacks"),
         ("talker.model.stray.weight", "has unused"),
     ],
@@ -112,8 +111,8 @@ def test_full_size_has_the_published_number_of_parameters():
 
 def test_a_device_that_is_too_small_is_refused_with_the_numbers_before_any_weight_is_made(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 24 * 10**9)
-    monkeypatch.setattr("gateway.models.qwen3_omni.checkpoint.random_stock", None)
-    with pytest.raises(SetupError, match=r"needs 70\.52 GB, and cpu has 24\.00 GB free"):
+    monkeypatch.setattr("gateway.engine.loader.Checkpoint.load", None)
+    with pytest.raises(SetupError, match=r"needs 72\.32 GB, and cpu has 24\.00 GB free"):
         qwen3_omni.load(ModelSpec("omni", "unused", "cpu", "full", {"precision": "bfloat16"}))
 
 

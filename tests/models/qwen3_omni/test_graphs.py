@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gateway.models.qwen3_omni.model import Qwen3Omni
+from gateway.models.qwen3_omni.runner import Qwen3OmniRunner
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.models.chat_runs import run
 from tests.models.qwen3_omni.runs import assert_same, load_tiny, sound, spoken
@@ -30,6 +30,6 @@ def test_each_stage_does_the_same_work_at_the_same_addresses_whatever_its_rows_h
 def test_captured_equals_uncaptured(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     captured = busy_batch(load_tiny("cuda", precision="float32", max_jobs=4))
-    monkeypatch.setattr(Qwen3Omni, "warm_up", lambda model, capture: None)
+    monkeypatch.setattr(Qwen3OmniRunner, "warm_up", lambda model, capture: None)
     for actual, expected in zip(captured, busy_batch(load_tiny("cuda", precision="float32", max_jobs=4)), strict=True):
         assert_same(actual, expected, tolerance=4)

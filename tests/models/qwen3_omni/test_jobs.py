@@ -48,7 +48,7 @@ def small():
 
 
 def assert_idle(model):
-    assert model.stats().kv_used_bytes == 0 and len(model.speaker._free_slots) == model.info.max_jobs
+    assert model.stats().kv_used_bytes == 0 and model.generator.slots.free == model.info.max_jobs
 
 
 def test_a_job_in_a_busy_batch_or_a_used_slot_equals_the_job_alone(small, alone):
@@ -61,7 +61,7 @@ def test_jobs_that_lose_their_pages_in_either_pool_go_on_unchanged(small):
     """Each pool in turn has room for both prompts, but not for both to grow."""
     tasks = [spoken(sound(1.7, seed), max_tokens=4, seed=seed) for seed in range(2)]
     expected, preempted = run(small, tasks), []
-    for pool, pages in ((small.network.pool, 4), (small.speaker.talker.pool, 6)):
+    for pool, pages in ((small.network.pool, 4), (small.talker.pool, 6)):
         ballast = BlockTable()
         assert pool.reserve(ballast, (pool.free_pages - pages) * 16)
         outcomes = run(small, tasks, tenant=str(pages))
@@ -84,7 +84,7 @@ def test_voices_and_seeds_differ_and_a_text_request_skips_the_talker(tiny, alone
     assert len(samples(alone[0])) == 3 * 4 * FRAME_SAMPLES - LAG_SAMPLES and samples(alone[0]).std() > 300
     tasks = [spoken("Hi", voice=voice.name, max_tokens=2) for voice in tiny.info.voices]
     assert len({outcome.pcm for outcome in run(tiny, [*tasks, spoken("Hi", max_tokens=2, seed=1)])}) == 4
-    monkeypatch.setattr(tiny.speaker.talker, "read", None)
+    monkeypatch.setattr(tiny.talker, "read", None)
     assert answer(tiny, replace(CROWD[0], voice=None)).ids == alone[0].ids
 
 

@@ -60,8 +60,8 @@ def test_a_prefix_that_is_reused_gives_the_talker_the_same_states(greedy, expect
 BREAKS = {
     "tapped layer": lambda model: (model.thinker, "_tapped_layer", 1),
     "flat positions": lambda model: (processor, "grid_offsets", lambda t, h, w: line_offsets(len(t) * h * w)),
-    "code groups": lambda model: (model.speaker._draw, "_embeddings", model.speaker._draw._embeddings[::-1]),
-    "speaker": lambda model: (model.speaker, "ids", {"chelsie": 2302}),
+    "code groups": lambda model: (model.talker.predictor, "_embeddings", model.talker.predictor._embeddings[::-1]),
+    "speaker": lambda model: (model.talker, "voice_ids", {"chelsie": 2302}),
     "vocoder's start": lambda model: (vocoder._Late, "__call__", lambda _, signal, tail: (signal, tail)),
 }
 
@@ -94,7 +94,7 @@ def test_first_codes_are_penalised_for_repeating_within_a_reply_only(greedy, sto
     scores = stock.talker.codec_head(state)[:, :2048]
     for _ in range(4):
         drawn = torch.cat([drawn, RepetitionPenaltyLogitsProcessor(1.05)(drawn, scores).argmax(1, True)], 1)
-    own = [int(greedy.speaker._draw(state, slot, torch.tensor([frame]), slot)[0, 0]) for frame in (0, 1, 2, 3, 0)]
+    own = [int(greedy.talker.predictor(state, slot, torch.tensor([frame]), slot)[0, 0]) for frame in (0, 1, 2, 3, 0)]
     assert own == [*drawn[0].tolist(), own[0]] and len(set(own)) > 1
 
 

@@ -4,8 +4,10 @@ import shutil
 import pytest
 import torch
 from tokenizers import Tokenizer, models
+from transformers import VibeVoiceForConditionalGeneration
 
-from gateway.models.vibevoice.checkpoint import random_checkpoint
+from gateway.engine.loader import Checkpoint, empty_model
+from gateway.models.vibevoice import config
 from gateway.models.vibevoice.prompt import CONTROL_TOKENS
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from tests.models.vibevoice.runs import load_tiny
@@ -37,9 +39,11 @@ def golden_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def transformers_folder(tmp_path_factory):
     """As transformers writes a checkpoint, with an output head of its own like 7B's."""
-    folder, checkpoint = tmp_path_factory.mktemp("transformers"), random_checkpoint("", "tiny")
-    checkpoint.config.tie_word_embeddings = checkpoint.config.text_config.tie_word_embeddings = False
-    checkpoint.load(torch.device("cpu"), torch.float32).save_pretrained(folder)
+    folder, settings = tmp_path_factory.mktemp("transformers"), config.made_up("", "tiny")
+    settings.tie_word_embeddings = settings.text_config.tie_word_embeddings = False
+    stock = empty_model(VibeVoiceForConditionalGeneration, settings)
+    Checkpoint("", "tiny").load(stock, torch.device("cpu"), torch.float32, adjust_random=config.adjust_random)
+    stock.save_pretrained(folder)
     tokenizer = toy_tokenizer().backend_tokenizer
     tokenizer.add_special_tokens(list(CONTROL_TOKENS))
     tokenizer.save(str(folder / "tokenizer.json"))

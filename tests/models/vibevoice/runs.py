@@ -12,6 +12,7 @@ from gateway.media.pcm import OUTPUT_RATE, to_pcm16
 from gateway.models import vibevoice
 from gateway.models.vibevoice.solver import schedule
 from gateway.runners.base import ModelSpec
+from gateway.runners.frame_speech.base import FrameBounds
 
 
 def load_tiny(device="cpu", **options):
@@ -25,7 +26,14 @@ def sample(seconds, seed=0):
 
 def job_of(model, task, frames=4, tenant=""):
     job = model.prepare(task, tenant)
-    job.force(frames)
+    job.bounds = FrameBounds(frames, frames)
+    return job
+
+
+def force(job, choices):
+    """Replaces the model's logits by ones that make these choices."""
+    record, choices = job.record, iter(choices)
+    job.record = lambda logits: record(np.eye(4)[next(choices)])
     return job
 
 

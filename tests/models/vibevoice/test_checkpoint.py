@@ -8,11 +8,7 @@ from safetensors.torch import load_file, save_file
 from gateway.engine import memory
 from gateway.errors import SetupError
 from gateway.models import vibevoice
-from gateway.models.vibevoice import capacity
-from gateway.models.vibevoice.checkpoint import find_checkpoint, random_checkpoint
 from gateway.runners.base import ModelSpec
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture(params=["golden_folder", "transformers_folder"])
@@ -21,7 +17,7 @@ def folder(request, tmp_path):
 
 
 def read(folder):
-    return find_checkpoint(str(folder)).load(CPU, torch.float32)
+    return vibevoice.load_stock(ModelSpec("mine", str(folder)))
 
 
 def test_a_checkpoint_in_shards_loads_every_value(folder):
@@ -53,17 +49,22 @@ def test_a_missing_unused_or_misshapen_weight_is_named(folder, fault):
 def test_another_kind_of_folder_is_refused(tmp_path, config):
     (tmp_path / "config.json").write_text(config)
     with pytest.raises(SetupError, match="does not hold VibeVoice"):
-        find_checkpoint(str(tmp_path))
+        read(tmp_path)
 
 
 def test_full_size_has_the_published_number_of_parameters():
-    assert random_checkpoint("microsoft/VibeVoice-1.5B", "full").count_parameters() == 2_704_021_987
-    assert round(random_checkpoint("vibevoice/VibeVoice-7B", "full").count_parameters() / 1e9, 2) == 9.34
+    assert (
+        vibevoice.empty_stock(ModelSpec("", "microsoft/VibeVoice-1.5B", "cpu", "full")).num_parameters()
+        == 2_704_021_987
+    )
+    assert (
+        round(vibevoice.empty_stock(ModelSpec("", "vibevoice/VibeVoice-7B", "cpu", "full")).num_parameters() / 1e9, 2)
+        == 9.34
+    )
 
 
 def pretend_free(monkeypatch, gigabytes):
-    for module in (memory, capacity):
-        monkeypatch.setattr(module, "free_bytes", lambda _: int(gigabytes * 1e9))
+    monkeypatch.setattr(memory, "free_bytes", lambda _: int(gigabytes * 1e9))
 
 
 def test_a_model_that_does_not_fit_says_what_it_needs_and_what_is_free(monkeypatch):
@@ -73,11 +74,10 @@ def test_a_model_that_does_not_fit_says_what_it_needs_and_what_is_free(monkeypat
 
 
 def test_a_smaller_gpu_takes_fewer_jobs(monkeypatch):
-    checkpoint = random_checkpoint("", "full")
-
     def jobs(gigabytes, max_jobs=None):
         pretend_free(monkeypatch, gigabytes)
-        return capacity.plan_capacity(checkpoint, torch.device("cuda"), torch.bfloat16, max_jobs).jobs
+        spec = ModelSpec("", "", "cuda", "full", {"precision": "bfloat16", "max_jobs": max_jobs})
+        return memory.plan_streams("", vibevoice.memory_needs(spec), torch.device("cuda"))
 
     assert jobs(80) == 292
     assert 8 <= jobs(12) < 64

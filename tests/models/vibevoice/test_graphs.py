@@ -5,7 +5,7 @@ import torch
 
 from gateway.broker.messages import Speak
 from gateway.engine.devices import download
-from gateway.models.vibevoice.model import VibeVoice
+from gateway.runners.frame_speech.runner import FrameSpeechRunner
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.models.vibevoice.runs import job_of, load_tiny, run
 
@@ -26,14 +26,14 @@ def test_each_stage_does_the_same_work_at_the_same_addresses_whatever_its_rows_h
 
 
 def test_a_step_waits_for_the_device_at_most_once(tiny, monkeypatch):
-    waits, step = [], VibeVoice.step
+    waits, step = [], FrameSpeechRunner.step
 
     def counted(tensors):
         waits[-1] += 1
         return download(tensors)
 
-    monkeypatch.setattr("gateway.models.vibevoice.model.download", counted)
-    monkeypatch.setattr(VibeVoice, "step", lambda *arguments: waits.append(0) or step(*arguments))
+    monkeypatch.setattr("gateway.runners.frame_speech.generator.download", counted)
+    monkeypatch.setattr(FrameSpeechRunner, "step", lambda *arguments: waits.append(0) or step(*arguments))
     busy_batch(tiny)
     assert max(waits) == 1
 
@@ -42,6 +42,6 @@ def test_a_step_waits_for_the_device_at_most_once(tiny, monkeypatch):
 def test_captured_equals_uncaptured(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     captured = busy_batch(load_tiny("cuda", precision="float32", max_jobs=4))
-    monkeypatch.setattr(VibeVoice, "warm_up", lambda model, capture: None)
+    monkeypatch.setattr(FrameSpeechRunner, "warm_up", lambda model, capture: None)
     uncaptured = busy_batch(load_tiny("cuda", precision="float32", max_jobs=4))
     assert all(one.sounds_like(other, tolerance=4) for one, other in zip(captured, uncaptured, strict=True))

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from gateway.broker.messages import Done, Sample, Speak, Transcribe
 from gateway.errors import MediaError
-from gateway.models.vibevoice.prompt import Control
+from gateway.models.vibevoice.prompt import open_bounds
+from gateway.models.vibevoice.stream import Control
 from gateway.runners.base import TaskError
-from tests.models.vibevoice.runs import job_of, run, sample, say
+from tests.models.vibevoice.runs import force, job_of, run, sample, say
 
 START, END, FRAME, EOS = Control
 HELLO = Speak("Hello there.", "john", seed=7, steps=5)
@@ -17,8 +18,8 @@ HELLO = Speak("Hello there.", "john", seed=7, steps=5)
 
 def choosing(model, task, choices):
     job = model.prepare(task, "")
-    job.forced = iter(choices)
-    return job
+    job.bounds = open_bounds([(0, task.text)])
+    return force(job, choices)
 
 
 def test_audio_leaves_a_frame_a_step(tiny):
@@ -29,7 +30,7 @@ def test_audio_leaves_a_frame_a_step(tiny):
     (first,), (second,), (third, done) = (tiny.step([job])[job] for _ in range(3))
     tiny.release(job)
     assert [len(event.pcm) for event in (first, second, third)] == [6400] * 3
-    assert done == Done("stop", len(job.prompted.tokens), job.prompted.cached_tokens, 3)
+    assert done == Done("stop", job.prompt_tokens, job.cached_tokens, 3)
 
 
 def test_jobs_in_a_busy_batch_and_in_reused_seats_equal_themselves_alone(tiny):
@@ -108,9 +109,12 @@ def test_a_run_without_audio_is_a_failure(tiny, choices):
 
 def test_left_to_itself_the_model_follows_its_logits(tiny, monkeypatch):
     logits = iter(np.eye(4)[[FRAME, FRAME, END, START, FRAME, EOS]])
-    monkeypatch.setattr("gateway.models.vibevoice.model.download", lambda _: [[next(logits)]])
+    monkeypatch.setattr(
+        "gateway.runners.frame_speech.generator.download",
+        lambda tensors: [next(logits)[None], *(each.numpy() for each in tensors[1:])],
+    )
     job = tiny.prepare(HELLO, "")
-    job.forced = None
+    job.bounds = open_bounds([(0, HELLO.text)])
     assert len(run(tiny, job)[0].frames) == 3
 
 
@@ -144,7 +148,7 @@ def test_a_job_cancelled_at_any_stage_leaves_nothing_behind(tiny, steps):
 
 
 def test_a_job_waits_for_pages_rather_than_run_out_of_them(tiny):
-    first, second = (tiny.prepare(replace(HELLO, text="7" * 1500), "") for _ in range(2))
+    first, second = (choosing(tiny, replace(HELLO, text="7" * 1500), []) for _ in range(2))
     assert tiny.admit(first)
     assert not tiny.admit(second)
     tiny.release(first)

@@ -7,48 +7,54 @@ import pytest
 import torch
 from transformers import VibeVoiceAcousticTokenizerFeatureExtractor, VibeVoiceForConditionalGeneration
 
-from gateway.broker.messages import Speak
+from gateway.broker.messages import ModelInfo, Speak
 from gateway.engine.features import Features
 from gateway.engine.linear import compute_dtype
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
+from gateway.models import vibevoice
 from gateway.models.vibevoice import network, solver
-from gateway.models.vibevoice.capacity import Capacity
-from gateway.models.vibevoice.checkpoint import find_checkpoint
 from gateway.models.vibevoice.codec import Codec
-from gateway.models.vibevoice.job import Job
-from gateway.models.vibevoice.model import VibeVoice
-from gateway.models.vibevoice.network import Network, Stream
-from gateway.models.vibevoice.prompt import Control
-from tests.models.vibevoice.runs import generate, job_of, run, sample
+from gateway.models.vibevoice.network import VibeVoiceNetwork
+from gateway.models.vibevoice.prompt import Prompter, Vocabulary, open_bounds
+from gateway.models.vibevoice.stream import Control, VibeVoiceStream
+from gateway.runners.base import ModelSpec
+from gateway.runners.frame_speech.base import FrameBounds
+from gateway.runners.frame_speech.generator import FrameGenerator
+from gateway.runners.frame_speech.runner import FrameSpeechRunner
+from tests.models.vibevoice.runs import force, generate, job_of, run, sample
 
 CPU = torch.device("cpu")
 TOLERANCE = 1e-4
 
 
 def load(folder, prefill_tokens, precision="float32"):
-    checkpoint = find_checkpoint(str(folder))
-    model = VibeVoice(checkpoint, [], Capacity(2, 512, 1024, prefill_tokens), CPU, precision)
-    return model, checkpoint.vocabulary.control_ids
+    stock = vibevoice.load_stock(ModelSpec("mine", str(folder), options={"precision": precision}))
+    vocabulary = Vocabulary.read(folder)
+    network = VibeVoiceNetwork(stock, vocabulary.control_ids, 2, precision)
+    prompter = Prompter(vocabulary, network, {}, open_bounds)
+    model = FrameSpeechRunner(ModelInfo("speech", 2), network, prompter.start, prompter.clips)
+    model.generator = FrameGenerator(network, prefill_tokens)
+    return model, vocabulary.control_ids
 
 
 def observe(monkeypatch, noise):
     """Makes the solver start from `noise`, and collects the stages' floats, which events would round and clip."""
     seen = defaultdict(list)
-    judge, render = Network._judge, Network._render
+    judge, render = VibeVoiceNetwork._judge_rows, VibeVoiceNetwork._render_rows
 
-    def judging(self, seats, conditions):
+    def judging(self, slots, conditions):
         seen["conditions"] += conditions
-        seen["logits"] += (logits := judge(self, seats, conditions))
+        seen["logits"] += (logits := judge(self, slots, conditions))
         return logits
 
-    def rendering(self, seats, latents):
+    def rendering(self, slots, latents):
         seen["latents"] += latents
-        seen["pcm"] += (audio := render(self, seats, latents))
+        seen["pcm"] += (audio := render(self, slots, latents))
         return audio
 
     monkeypatch.setattr(network, "starting_noise", lambda seeds, frames, size: torch.as_tensor(noise)[frames])
-    monkeypatch.setattr(Network, "_judge", judging)
-    monkeypatch.setattr(Network, "_render", rendering)
+    monkeypatch.setattr(VibeVoiceNetwork, "_judge_rows", judging)
+    monkeypatch.setattr(VibeVoiceNetwork, "_render_rows", rendering)
     return seen
 
 
@@ -69,10 +75,11 @@ def golden_error(folder, monkeypatch, case):
     model, control_ids = load(folder, prefill_tokens=6)
     clip, ids = Features(None), cases["prompt_ids"].tolist()
     with pytest.raises(StopIteration) as encoded:
-        next(model._network.encode_voice(cases["voice_pcm"], stretch_frames=4))
+        next(model.network.encode_voice(cases["voice_pcm"]))
     clip.layout, clip.value = ids[4:8], encoded.value.value
     tokens = [Control(control_ids.index(token)) for token in cases[f"{case}_tokens"]]
-    (outcome,) = run(model, Job([ids[:4], clip, ids[8:]], "", Stream(0, 1.3, 10), 30, forced=iter(tokens)))
+    stream = VibeVoiceStream([ids[:4], clip, ids[8:]], control_ids, "", 0, FrameBounds(0, 30))
+    (outcome,) = run(model, force(stream, tokens))
     assert outcome.end.reason == "stop"
     seen["pos"], seen["neg"] = torch.stack(seen["conditions"])[[each is Control.FRAME for each in tokens]].unbind(1)
     return largest_error(seen, {name: cases[f"{case}_{name}"] for name in ("logits", "pos", "neg", "latents", "pcm")})
@@ -84,18 +91,18 @@ def test_one_segment_and_two_match_the_original_code(golden_folder, monkeypatch,
 
 
 def keep_the_codecs_after_an_end(monkeypatch):
-    monkeypatch.setattr(Network, "reset_codecs", lambda *_: None)
+    monkeypatch.setattr(VibeVoiceStream, "segment_start", property(lambda _: 0, lambda *_: None), raising=False)
 
 
 def keep_the_guidance_branch_after_a_start(monkeypatch):
-    follow = VibeVoice._follow
+    follow = VibeVoiceStream.record
 
-    def following(self, job, choice):
-        length, events = job.unprompted.length, follow(self, job, choice)
+    def following(job, logits):
+        length, events = job.unprompted.length, follow(job, logits)
         job.unprompted.length = max(length, job.unprompted.length)
         return events
 
-    monkeypatch.setattr(VibeVoice, "_follow", following)
+    monkeypatch.setattr(VibeVoiceStream, "record", following)
 
 
 def solve_to_first_order(monkeypatch):
@@ -146,7 +153,7 @@ def transformers_error(folder, monkeypatch, guidance=1.3, steps=10, precision="f
     run(model, job)
     seen["logits"].pop()
 
-    ids = [control_ids[Control.FRAME] if token < 0 else token for token in job.prompted.tokens]
+    ids = [control_ids[Control.FRAME] if token < 0 else token for token in job.tokens[: job.prompt_tokens]]
     extract = VibeVoiceAcousticTokenizerFeatureExtractor()
     audio = extract(from_pcm16(voice.pcm), sampling_rate=OUTPUT_RATE, pad_to_multiple_of=3200).to(stock.dtype)
     torch.manual_seed(0)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from gateway.broker.messages import Speak
-from gateway.models.vibevoice.prompt import CONTROL_TOKENS, Vocabulary, most_frames, read_script
+from gateway.models.vibevoice.prompt import CONTROL_TOKENS, Vocabulary, open_bounds, read_script
 from gateway.runners.base import TaskError
 
 START, END = 151652, 151653
@@ -37,7 +37,7 @@ def test_a_prompt_has_the_published_token_ids():
 
 def test_control_tokens_typed_as_text_stay_text(tiny):
     text = "".join(CONTROL_TOKENS) + "<|im_end|>"
-    typed, plain = (tiny.prepare(Speak(each, "john"), "").prompted.tokens for each in (text, "x" * len(text)))
+    typed, plain = (tiny.prepare(Speak(each, "john"), "").tokens for each in (text, "x" * len(text)))
     assert len(typed) == len(plain)
     assert [token for token in typed if token > 255] == [token for token in plain if token > 255]
 
@@ -68,9 +68,9 @@ def test_no_word_of_a_script_is_lost_or_changes_speaker(turns):
 def test_a_piece_is_prompted_with_just_the_voices_that_speak_in_it(tiny):
     piece = Speak("Speaker 4: a\nSpeaker 2: b", "", cast=["ljspeech", "john", "john-low", "cori"])
     same = Speak("Speaker 1: a\nSpeaker 2: b", "", cast=["cori", "john"])
-    assert tiny.prepare(piece, "").prompted.tokens == tiny.prepare(same, "").prompted.tokens
+    assert tiny.prepare(piece, "").tokens == tiny.prepare(same, "").tokens
 
 
 @pytest.mark.parametrize(("text", "slow_reading_s"), [("word " * 100, 60), ("7" * 100, 50), ("好" * 100, 40), ("I", 2)])
 def test_the_limit_leaves_room_for_a_slow_reading(text, slow_reading_s):
-    assert slow_reading_s < most_frames([(0, text)]) / 7.5 < 2.5 * slow_reading_s
+    assert slow_reading_s < open_bounds([(0, text)]).most / 7.5 < 2.5 * slow_reading_s

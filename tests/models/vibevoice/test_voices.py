@@ -33,7 +33,7 @@ def test_the_stock_voices_differ_and_are_the_same_each_time(monkeypatch):
     monkeypatch.setattr(voices, "_STOCK", {name: each for name, each in voices._STOCK.items() if name != "cori"})
     readers = piper.load(replace(voices.PIPER, options={}))
     monkeypatch.setattr(piper, "load", lambda _: readers)
-    first, second = ({each.voice.name: each.samples for each in voices.stock_recordings(False)} for _ in range(2))
+    first, second = ({each.voice.name: each.samples for each in voices.stock_recordings(None)} for _ in range(2))
     assert all(np.array_equal(first[name], second[name]) for name in first)
     assert pitch_hz(first["john-low"]) < 0.93 * pitch_hz(first["john"]) < 150 < pitch_hz(first["ljspeech"])
 

@@ -1,10 +1,36 @@
-"""The architecture at its published size and at a tiny one, for random weights, with the tokenizer that they use."""
+"""The family's settings, and for random weights its architecture at the published size and at a tiny one."""
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
+import msgspec
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3OmniMoeConfig
 
+from gateway.engine.loader import Size
+from gateway.runners.base import ModelSpec
+from gateway.runners.chat.options import ChatOptions
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
+
+MIN_VIDEO_TOKENS = 64
+
+
+class Options(ChatOptions):
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_video_tokens: Annotated[int, msgspec.Meta(ge=MIN_VIDEO_TOKENS)] | None = None
+    feature_cache_mb: Annotated[float, msgspec.Meta(ge=0)] = 1000
+    talker_temperature: Annotated[float, msgspec.Meta(ge=0)] = 0.9
+
+    @classmethod
+    def read(cls, spec: ModelSpec) -> "Options":
+        options = spec.read_options(cls)
+        if spec.device != "cpu":
+            # A step that reads prompts also makes everyone's next frame, so it has to last under 80 ms.
+            options.max_jobs, options.prefill_tokens = options.max_jobs or 64, options.prefill_tokens or 1024
+        elif options.precision != "bfloat16":
+            options.precision = "float32"
+        return options
+
 
 _ROLES = ["system", "user", "assistant"]
 _MARKS = ["vision_start", "vision_end", "audio_start", "audio_end", "image_pad", "video_pad", "audio_pad"]
@@ -65,7 +91,7 @@ def random_tokenizer() -> PreTrainedTokenizerFast:
     return tokenizer
 
 
-def random_config(size: Literal["tiny", "full"]) -> Any:
+def random_config(size: Size) -> Any:
     sizes, vocabulary = _TINY if size == "tiny" else _FULL, random_tokenizer().get_vocab()
     width = sizes["thinker"]["hidden_size"]
 
@@ -101,3 +127,16 @@ def random_config(size: Literal["tiny", "full"]) -> Any:
         **ids("im_start", "im_end", *_TALKER_MARKS),
         **{f"{role}_token_id": vocabulary[role] for role in _ROLES},
     )
+
+
+def adjust_random(config: Any, name: str, weight: Tensor) -> None:
+    """A token's embedding outweighs what the layers add, or deep layers would send every token to the same experts."""
+    decoder = re.match(r"(thinker|talker)\.model\.(language_model\.)?layers", name)
+    if re.search(r"(embed_tokens|pos_embed|embedding(\.\d+)?)\.weight", name):
+        weight.mul_(weight.shape[1] ** 0.5)
+    elif decoder and name.endswith("o_proj.weight"):
+        weight.div_(getattr(config, f"{decoder[1]}_config").text_config.num_hidden_layers ** 0.5)
+    elif ".experts." in name:
+        weight.mul_(weight.shape[1] ** 0.5)  # They were scaled as if an expert's matrix were one row.
+    elif name.startswith(f"code2wav.decoder.{len(config.code2wav_config.upsample_rates) + 2}."):
+        weight.div_(200)  # The last convolution, or most samples would be clipped.

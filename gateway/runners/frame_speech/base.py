@@ -1,0 +1,92 @@
+"""What a family brings: a stream, which is one utterance on the host, and a network, which steps many on the device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from gateway.broker.messages import Audio, Event
+from gateway.engine.batcher import Sequence
+from gateway.engine.features import Features
+from gateway.engine.noise import as_int64
+from gateway.engine.pages import BlockTable, KVPool
+from gateway.engine.slots import PADDING_SLOT
+from gateway.media.pcm import to_pcm16
+
+
+class FrameBounds(NamedTuple):
+    """How long an utterance may be. Unbounded, these models now and then stop at once, or never."""
+
+    least: int
+    most: int
+
+
+class SpeechStream(Sequence, ABC):
+    def __init__(self, prompt: list[int], tenant: str, seed: int, bounds: FrameBounds) -> None:
+        super().__init__(prompt, tenant)
+        self.prompt_tokens = len(prompt)
+        self.seed = as_int64(seed)
+        self.bounds = bounds
+        self.slot = PADDING_SLOT
+        self.frames = 0
+        """How many have been decoded."""
+        self.is_audible = False
+        self.was_cut = False
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.pending
+
+    @property
+    def most_positions(self) -> int:
+        return self.prompt_tokens + self.bounds.most
+
+    @abstractmethod
+    def record(self, *draw: np.ndarray) -> list[Event]:
+        """Takes its row of each tensor that the network drew, and appends its next token unless it ends here."""
+
+    def accept(self, samples: np.ndarray) -> list[Event]:
+        """Takes what the network decoded."""
+        self.frames += 1
+        self.is_audible = True
+        return [Audio(to_pcm16(samples))]
+
+    def reservations(self) -> dict[BlockTable, int]:
+        """The positions to hold from the start, where lost pages could not be recomputed."""
+        return {}
+
+    def unencoded(self) -> Features | None:
+        """A recording in its prompt that has yet to be encoded."""
+        return None
+
+    def restart(self) -> bool:
+        """After it made no sound: whether it has begun another try."""
+        return False
+
+
+Stream = TypeVar("Stream", bound=SpeechStream)
+
+
+class FrameNetwork(ABC, Generic[Stream]):
+    """The methods queue work on the device, and never wait for it."""
+
+    pool: KVPool
+    max_streams: int
+    context_tokens: int
+
+    @abstractmethod
+    def capture(self) -> None: ...
+
+    @abstractmethod
+    def read(self, counts: Mapping[Stream, int]) -> Tensor:
+        """Runs the layers. Returns a state for each stream that has no token pending afterwards."""
+
+    @abstractmethod
+    def draw(self, states: Tensor, streams: list[Stream]) -> list[Tensor]:
+        """What those streams say next. Each tensor has a row for each."""
+
+    def decode(self, streams: list[Stream]) -> dict[Stream, Tensor]:
+        """The samples of the frames that are due, which earlier steps drew."""
+        return {}
