@@ -1,6 +1,6 @@
-"""Time from the end of a caller's speech to the first audio of the reply, beside the same models called in turn.
+"""Time from a caller's last audible sample to the reply's first, beside the same models called in turn.
 
-    python -m benchmarks.turn_latency [--turns 8]
+    python -m benchmarks.turn_latency [--turns 8] [--preset quality | --url URL] [--no-peers]
 
 Both sides hear the same questions in 20 ms frames at the pace of speech, end a turn after 500 ms of silence, and keep
 the conversation. Replies are greedy. The baseline uses silero-vad, transformers and piper-tts as their documentation
@@ -14,6 +14,7 @@ import base64
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from statistics import median
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ import openai
 from openai.resources.realtime.realtime import AsyncRealtimeConnection
 
 from gateway.config.catalogue import CATALOGUE, STARTER
-from gateway.media.pcm import OUTPUT_RATE, to_pcm16
+from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
 from gateway.realtime.session import DEFAULT_INSTRUCTIONS
 from tests.media.samples import speech
 from tests.servers import serve
@@ -45,6 +46,12 @@ SILENCE_MS = 500
 MAX_TOKENS = 48
 LEAD_S = 0.3
 HEARING_RATE = 16_000
+DETECTIONS = [{"type": "server_vad", "silence_duration_ms": SILENCE_MS}, {"type": "semantic_vad"}]
+
+
+def audible(samples: np.ndarray) -> np.ndarray:
+    """The places of the samples above -40 dB of full scale."""
+    return np.flatnonzero(np.abs(samples) > 0.01)
 
 
 def frames(question: str, rate: int) -> tuple[Iterator[np.ndarray], float]:
@@ -58,10 +65,11 @@ def frames(question: str, rate: int) -> tuple[Iterator[np.ndarray], float]:
             yield np.pad(rest[:size], (0, size - len(rest[:size])))
             rest = rest[size:]
 
-    return endless(), len(samples) / rate
+    return endless(), audible(samples)[-1] / rate
 
 
-async def gateway_turn(call: AsyncRealtimeConnection, question: str) -> float:
+async def gateway_turn(call: AsyncRealtimeConnection, question: str) -> dict[str, float]:
+    """Milliseconds: the latency as the caller sees it, and the server's own account of its stages."""
     audio, speech_s = frames(question, OUTPUT_RATE)
     started = time.monotonic()
 
@@ -70,23 +78,25 @@ async def gateway_turn(call: AsyncRealtimeConnection, question: str) -> float:
             await asyncio.sleep(started + number * FRAME_S - time.monotonic())
             await call.input_audio_buffer.append(audio=base64.b64encode(to_pcm16(frame)).decode())
 
-    talking, first_audio = asyncio.create_task(talk()), None
+    talking, first_sound, reply = asyncio.create_task(talk()), None, b""
     while (event := await call.recv()).type != "response.done":
         if event.type == "response.output_audio.delta":
-            first_audio = first_audio or time.monotonic()
+            first_sound, reply = first_sound or time.monotonic(), reply + base64.b64decode(event.delta)
     talking.cancel()
-    if first_audio is None or first_audio < started + speech_s:
+    if first_sound is None or first_sound < started + speech_s:
         raise SystemExit(f"{question!r} was not answered after its end: {event.response}")
-    return first_audio - started - speech_s
+    # As a client that had played the reply would, so that the next question is no interruption.
+    await call.output_audio_buffer.clear()
+    first_sound += audible(from_pcm16(reply))[0] / OUTPUT_RATE
+    return {"latency_ms": 1000 * (first_sound - started - speech_s), **getattr(event.response, "timings", {})}
 
 
-async def gateway_turns(url: str, questions: list[str]) -> list[float]:
+async def gateway_turns(url: str, questions: list[str], detection: dict[str, Any]) -> list[dict[str, float]]:
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused")
     async with client.realtime.connect(model="assistant", websocket_connection_options={"proxy": None}) as call:
-        heard = {"turn_detection": {"silence_duration_ms": SILENCE_MS}, "transcription": {"language": "en"}}
-        await call.session.update(
-            session={"temperature": 0, "max_output_tokens": MAX_TOKENS, "audio": {"input": heard}}
-        )
+        audio = {"input": {"turn_detection": detection, "transcription": {"language": "en"}}}
+        settings: Any = {"temperature": 0, "max_output_tokens": MAX_TOKENS, "audio": audio, "report_timings": True}
+        await call.session.update(session=settings)
         return [await gateway_turn(call, question) for question in questions]
 
 
@@ -152,10 +162,21 @@ class Baseline:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--turns", type=int, default=8, choices=range(1, len(QUESTIONS)), metavar="N")
+    parser.add_argument("--preset", help="serve this preset; implies --no-peers")
+    parser.add_argument("--url", help="measure a server that is already running; implies --no-peers")
+    parser.add_argument("--no-peers", action="store_true")
+    arguments = parser.parse_args()
     # The first turn of each side warms it up, and is not counted.
-    questions = QUESTIONS[: parser.parse_args().turns + 1]
-    with serve() as server:
-        ours = asyncio.run(gateway_turns(server.url, questions))[1:]
+    questions = QUESTIONS[: arguments.turns + 1]
+    with ExitStack() as stack:
+        url = arguments.url or stack.enter_context(serve(*["--preset", arguments.preset] * bool(arguments.preset))).url
+        results = {each["type"]: asyncio.run(gateway_turns(url, questions, each))[1:] for each in DETECTIONS}
+    for name, measured in results.items():
+        medians = (f"{stage} {median(turn[stage] for turn in measured):.0f}" for stage in measured[0])
+        print(f"{name}: {', '.join(medians)}; slowest {max(turn['latency_ms'] for turn in measured):.0f}\n")
+    if arguments.no_peers or arguments.preset or arguments.url:
+        return
+    ours = [turn["latency_ms"] / 1000 for turn in results["server_vad"]]
     baseline = Baseline()
     turns = [baseline.turn(question) for question in questions][1:]
 

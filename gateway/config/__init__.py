@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Sequence
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ ASSISTANT = "assistant"
 
 Count = Annotated[int, Meta(gt=0, le=2**53)]
 Amount = Annotated[float, Meta(gt=0, le=1e9)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 Name = Annotated[str, Meta(min_length=1)]
 
 
@@ -74,6 +75,31 @@ class Access(_Table):
                 raise ValueError(f"{host!r} is not a host name such as 'gateway.example.com'")
 
 
+class IceServer(_Table):
+    url: Annotated[str, Meta(pattern=r"^(stun:[\w.-]+(:\d+)?|turns?:[\w.-]+(:\d+)?(\?transport=(udp|tcp))?)$")]
+    username: str | None = None
+    credential: str | None = None
+
+
+class WebRtc(_Table):
+    public_address: str | None = None
+    """Where callers send their audio. None is the address at which the server took their offer."""
+    ports: tuple[Port, Port] | None = None
+    """The first and last UDP port. A call takes one. None is any."""
+    allowed_networks: list[str] = []
+    """The private addresses that an offer may make the server send to."""
+    ice_servers: list[IceServer] = []
+    timeout_s: Amount = 10
+
+    def __post_init__(self) -> None:
+        if self.public_address is not None:
+            ip_address(self.public_address)
+        if self.ports and self.ports[0] > self.ports[1]:
+            raise ValueError("the first of `ports` must not be above the last")
+        for network in self.allowed_networks:
+            ip_network(network, strict=False)
+
+
 class KeyTable(_Table):
     sha256: str
     tenant: str
@@ -116,6 +142,7 @@ class Config(_Table):
     queue: Queue = field(default_factory=Queue)
     fetch: Fetch = field(default_factory=Fetch)
     speech: Speech = field(default_factory=Speech)
+    webrtc: WebRtc = field(default_factory=WebRtc)
     access: Access = field(default_factory=Access)
     keys: dict[str, KeyTable] = {}
 

@@ -11,6 +11,7 @@ from gateway.http.errors import error_response
 from gateway.http.middleware import RequestContextMiddleware
 from gateway.http.origins import OriginPolicy
 from gateway.pipelines.context import Services
+from gateway.realtime.sideband import SidebandRouter
 
 Routes = Sequence[ControllerRouterHandler]
 
@@ -20,7 +21,7 @@ def create_app(services: Services, routes: Routes, *, on_loopback: bool = True) 
     keys = read_keys(services.config)
     app = Litestar(
         routes,
-        state=State({"services": services, "api_keys": keys}),
+        state=State({"services": services, "api_keys": keys, "sidebands": SidebandRouter(services)}),
         exception_handlers={Exception: error_response},
         request_max_body_size=int(services.config.limits.request_body_mb * 1e6),
         openapi_config=None,

@@ -17,14 +17,14 @@ def bearer_key(connection: ASGIConnection) -> str | None:
 
 def authenticate(connection: ASGIConnection) -> RequestContext:
     """Raises a 401 unless the Authorization header holds a known key, or the server is open."""
-    return _context_for_key(connection, bearer_key(connection))
+    return authenticate_key(connection, bearer_key(connection))
 
 
 async def authenticate_key_or_secret(connection: ASGIConnection, given: str | None) -> tuple[RequestContext, Json]:
     """A client secret acts as the key that it was issued to, and comes with a session's settings."""
     state = connection.app.state
     if not given or not given.startswith(client_secrets.PREFIX) or digest(given) in state.api_keys:
-        return _context_for_key(connection, given), {}
+        return authenticate_key(connection, given), {}
     grant = await client_secrets.redeem(state.services, given)
     key = (state.api_keys or {ANONYMOUS.sha256: ANONYMOUS}).get(grant.key_sha256)
     if key is None:
@@ -34,7 +34,7 @@ async def authenticate_key_or_secret(connection: ASGIConnection, given: str | No
     return _context(connection, key), grant.settings
 
 
-def _context_for_key(connection: ASGIConnection, given: str | None) -> RequestContext:
+def authenticate_key(connection: ASGIConnection, given: str | None) -> RequestContext:
     keys: dict[str, ApiKey] = connection.app.state.api_keys
     key = keys.get(digest(given or "")) if keys else ANONYMOUS
     if key is None:

@@ -9,7 +9,7 @@ from litestar.exceptions import HTTPException
 
 from gateway.broker.base import BrokerError
 from gateway.errors import ApiError, MediaError, quoted
-from gateway.http.middleware import record_of
+from gateway.http.middleware import record_of, unknown_url
 from gateway.pipelines.retries import broker_unavailable
 
 logger = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ def _as_api_error(request: ASGIConnection, error: Exception) -> ApiError:
     if isinstance(error, BrokerError):
         return broker_unavailable()
     if isinstance(error, HTTPException) and error.status_code < 500:
-        path = quoted(request.scope["path"])
-        message, code = {
-            404: (f"There is nothing at {path}. The API is under /v1.", "unknown_url"),
-            405: (f"{path} does not take {request.scope.get('method')} requests.", "method_not_allowed"),
-        }.get(error.status_code, (error.detail, None))
-        return ApiError(message, code, status=error.status_code)
+        if error.status_code == 404:
+            return unknown_url(request.scope["path"])
+        if error.status_code == 405:
+            message = f"{quoted(request.scope['path'])} does not take {request.scope.get('method')} requests."
+            return ApiError(message, "method_not_allowed", status=405)
+        return ApiError(error.detail, status=error.status_code)
     name = record_of(request.scope).id
     logger.error("Request %s failed.", name, exc_info=error)
     return ApiError(f"The server failed. Its log has the details, under {name}.", "internal_error", status=500)

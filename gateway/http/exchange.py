@@ -18,7 +18,7 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from gateway.errors import ApiError
-from gateway.http.auth import authenticate
+from gateway.http.auth import authenticate, authenticate_key_or_secret, bearer_key
 from gateway.http.errors import error_headers, explain
 from gateway.http.middleware import record_of
 from gateway.http.quotas import within_quota
@@ -39,13 +39,13 @@ _SMALL_BODY_BYTES = 1 << 15
 logger = logging.getLogger(__name__)
 
 
-def endpoint(path: str, name: str) -> Callable[[Handler], HTTPRouteHandler]:
+def endpoint(path: str, name: str, *, takes_secrets: bool = False) -> Callable[[Handler], HTTPRouteHandler]:
     """Makes a POST route of a handler. `name` is its label in the metrics."""
 
     def route(handler: Handler) -> HTTPRouteHandler:
         async def start(request: Request) -> ASGIApp:
             async def run(scope: Scope, receive: Receive, send: Send) -> None:
-                await Exchange(request).run(handler, name)
+                await Exchange(request, takes_secrets=takes_secrets).run(handler, name)
 
             return run
 
@@ -57,8 +57,11 @@ def endpoint(path: str, name: str) -> Callable[[Handler], HTTPRouteHandler]:
 class Exchange:
     """A handler reads the body, then either calls `reply` once or streams with `write` or `write_event`."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, takes_secrets: bool = False) -> None:
         self.request = request
+        self.granted: Json = {}
+        """The settings of the client secret that was given in place of a key."""
+        self._takes_secrets = takes_secrets
         self.model = ""
         """The served name that answers, once it is known. Never a client's own text, since it labels metrics."""
         self.started = False
@@ -103,10 +106,10 @@ class Exchange:
             return decode(raw, shape, self._limits.json_depth)
         return await self._services.decoding.run(decode, raw, shape, self._limits.json_depth)
 
-    async def reply(self, content: Any, content_type: str = _JSON) -> None:
+    async def reply(self, content: Any, content_type: str = _JSON, *, status: int = 200) -> None:
         """Sends a whole reply: bytes as they are, and anything else as JSON."""
         body = content if isinstance(content, bytes) else msgspec.json.encode(content)
-        await self._start(200, content_type, {"content-length": str(len(body))})
+        await self._start(status, content_type, {"content-length": str(len(body))})
         await self._send(body, more=False)
 
     async def write(self, data: bytes, content_type: str) -> None:
@@ -135,7 +138,10 @@ class Exchange:
 
     async def _answer(self, handler: Handler) -> None:
         try:
-            context = authenticate(self.request)
+            if self._takes_secrets:
+                context, self.granted = await authenticate_key_or_secret(self.request, bearer_key(self.request))
+            else:
+                context = authenticate(self.request)
             async with within_quota(context, self._record.reply_headers):
                 await handler(self, context)
             if not self._ended:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from gateway.errors import ApiError
+from gateway.errors import ApiError, quoted
 from gateway.http.origins import OriginPolicy, preflight_headers
 from gateway.telemetry.logs import current_request, fields
 from gateway.telemetry.metrics import ApiMetrics
@@ -57,11 +57,14 @@ class RequestContextMiddleware:
         current_request.set(id)
 
         async def send_marked(message: Any) -> None:
+            if message["type"] == "websocket.close" and record.status is None:
+                # Routes accept a socket even to refuse it, so this is the router, and would be a bare 403.
+                return await _refuse(scope, send_marked, unknown_url(scope["path"]))
             if message["type"] in _STARTS:
                 record.status = message.get("status", 101)
                 added = [(name.encode(), value.encode("latin-1")) for name, value in record.reply_headers.items()]
                 message["headers"] = [*message.get("headers", ()), *added]
-            await send(message)
+            return await send(message)
 
         try:
             await self._answer(scope, headers, receive, send_marked)
@@ -73,9 +76,7 @@ class RequestContextMiddleware:
         try:
             self._origins.check(headers)
         except ApiError as error:
-            record.code, body = error.code, msgspec.json.encode(error.envelope())
-            record.reply_headers |= {"content-type": "application/json", "content-length": str(len(body))}
-            return await _reply(scope, send, error.status, body)
+            return await _refuse(scope, send, error)
         if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
             record.reply_headers |= preflight_headers(headers)
             return await _reply(scope, send, 204, b"")
@@ -97,6 +98,17 @@ class RequestContextMiddleware:
                 duration_ms=round(1000 * (time.monotonic() - record.started), 1),
             )
             logger.log(level, "%s %s", scope.get("method", "WebSocket"), route or "-", extra=details)
+
+
+def unknown_url(path: str) -> ApiError:
+    return ApiError(f"There is nothing at {quoted(path)}. The API is under /v1.", "unknown_url", status=404)
+
+
+async def _refuse(scope: Scope, send: Any, error: ApiError) -> None:
+    record, body = record_of(scope), msgspec.json.encode(error.envelope())
+    record.code = error.code
+    record.reply_headers |= {"content-type": "application/json", "content-length": str(len(body))}
+    await _reply(scope, send, error.status, body)
 
 
 async def _reply(scope: Scope, send: Any, status: int, body: bytes) -> None:

@@ -14,7 +14,7 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 # /metrics needs no key, so no other origin may read it.
 _SHARED_PATHS = ("/v1/", "/health", "/ready")
 _EXPOSED = (
-    "retry-after, x-gateway-model, x-ratelimit-limit-requests, x-ratelimit-remaining-requests, "
+    "location, retry-after, x-gateway-model, x-ratelimit-limit-requests, x-ratelimit-remaining-requests, "
     "x-ratelimit-reset-requests, x-request-id"
 )
 

@@ -67,7 +67,8 @@ class _Server(uvicorn.Server):
             connection.shutdown()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.config.timeout_graceful_shutdown):
-                while connections:  # noqa: ASYNC110
+                # A WebRTC call has a task, but no connection here.
+                while connections or self.server_state.tasks:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
         self.config.timeout_graceful_shutdown = 1
         await super().shutdown(sockets)

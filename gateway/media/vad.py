@@ -3,6 +3,7 @@
 import threading
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -20,15 +21,19 @@ _MODEL_FILE = "silero_vad/data/silero_vad_16k_sequence.onnx"
 _loading = threading.Lock()
 
 
-@cache
-def _session() -> onnxruntime.InferenceSession:
+def cpu_session(model: Path) -> onnxruntime.InferenceSession:
+    """Runs on its caller's thread alone, so that it takes no core from a model's step."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+
+
+@cache
+def _session() -> onnxruntime.InferenceSession:
     # Found through the distribution's metadata because importing the package imports torch.
-    path = distribution("silero-vad").locate_file(_MODEL_FILE)
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return cpu_session(Path(str(distribution("silero-vad").locate_file(_MODEL_FILE))))
 
 
 class VoiceDetector:

@@ -1,6 +1,7 @@
 """What pipelines are given: the API process's shared parts, and who is asking."""
 
 import asyncio
+import logging
 import os
 import time
 from collections import OrderedDict
@@ -21,6 +22,7 @@ from gateway.config.keys import ANONYMOUS, ApiKey
 from gateway.errors import ApiError, MediaError
 from gateway.media import vad
 from gateway.media.fetch import Fetcher
+from gateway.media.smart_turn import SmartTurn, locate_model
 from gateway.pipelines.registry import ModelRegistry
 from gateway.storage.backends import FolderVoiceStorage, VoiceStorage
 from gateway.storage.voices import CustomVoices
@@ -28,6 +30,8 @@ from gateway.telemetry.metrics import ApiMetrics
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+logger = logging.getLogger(__name__)
 
 
 class ThreadPool:
@@ -42,10 +46,10 @@ class ThreadPool:
         except MediaError as error:
             raise ApiError.from_media(error) from None
 
-    def start(self, cleanup: Callable[[], object]) -> None:
+    def start(self, work: Callable[[], object]) -> None:
         """Does not wait, so it is safe in a task that is being cancelled. After `close` it does nothing."""
         with suppress(RuntimeError):
-            self._threads.submit(cleanup)
+            self._threads.submit(work)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -63,6 +67,7 @@ class Services:
         """For clients' files and other work whose size they choose."""
         self.streaming = ThreadPool("stream")
         """For encoding and voice detection: short work that a listener is waiting for."""
+        self.turn_model: SmartTurn | None = None
         self.fetcher = Fetcher(
             max_bytes=int(config.fetch.max_mb * 1e6),
             timeout_s=config.fetch.timeout_s,
@@ -74,6 +79,7 @@ class Services:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.streaming.run(vad.VoiceDetector().push, np.zeros(vad.FRAME_SAMPLES, np.float32))
+        self.decoding.start(self._load_turn_model)
         await self.dispatcher.refresh()
         try:
             async with asyncio.TaskGroup() as group:
@@ -85,6 +91,13 @@ class Services:
             await self.fetcher.close()
             self.decoding.close()
             self.streaming.close()
+
+    def _load_turn_model(self) -> None:
+        """It may have to be downloaded, and calls work without it, so the server does not wait."""
+        try:
+            self.turn_model = SmartTurn(locate_model())
+        except Exception as error:
+            logger.warning("Smart Turn did not load (%s), so semantic_vad goes by words alone.", type(error).__name__)
 
 
 class DeferredTimings:

@@ -11,24 +11,34 @@ from gateway.realtime.conversation import Conversation, ItemReader
 from gateway.realtime.duplex import Duplex
 from gateway.realtime.session import Session
 from gateway.realtime.sink import ClientStalled, Sink
+from gateway.realtime.state import State
 from gateway.realtime.turns import TurnTaking
 from gateway.wire import realtime as wire
 from gateway.wire.common import Json
+
+Input = bytes | wire.ClientEvent | wire.Samples
+"""An event as JSON or already parsed, or audio from a media track."""
 
 # Responses pause far below this, so only a client that asks for much and reads nothing is made to wait.
 _MAX_WAITING_BYTES = 4_000_000
 
 
 class Call:
-    def __init__(self, request: RequestContext, session: Session, sink: Sink) -> None:
+    def __init__(self, request: RequestContext, session: Session, sink: Sink, endpoint: str = "realtime") -> None:
+        """`endpoint` is its label in the metrics."""
         self.context = CallContext(request, session, sink)
         self._limits = request.services.config.limits
         self._sink = sink
+        self._endpoint = endpoint
         self._conversation = Conversation(self.context)
         self._turns = TurnTaking(self.context, self._conversation)
         self._duplex: Duplex | None = None
 
-    async def run(self, messages: AsyncIterable[bytes]) -> str:
+    @property
+    def state(self) -> State:
+        return self._turns.state
+
+    async def run(self, messages: AsyncIterable[Input]) -> str:
         """Returns its outcome when the messages end, the client stops reading, or it reaches its length limit."""
         metrics, outcome = self.context.services.metrics, "error"
         metrics.calls.inc()
@@ -41,10 +51,10 @@ class Call:
             outcome = "stalled"
         finally:
             metrics.calls.dec()
-            metrics.requests.labels(self.context.session.label, "realtime", outcome).inc()
+            metrics.requests.labels(self.context.session.label, self._endpoint, outcome).inc()
         return outcome
 
-    async def _converse(self, messages: AsyncIterable[bytes]) -> None:
+    async def _converse(self, messages: AsyncIterable[Input]) -> None:
         self._sink.send("session.created", session=self.context.session.describe())
         try:
             with suppress(TimeoutError):
@@ -64,23 +74,26 @@ class Call:
             self._sink.send_error(self.context.failure or ApiError(reason, "session_expired"))
         self._sink.close()
 
-    async def _receive(self, message: bytes) -> None:
+    async def _receive(self, message: Input) -> None:
         event = None
         try:
-            if len(message) <= wire.SMALL_MESSAGE_BYTES:
+            if not isinstance(message, bytes):
+                event = message
+            elif len(message) <= wire.SMALL_MESSAGE_BYTES:
                 event = wire.parse_event(message, self._limits)
             else:
                 event = await self.context.services.decoding.run(wire.parse_event, message, self._limits)
             await self._handle(event)
         except Exception as error:
-            self._sink.send_error(self.context.explain(error), wire.event_id(message))
+            event_id = wire.event_id(message) if isinstance(message, bytes) else None
+            self._sink.send_error(self.context.explain(error), event_id)
         # Audio reports its own changes, and comes too often to look for them.
-        if not isinstance(event, wire.Append):
+        if not isinstance(event, wire.Append | wire.Samples):
             self._turns.reconcile()
             # A flood of requests would otherwise keep other calls waiting.
             await asyncio.sleep(0)
 
-    async def _handle(self, event: wire.ClientEvent) -> None:
+    async def _handle(self, event: wire.ClientEvent | wire.Samples) -> None:
         match event:
             case wire.UpdateSession():
                 await self._update(event.session)
@@ -96,7 +109,7 @@ class Call:
                 self._conversation.delete(event.item_id)
             case wire.TruncateItem():
                 self._conversation.truncate(event.item_id, event.audio_end_ms)
-            case wire.Append() | wire.Commit() | wire.Clear():
+            case wire.Append() | wire.Samples() | wire.Commit() | wire.Clear():
                 if self._duplex is None or await self._duplex.take_input(event):
                     await self._turns.take_input(event)
             case wire.CreateResponse():
@@ -107,7 +120,7 @@ class Call:
             case wire.ClearOutput():
                 responder = self._duplex or self._turns
                 responder.cancel_response("client_cancelled")
-                if not self._conversation.stop_playback():
+                if not self._turns.stop_playback():
                     self._sink.send("output_audio_buffer.cleared", response_id=responder.latest_response_id)
 
     async def _update(self, changes: Json) -> None:

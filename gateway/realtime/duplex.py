@@ -71,7 +71,7 @@ class Duplex:
         """Returns whether the caller's transcript needs the event too."""
         if isinstance(event, wire.Clear):
             return True
-        frames = self._framer.push(self._decode(event.audio)) if isinstance(event, wire.Append) else self._framer.pad()
+        frames = self._framer.pad() if isinstance(event, wire.Commit) else self._framer.push(self._decode(event))
         if frames:
             self._feed(frames)
         if isinstance(event, wire.Commit) and not self._transcribes:
@@ -148,14 +148,15 @@ class Duplex:
                 self._writer = None
             self._context.fail(failure)
 
-    def _decode(self, audio: str) -> bytes:
+    def _decode(self, event: wire.Append | wire.Samples) -> bytes:
         """What is short enough to be heard is also quick to decode on the event loop."""
-        if len(audio) < 2 * _MAX_APPEND_BYTES:
+        pcm = event.pcm if isinstance(event, wire.Samples) else None
+        if isinstance(event, wire.Append) and len(event.audio) < 2 * _MAX_APPEND_BYTES:
             with about("audio"):
-                data = decode_base64(audio)
+                data = decode_base64(event.audio)
             pcm = data if isinstance(self._decoder.format, wire.Pcm) else to_pcm16(self._decoder.push(data))
-            if len(pcm) <= _MAX_APPEND_BYTES:
-                return pcm
+        if pcm is not None and len(pcm) <= _MAX_APPEND_BYTES:
+            return pcm
         message = (
             f"Model {self._context.session.model!r} hears in real time, so send audio as it is spoken, at most "
             f"{MAX_BURST_FRAMES * FRAME_S:.0f} s at once. Send a recording to /v1/chat/completions."

@@ -1,4 +1,4 @@
-"""The three audio formats of a call, to and from the samples that models use."""
+"""The audio formats of a call, to and from the samples that models use."""
 
 from functools import cache
 from typing import Literal, cast
@@ -7,7 +7,10 @@ import av
 import numpy as np
 
 from gateway.media.pcm import OUTPUT_RATE, Framer, Resampler, from_pcm16, to_pcm16
-from gateway.wire.realtime import ALaw, Format, MuLaw, Pcm
+from gateway.wire import live
+from gateway.wire.realtime import ALaw, MuLaw, Pcm
+
+Format = Pcm | live.Pcm | MuLaw | ALaw
 
 _TELEPHONE_RATE = 8000
 _CODECS: dict[type, str] = {MuLaw: "pcm_mulaw", ALaw: "pcm_alaw"}
@@ -22,7 +25,7 @@ class InputDecoder:
         self._whole_samples = Framer(2)
 
     def push(self, data: bytes) -> np.ndarray:
-        if isinstance(self.format, Pcm):
+        if type(self.format) not in _CODECS:
             return self._resampler.push(from_pcm16(self._whole_samples.push(data)))
         return self._resampler.push(_expansion(_CODECS[type(self.format)])[np.frombuffer(data, np.uint8)])
 
@@ -36,19 +39,21 @@ class OutputEncoder:
     def __init__(self, wire_format: Format) -> None:
         self._codec = _CODECS.get(type(wire_format))
         self._resampler = Resampler(OUTPUT_RATE, _rate(wire_format))
+        self._converts = _rate(wire_format) != OUTPUT_RATE
 
     def push(self, pcm: bytes) -> bytes:
-        return self._compress(self._resampler.push(from_pcm16(pcm))) if self._codec else pcm
+        return self._compress(self._resampler.push(from_pcm16(pcm))) if self._converts else pcm
 
     def flush(self) -> bytes:
-        return self._compress(self._resampler.flush()) if self._codec else b""
+        return self._compress(self._resampler.flush()) if self._converts else b""
 
     def _compress(self, samples: np.ndarray) -> bytes:
-        return _compression(self._codec)[np.frombuffer(to_pcm16(samples), "<u2")].tobytes()
+        pcm = to_pcm16(samples)
+        return _compression(self._codec)[np.frombuffer(pcm, "<u2")].tobytes() if self._codec else pcm
 
 
 def _rate(wire_format: Format) -> int:
-    return OUTPUT_RATE if isinstance(wire_format, Pcm) else _TELEPHONE_RATE
+    return wire_format.rate if isinstance(wire_format, Pcm | live.Pcm) else _TELEPHONE_RATE
 
 
 # G.711 has no state, so FFmpeg's answer for every possible input makes a lookup table.

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import time
 import wave
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -38,6 +39,8 @@ class Utterance:
         self.logprobs: list[Logprob] = []
         self.error: ApiError | None = None
         """Why there is no transcript."""
+        self.started_at = time.monotonic()
+        self.transcribed_at: float | None = None
         self._kept_bytes = audio_bytes if keeps_audio else 0
         self._recording: Media | None = None
         self._pieces: list[str] = []
@@ -102,6 +105,16 @@ class Utterance:
                     self._progress.set()
                 else:
                     self.transcript, self.logprobs = event.text, event.transcript.logprobs
+                    self.transcribed_at = time.monotonic()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """When a committed utterance's last speech arrived, and when the turn was found to be over."""
+
+    utterance: Utterance
+    spoke_at: float
+    ended_at: float
 
 
 def _as_wav(pcm: bytes) -> Media:

@@ -11,16 +11,17 @@ from dataclasses import dataclass
 from gateway.errors import ApiError, about
 from gateway.media.inline import decode_base64
 from gateway.media.pcm import to_pcm16
+from gateway.media.smart_turn import HEARD_SAMPLES
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 from gateway.realtime import endings
 from gateway.realtime.context import CallContext
 from gateway.realtime.conversation import Conversation
 from gateway.realtime.formats import InputDecoder
-from gateway.realtime.items import Utterance
+from gateway.realtime.items import Turn, Utterance
 from gateway.realtime.session import Session
 from gateway.realtime.state import Trigger
 from gateway.wire.common import new_id
-from gateway.wire.realtime import Detection, SemanticVad, ServerVad
+from gateway.wire.realtime import Detection, Pcm, SemanticVad, ServerVad
 
 _SAMPLES_PER_MS = RATE // 1000
 # A second or two of base64 audio. More is a recording, which must not hold up other calls' frames.
@@ -33,6 +34,10 @@ _HYSTERESIS = 0.15
 _SPECULATE_AFTER_MS = 96
 # Each pause transcribes the whole turn again, which is only worth it while the turn is short.
 _MAX_SPECULATIVE_TURN_MS = 30_000
+# The turn model was trained on turns that end with this much of the pause.
+_JUDGED_PAUSE_MS = 224
+# Speech over a reply that goes on for this long is an interruption, whatever its words.
+_LONGEST_BACKCHANNEL_MS = 800
 _MIN_COMMIT_MS = 100
 # How far behind the clock audio can be before the client is taken to have stopped sending.
 _LATE_AUDIO_MS = 500
@@ -53,6 +58,8 @@ class Listener:
     def __init__(self, context: CallContext, conversation: Conversation) -> None:
         self.speaking = False
         """Whether a turn is under way, its pauses included."""
+        self.tentative = False
+        """Whether that turn may be a mere "mm-hm" over a reply, so that nobody has been told of it yet."""
         self.pause: Pause | None = None
         self.spoke_at = 0.0
         """When the caller's latest speech arrived, or was committed by hand."""
@@ -63,16 +70,17 @@ class Listener:
         """The audio that has not been committed, from `_start` on."""
         self._start = 0
         self._decoder = InputDecoder(self._session.settings.audio.input.format, RATE)
+        self._track = InputDecoder(Pcm(), RATE)
         self._vad = VoiceDetector()
         self._position = 0
         """Where the last frame that the VAD judged ended."""
-        self._speech_frames = self._pause_frames = 0
-        self._timed_speech = 0.0
+        self._speech_start = self._speech_frames = self._pause_frames = 0
+        self._unanswered: Turn | None = None
 
     def apply_session(self) -> None:
         before, after = self._session, self._context.session
         if _mode(before) != _mode(after):
-            self._stop_speech()
+            self.drop_turn()
             self._session = after
             self._restart()
         elif self.pause and (before.settings.audio.input, before.model) != (after.settings.audio.input, after.model):
@@ -81,8 +89,8 @@ class Listener:
             self._speculate()
         self._session = after
 
-    async def append(self, audio: str) -> list[float]:
-        """Takes base64. Returns the probability of speech in each frame that it completes, for `detect`."""
+    async def append(self, audio: str | bytes) -> list[float]:
+        """Takes base64, or 24 kHz PCM. Returns the probability of speech in each frame that it completes."""
         services = self._context.services
         if self._end - self._start > (limit_s := services.config.limits.call_s) * RATE:
             message = f"The input buffer holds more than the limit of {limit_s:g} s of audio. Commit or clear it."
@@ -93,7 +101,7 @@ class Listener:
         self._pcm += pcm
         return probabilities
 
-    def detect(self, probabilities: list[float]) -> Iterator[Trigger]:
+    def detect(self, probabilities: list[float], *, over_reply: bool) -> Iterator[Trigger]:
         """Yields as each turn starts and ends."""
         if (detection := self._session.detection) is None:
             return
@@ -101,7 +109,9 @@ class Listener:
         for probability in probabilities:
             self._count_frame(probability, levels.threshold)
             if not self.speaking and self._speech_frames >= _MIN_SPEECH_FRAMES:
-                yield self._start_speech(levels.prefix_padding_ms)
+                self._start_speech(levels.prefix_padding_ms)
+            if self.tentative and not (over_reply and self._may_be_backchannel(detection)):
+                yield self.confirm_turn()
             if self.speaking and not self._pause_frames:
                 self.spoke_at = time.monotonic()
                 self._drop_pause()
@@ -115,13 +125,34 @@ class Listener:
         """For `semantic_vad`. It goes by the clock, since a client may stop sending after an ordinary pause."""
         pause, detection = self.pause, self._session.detection
         assert pause and isinstance(detection, SemanticVad)
-        pause.wait_ms = endings.wait_ms(detection, await pause.utterance.text())
+        if pause.wait_ms is None:
+            words = await pause.utterance.text()
+            is_in_doubt = endings.wait_ms(detection, words) < endings.longest_wait_ms(detection)
+            pause.wait_ms = endings.wait_ms(detection, words, await self._sounds_finished() if is_in_doubt else None)
         if (left_ms := pause.wait_ms - self._pause_ms) > 0:
             await asyncio.sleep((left_ms + _LATE_AUDIO_MS) / 1000)
 
+    def confirm_turn(self) -> Trigger:
+        self.tentative = False
+        self._send("speech_started", audio_start_ms=self._start)
+        return Trigger.SPEECH_STARTED
+
+    async def is_backchannel(self) -> bool:
+        """For a tentative turn that has paused."""
+        assert self.pause
+        utterance = self.pause.utterance
+        return endings.is_backchannel(await utterance.text()) and utterance.error is None
+
+    def drop_turn(self) -> None:
+        if self.speaking and not self.tentative:
+            self._send("speech_stopped", audio_end_ms=self._position)
+        self.speaking = self.tentative = False
+        self._speech_frames = self._pause_frames = 0
+        self._drop_pause()
+
     def end_turn(self) -> Trigger:
         pause, self.pause = self.pause, None
-        self._stop_speech()
+        self.drop_turn()
         self._commit(self._position, pause)
         return Trigger.TURN_ENDED
 
@@ -133,7 +164,7 @@ class Listener:
                 raise ApiError(message, "input_audio_buffer_commit_empty")
         self.spoke_at = time.monotonic()
         pause, self.pause = self.pause, None
-        self._stop_speech()
+        self.drop_turn()
         self._restart()
         self._commit(self._end, pause)
 
@@ -144,16 +175,16 @@ class Listener:
         self._commit(self._end, None, idle=True)
 
     def clear(self) -> None:
-        self._stop_speech()
+        self.drop_turn()
         self._restart()
         self._drop_before(self._end)
         self._conversation.next_turn_id = new_id("item_")
         self._context.sink.send("input_audio_buffer.cleared")
 
-    def take_speech_end(self) -> float | None:
-        """When the caller last spoke, unless that has been taken already: a turn's latency is measured once."""
-        previous, self._timed_speech = self._timed_speech, self.spoke_at
-        return None if previous == self.spoke_at else self.spoke_at
+    def take_turn(self) -> Turn | None:
+        """The latest turn, unless it has been taken already: its latency is measured once."""
+        turn, self._unanswered = self._unanswered, None
+        return turn
 
     @property
     def _end(self) -> int:
@@ -163,8 +194,8 @@ class Listener:
     def _pause_ms(self) -> int:
         return self._pause_frames * FRAME_SAMPLES // _SAMPLES_PER_MS
 
-    def _decode(self, audio: str) -> tuple[bytes, list[float]]:
-        samples = self._decoder.push(decode_base64(audio))
+    def _decode(self, audio: str | bytes) -> tuple[bytes, list[float]]:
+        samples = self._decoder.push(decode_base64(audio)) if isinstance(audio, str) else self._track.push(audio)
         return to_pcm16(samples), self._vad.push(samples).tolist() if self._session.detection else []
 
     def _count_frame(self, probability: float, threshold: float) -> None:
@@ -176,18 +207,24 @@ class Listener:
         if self.speaking and (self._pause_frames or probability < max(threshold - _HYSTERESIS, threshold / 2)):
             self._pause_frames += 1
 
-    def _start_speech(self, padding_ms: int) -> Trigger:
-        self.speaking = True
-        self._drop_before(self._position - self._speech_frames * FRAME_SAMPLES - padding_ms * _SAMPLES_PER_MS)
-        self._send("speech_started", audio_start_ms=self._start)
-        return Trigger.SPEECH_STARTED
+    def _start_speech(self, padding_ms: int) -> None:
+        self.speaking = self.tentative = True
+        self._speech_start = self._position - self._speech_frames * FRAME_SAMPLES
+        self._drop_before(self._speech_start - padding_ms * _SAMPLES_PER_MS)
 
-    def _stop_speech(self) -> None:
-        if self.speaking:
-            self._send("speech_stopped", audio_end_ms=self._position)
-        self.speaking = False
-        self._speech_frames = self._pause_frames = 0
-        self._drop_pause()
+    def _may_be_backchannel(self, detection: Detection) -> bool:
+        speech_ms = (self._position - self._speech_start) // _SAMPLES_PER_MS - self._pause_ms
+        is_short = speech_ms < _LONGEST_BACKCHANNEL_MS and self._pause_ms < self._wait_ms(detection)
+        return is_short and isinstance(detection, SemanticVad)
+
+    async def _sounds_finished(self) -> bool | None:
+        services = self._context.services
+        if services.turn_model is None:
+            return None
+        end = 2 * (self._position - self._start - max(0, self._pause_ms - _JUDGED_PAUSE_MS) * _SAMPLES_PER_MS)
+        pcm = bytes(self._pcm[max(0, end - 2 * HEARD_SAMPLES) : end])
+        # It takes as long as many frames of voice detection, which must not wait behind it.
+        return await services.decoding.run(services.turn_model.finished, pcm) > 0.5
 
     def _wait_ms(self, detection: Detection) -> int:
         if isinstance(detection, ServerVad):
@@ -210,7 +247,9 @@ class Listener:
     def _commit(self, end: int, pause: Pause | None, *, idle: bool = False) -> None:
         pcm = bytes(self._pcm[: 2 * (end - self._start)])
         self._drop_before(end)
-        self._conversation.commit(pause.utterance if pause else Utterance.start(self._context, pcm), idle=idle)
+        utterance = pause.utterance if pause else Utterance.start(self._context, pcm)
+        self._conversation.commit(utterance, idle=idle)
+        self._unanswered = None if idle else Turn(utterance, self.spoke_at, time.monotonic())
 
     def _restart(self) -> None:
         """Takes in what the resampler still holds. Frames are then counted afresh, from the end of the buffer."""

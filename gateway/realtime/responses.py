@@ -1,6 +1,7 @@
 """One response: generated ahead of its listener, then streamed to the client."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -11,12 +12,16 @@ from gateway.media.pcm import seconds_of
 from gateway.pipelines.cascade import ReplyEvent
 from gateway.pipelines.context import DeferredTimings
 from gateway.realtime.context import CallContext
+from gateway.realtime.items import Turn
 from gateway.realtime.prompts import Prompt, generate
 from gateway.realtime.writer import CancelReason, ResponseWriter
+from gateway.telemetry.logs import fields
 
 # Enough to play while the work resumes. Beyond these it pauses, and so do its jobs.
 _MAX_BUFFERED_S = 3
 _MAX_BUFFERED_EVENTS = 512
+
+logger = logging.getLogger("gateway.turns")
 
 
 class SpeculativeResponse:
@@ -24,6 +29,9 @@ class SpeculativeResponse:
 
     def __init__(self, prompt: Prompt) -> None:
         self.prompt = prompt
+        self.started_at = time.monotonic()
+        self.first_at: dict[type, float] = {}
+        """When the first event of each kind was ready."""
         self._events: asyncio.Queue[ReplyEvent | ApiError] = asyncio.Queue(_MAX_BUFFERED_EVENTS)
         self._buffered_s = 0.0
         self._taken = asyncio.Event()
@@ -56,6 +64,7 @@ class SpeculativeResponse:
         try:
             async with aclosing(generate(context.new_request(self._timings), self.prompt)) as events:
                 async for event in events:
+                    self.first_at.setdefault(type(event), time.monotonic())
                     self._buffered_s += seconds_of(event.pcm) if isinstance(event, Audio) else 0
                     await self._events.put(event)
                     while self._buffered_s > _MAX_BUFFERED_S:
@@ -67,16 +76,16 @@ class SpeculativeResponse:
 
 class Response:
     def __init__(
-        self, context: CallContext, reply: SpeculativeResponse, writer: ResponseWriter, speech_ended: float | None
+        self, context: CallContext, reply: SpeculativeResponse, writer: ResponseWriter, turn: Turn | None
     ) -> None:
-        """`speech_ended` is when the caller finished the turn that this answers."""
+        """`turn` is the one that this answers."""
         self.id = writer.id
         self.plays_until = 0.0
         """When a client that plays it as it comes falls silent."""
         self._context = context
         self._reply = reply
         self._writer = writer
-        self._speech_ended = speech_ended
+        self._turn = turn
 
     def begin(self) -> None:
         self._writer.begin()
@@ -116,10 +125,29 @@ class Response:
         now = time.monotonic()
         self._writer.add_audio(pcm)
         self.plays_until = max(self.plays_until, now) + seconds_of(pcm)
-        if pcm and self._speech_ended is not None:
-            latency = self._context.services.metrics.turn_latency
-            latency.labels(self._reply.prompt.session.model).observe(now - self._speech_ended)
-            self._speech_ended = None
+        if pcm and self._turn:
+            self._report_timings(self._turn, now)
+            self._turn = None
+
+    def _report_timings(self, turn: Turn, now: float) -> None:
+        """The other stages begin during detection, so they add up to more than the total."""
+        session, metrics = self._reply.prompt.session, self._context.services.metrics
+        audio_at, transcribed_at = self._reply.first_at[Audio], turn.utterance.transcribed_at
+        token_at = min(audio_at, self._reply.first_at.get(Token, audio_at))
+        stages_s = {"detection": turn.ended_at - turn.spoke_at}
+        asked_at = self._reply.started_at
+        if transcribed_at and not session.hears:
+            stages_s["transcription"] = transcribed_at - turn.utterance.started_at
+            asked_at = min(token_at, max(asked_at, transcribed_at))
+        stages_s |= {"first_token": token_at - asked_at, "first_audio": audio_at - token_at}
+        for stage, seconds in stages_s.items():
+            metrics.turn_stages.labels(session.model, stage).observe(seconds)
+        stages_s["total"] = now - turn.spoke_at
+        metrics.turn_latency.labels(session.model).observe(stages_s["total"])
+        timings = {f"{stage}_ms": round(1000 * seconds) for stage, seconds in stages_s.items()}
+        logger.info("Turn answered", extra=fields(model=session.model, **timings))
+        if session.settings.report_timings:
+            self._writer.fields["timings"] = timings
 
     def _finish(self, outcome: str) -> None:
         self._reply.discard()

@@ -65,8 +65,7 @@ class Session:
 
     async def with_voice(self, context: RequestContext) -> "Session":
         """Checks that the caller may use the model, and finds the voice. It is needed after a client's every change."""
-        chat_model = self._chat_model
-        context.check_model(chat_model.name if chat_model else self.label)
+        context.check_model(self.main_model)
         model = None if self.transcribes_only else self.speaker or self.duplex
         if model is None:
             return self
@@ -88,6 +87,12 @@ class Session:
     def label(self) -> str:
         """The name that headers and metrics give."""
         return self.transcriber()[0].name if self.transcribes_only else self.model
+
+    @property
+    def main_model(self) -> str:
+        """The model that a key must be allowed, to hold this call."""
+        chat_model = self._chat_model
+        return chat_model.name if chat_model else self.label
 
     @property
     def transcribes_only(self) -> bool:
@@ -165,6 +170,8 @@ class Session:
     def describe(self) -> Json:
         described = msgspec.to_builtins(self.settings)
         described["audio"]["input"]["transcription"] = msgspec.to_builtins(self.transcription)
+        if not self.settings.report_timings:
+            described.pop("report_timings")
         if self.transcribes_only:
             del described["audio"]["output"]
             described = {key: described[key] for key in _TRANSCRIPTION_KEYS}
@@ -204,7 +211,7 @@ class Session:
         return self.custom_voice[1] if self.custom_voice and self.custom_voice[0] == self._voice else None
 
     def _changed(self, update: Json, param: str) -> "Session":
-        settings = convert_field(param, _merged(msgspec.to_builtins(self.settings), update), Settings)
+        settings = convert_field(param, merged(msgspec.to_builtins(self.settings), update), Settings)
         # Agents SDKs send their default model's name in every update, whichever model the URL asked for.
         if self.registry.leaves_choice(settings.model) and not self.registry.leaves_choice(self.settings.model):
             settings = msgspec.structs.replace(settings, model=self.settings.model)
@@ -244,8 +251,8 @@ class Session:
         return info.task if info else None
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
     if not isinstance(old, dict) or not isinstance(new, dict):
         return new
     given = {key: value for key, value in new.items() if value is not None or key not in (*_GROUPS, "type")}
-    return old | {key: _merged(old.get(key), value) for key, value in given.items()}
+    return old | {key: merged(old.get(key), value) for key, value in given.items()}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from gateway.errors import ApiError
 from gateway.realtime.context import CallContext
 from gateway.realtime.conversation import Conversation, ItemReader
-from gateway.realtime.items import Item, MessageItem
+from gateway.realtime.items import Item, MessageItem, Turn
 from gateway.realtime.listener import Listener
 from gateway.realtime.prompts import Prompt, prefill_prompt, requested_prompt, turn_prompt
 from gateway.realtime.responses import Response, SpeculativeResponse
@@ -17,6 +17,9 @@ from gateway.wire import realtime as wire
 from gateway.wire.common import Json
 
 MAX_OUT_OF_BAND = 8
+
+# A "yes" this near the end of a reply is an answer to it.
+_REPLY_ENDING_S = 0.3
 
 
 class TurnTaking:
@@ -48,9 +51,9 @@ class TurnTaking:
         if isinstance(event, wire.Commit):
             self._listener.commit()
             return
-        probabilities = await self._listener.append(event.audio)
+        probabilities = await self._listener.append(event.pcm if isinstance(event, wire.Samples) else event.audio)
         pause = self._listener.pause
-        for trigger in self._listener.detect(probabilities):
+        for trigger in self._listener.detect(probabilities, over_reply=self._reply_is_playing()):
             self._react(trigger)
         if self._listener.pause is not pause:
             self.reconcile()
@@ -67,8 +70,8 @@ class TurnTaking:
             self._check_room(in_band)
         own_instructions = session.instructions if request.get("instructions") else ""
         prompt = requested_prompt(session, self._conversation.items, given, own_instructions)
-        speech_ended = self._listener.take_speech_end() if in_band and given is None else None
-        self._respond(self._generate(prompt), speech_ended, options)
+        turn = self._listener.take_turn() if in_band and given is None else None
+        self._respond(self._generate(prompt), turn, options)
 
     def cancel_response(self, reason: CancelReason | None, response_id: str | None = None) -> bool:
         """The one in the conversation, unless another is named. False if it was not under way."""
@@ -83,6 +86,11 @@ class TurnTaking:
     def cancel_responses(self) -> None:
         for response_id in list(self._running):
             self.cancel_response(None, response_id)
+
+    def stop_playback(self) -> bool:
+        """Returns whether the server was playing a reply itself. Otherwise it is the client that stops."""
+        self._quiet_since = self._quiet_since and min(self._quiet_since, time.monotonic())
+        return self._conversation.stop_playback()
 
     def reconcile(self) -> None:
         """Brings the background work in line with the state of the call. Call it after any change."""
@@ -111,7 +119,12 @@ class TurnTaking:
         session = self._context.session
         if session.detection and session.detection.interrupt_response and not session.duplex:
             self.cancel_response("turn_detected")
-            self._conversation.stop_playback()
+            self.stop_playback()
+
+    def _reply_is_playing(self) -> bool:
+        running = self._running.get(self.latest_response_id)
+        plays_until = running[0].plays_until if running else self._quiet_since or 0
+        return plays_until > time.monotonic() + (0 if running else _REPLY_ENDING_S)
 
     def _check_room(self, in_band: bool) -> None:
         is_active = self.latest_response_id in self._running
@@ -137,12 +150,12 @@ class TurnTaking:
             reply, self._speculative = self._speculative, None
         else:
             reply = self._generate(prompt, self._prefill)
-        self._respond(reply, self._listener.take_speech_end(), wire.ResponseOptions())
+        self._respond(reply, self._listener.take_turn(), wire.ResponseOptions())
 
-    def _respond(self, reply: SpeculativeResponse, speech_ended: float | None, options: wire.ResponseOptions) -> None:
+    def _respond(self, reply: SpeculativeResponse, turn: Turn | None, options: wire.ResponseOptions) -> None:
         conversation = self._conversation if options.conversation == "auto" else None
         writer = ResponseWriter(self._context.sink, reply.prompt.session, conversation, options.metadata)
-        response = Response(self._context, reply, writer, speech_ended)
+        response = Response(self._context, reply, writer, turn)
         response.begin()
         self._running[writer.id] = response, self._context.start(self._stream(response))
         if conversation:
@@ -194,14 +207,20 @@ class TurnTaking:
         detection = self._context.session.detection
         is_idle = self.state is State.IDLE and not self._context.session.duplex
         if isinstance(detection, wire.SemanticVad) and self._listener.pause:
-            self._timer = self._context.start(self._end_turn_by_the_clock())
+            self._timer = self._context.start(self._judge_pause())
         elif isinstance(detection, wire.ServerVad) and detection.idle_timeout_ms and is_idle and self._quiet_since:
             quiet_since = max(self._quiet_since, self._listener.spoke_at)
             self._timer = self._context.start(self._time_out(quiet_since, detection.idle_timeout_ms))
 
-    async def _end_turn_by_the_clock(self) -> None:
-        await self._listener.wait_out_pause()
-        self._react(self._listener.end_turn())
+    async def _judge_pause(self) -> None:
+        if not self._listener.tentative:
+            await self._listener.wait_out_pause()
+            self._react(self._listener.end_turn())
+        elif await self._listener.is_backchannel() and self._reply_is_playing():
+            self._listener.drop_turn()
+            self.reconcile()
+        else:
+            self._react(self._listener.confirm_turn())
 
     async def _time_out(self, quiet_since: float, timeout_ms: int) -> None:
         await asyncio.sleep(quiet_since + timeout_ms / 1000 - time.monotonic())

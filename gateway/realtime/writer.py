@@ -4,7 +4,7 @@ from typing import Literal
 
 from gateway.broker.messages import CallDelta, Done
 from gateway.errors import ApiError
-from gateway.media.pcm import OUTPUT_RATE, seconds_of
+from gateway.media.pcm import seconds_of
 from gateway.pipelines.timing import WordEnd
 from gateway.realtime.conversation import Conversation
 from gateway.realtime.items import FunctionCall, Item, MessageItem, SpokenText, describe
@@ -14,9 +14,6 @@ from gateway.wire.common import Json, new_id, token_usage
 from gateway.wire.realtime import Status
 
 CancelReason = Literal["turn_detected", "client_cancelled"]
-
-# Half a second: far below any client's limit on messages.
-_MAX_DELTA_BYTES = OUTPUT_RATE
 
 
 class ResponseWriter:
@@ -28,13 +25,13 @@ class ResponseWriter:
         self.id = new_id("resp_")
         self._sink = sink
         self._conversation = conversation
-        self._fields = {
+        self.fields = {
             "id": self.id,
             "object": "realtime.response",
             "metadata": metadata,
         } | session.describe_reply()
         if conversation:
-            self._fields["conversation_id"] = conversation.id
+            self.fields["conversation_id"] = conversation.id
         # The reply belongs behind what it answers, even if the client adds items before its first word.
         self._after = conversation.items[-1] if conversation and conversation.items else None
         self.is_spoken = session.speaker is not None
@@ -81,8 +78,8 @@ class ResponseWriter:
         self._send_text(self._text.said_by(self.audio_s))
 
     def add_audio(self, pcm: bytes) -> None:
-        for start in range(0, len(pcm), _MAX_DELTA_BYTES):
-            piece = pcm[start : start + _MAX_DELTA_BYTES]
+        for start in range(0, len(pcm), self._sink.max_write_bytes):
+            piece = pcm[start : start + self._sink.max_write_bytes]
             self.open_message()
             self._text.audio_s += seconds_of(piece)
             self._audio.write(piece)
@@ -194,4 +191,4 @@ class ResponseWriter:
 
     def _send_response(self, kind: str, status: str, **fields: object) -> None:
         output = [describe(item) for item in self._output]
-        self._sink.send(kind, response={**self._fields, "status": status, "output": output, **fields})
+        self._sink.send(kind, response={**self.fields, "status": status, "output": output, **fields})

@@ -1,6 +1,6 @@
 """One file per endpoint: parse, call a pipeline, write the reply."""
 
-from gateway.routes import chat, models, playground, realtime, responses, speech, status, transcriptions, voices
+from gateway.routes import chat, live, models, playground, realtime, responses, speech, status, transcriptions, voices
 
-_ENDPOINTS = (speech, voices, transcriptions, chat, responses, realtime, models, status, playground)
+_ENDPOINTS = (speech, voices, transcriptions, chat, responses, realtime, live, models, status, playground)
 ROUTES = [handler for endpoint in _ENDPOINTS for handler in endpoint.HANDLERS]

@@ -1,70 +1,114 @@
-"""/v1/realtime, and the routes that issue client secrets for it."""
+"""/v1/realtime over WebSocket and WebRTC, and the routes that issue client secrets for it."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, suppress
-from functools import partial
-from urllib.parse import quote
+from contextlib import AsyncExitStack, aclosing
 
-from litestar import WebSocket, websocket
-from litestar.exceptions import WebSocketDisconnect
-from litestar.status_codes import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
+from litestar import Request, WebSocket, post, websocket
+from litestar.connection import ASGIConnection
 
-from gateway.errors import ApiError
-from gateway.http.auth import authenticate_key_or_secret, bearer_key
-from gateway.http.errors import explain
+from gateway.http import calls
+from gateway.http.auth import authenticate, authenticate_key_or_secret
 from gateway.http.exchange import Exchange, endpoint
-from gateway.http.middleware import RequestRecord, record_of
+from gateway.http.forms import read_form
+from gateway.http.middleware import record_of
 from gateway.http.quotas import within_quota
+from gateway.http.websockets import Socket
 from gateway.pipelines.context import RequestContext
 from gateway.realtime import client_secrets
 from gateway.realtime.call import Call
+from gateway.realtime.inbox import Inbox
+from gateway.realtime.playback import PacedSink
 from gateway.realtime.session import Session
-from gateway.realtime.sink import ClientStalled, MessageSink
-from gateway.wire.common import Json
-from gateway.wire.decoding import convert, unsupported
+from gateway.realtime.sink import MessageSink
+from gateway.realtime.webrtc import MAX_OFFER_BYTES, Peer
+from gateway.wire.common import Json, new_id
+from gateway.wire.decoding import convert, decode, missing, unsupported
 from gateway.wire.realtime import BetaSecretRequest, Expiry, SecretRequest
 from gateway.wire.realtime_beta import downgrade_session, upgrade_settings
 
-# Browsers cannot set headers on a WebSocket, so they offer these as subprotocols.
-_KEY_PROTOCOL = "openai-insecure-api-key."
 _BETA_PROTOCOL = "openai-beta.realtime-v1"
-_CLOSE_S = 1
+_CALL = "/v1/realtime/calls/{call_id:str}"
 
 
 @websocket("/v1/realtime")
 async def realtime(socket: WebSocket) -> None:
-    offered = list(socket.scope["subprotocols"])
-    beta = _BETA_PROTOCOL in offered or "realtime=v1" in socket.headers.get("openai-beta", "")
-    protocol = "realtime" if "realtime" in offered else None
-    keys = (name.removeprefix(_KEY_PROTOCOL) for name in offered if name.startswith(_KEY_PROTOCOL))
-    record = record_of(socket.scope)
+    client = Socket(socket)
+    beta = _BETA_PROTOCOL in client.subprotocols or "realtime=v1" in socket.headers.get("openai-beta", "")
+    sink = MessageSink(client.transmit, client.stalled_s, beta=beta)
+    if "call_id" in socket.query_params:
+        await calls.join(client, socket.query_params["call_id"], "realtime", sink)
+        return
     async with AsyncExitStack() as stack:
         try:
-            context, granted = await authenticate_key_or_secret(socket, bearer_key(socket) or next(keys, None))
-            await stack.enter_async_context(within_quota(context, record.reply_headers))
+            context, granted = await authenticate_key_or_secret(socket, client.key)
+            await stack.enter_async_context(within_quota(context, client.record.reply_headers))
             session = await _session(context, granted, _asked(socket))
         except Exception as error:
-            # A browser cannot see why a handshake failed, and clients decide whether to retry by the error event.
-            await socket.accept(protocol)
-            await _refuse(socket, explain(socket, error), beta)
+            await client.refuse(error, sink, "realtime")
             return
-        record.model = session.label
-        await socket.accept(protocol, {"x-gateway-model": quote(record.model, safe="/:@+")})
-        sink = MessageSink(partial(_send, record), context.services.config.limits.stalled_client_s, beta=beta)
-        call = Call(context, session, sink)
+        client.record.model, call = session.label, Call(context, session, sink)
+        await client.accept()
         # In a task of its own, so that each message does not have to wake all the framework's layers.
-        record.outcome = await asyncio.create_task(call.run(_messages(socket)))
-    failure = call.context.failure
-    await _close(socket, _close_code(failure) if failure else WS_1000_NORMAL_CLOSURE)
+        client.record.outcome = await asyncio.create_task(call.run(client.messages()))
+    await client.close(call.context.failure)
 
 
-def _asked(socket: WebSocket) -> Json:
+@endpoint("/v1/realtime/calls", "realtime_calls", takes_secrets=True)
+async def create_call(exchange: Exchange, context: RequestContext) -> None:
+    offer, settings = await _read_offer(exchange, context)
+    session = await _session(context, exchange.granted, _asked(exchange.request), upgrade_settings(settings))
+    config, inbox, call_id = context.services.config, Inbox(), new_id("rtc_")
+    exchange.model, peer = session.label, Peer(config.webrtc, inbox)
+    sink = PacedSink(peer.transmit, config.limits.stalled_client_s)
+    call, router = Call(context, session, sink), exchange.request.app.state.sidebands
+
+    def greeting() -> Json:
+        return {"type": "session.created", "session": call.context.session.describe()}
+
+    async with (
+        calls.answering(exchange, peer, offer, sink) as answer,
+        calls.hosting(router, call.context, call_id, "realtime", inbox, sink, greeting),
+    ):
+        record_of(exchange.request.scope).reply_headers["location"] = f"/v1/realtime/calls/{call_id}"
+        await exchange.reply(answer.encode(), "application/sdp", status=201)
+        await call.run(inbox.realtime_events())
+
+
+async def _read_offer(exchange: Exchange, context: RequestContext) -> tuple[str, Json]:
+    """The SDP, alone or in a form with a session's settings. No more is read than shows that it is too long."""
+    services, offer, settings = context.services, b"", {}
+    if exchange.request.content_type[0].lower() == "multipart/form-data":
+        async with read_form(exchange, "sdp", services.decoding) as form:
+            if form.file:
+                form.file.seek(0)
+                offer = form.file.read(MAX_OFFER_BYTES + 1)
+            if given := b"".join(form.fields["session"][-1:]):
+                settings = await services.decoding.run(decode, given, Json, services.config.limits.json_depth)
+    else:
+        async with aclosing(exchange.body()) as pieces:
+            async for piece in pieces:
+                if len(offer := offer + piece) > MAX_OFFER_BYTES:
+                    break
+    if not offer.strip():
+        raise missing("sdp")
+    return offer.decode(errors="replace"), settings
+
+
+@post(f"{_CALL}/hangup", status_code=200)
+async def hang_up(request: Request, call_id: str) -> None:
+    await calls.hang_up(request, call_id, "realtime")
+
+
+@post([f"{_CALL}/{action}" for action in ("accept", "reject", "refer")], include_in_schema=False)
+async def refuse_sip(request: Request) -> None:
+    authenticate(request)
+    raise unsupported(request.url.path.rstrip("/").rpartition("/")[2], "this server does not serve SIP calls")
+
+
+def _asked(connection: ASGIConnection) -> Json:
     """The settings in the URL."""
-    query = socket.query_params
-    if "call_id" in query:
-        raise unsupported("call_id", "this server holds calls over WebSocket only")
+    query = connection.query_params
     asked: Json = {"model": query["model"]} if "model" in query else {}
     if query.get("intent") == "transcription":
         asked = {"type": "transcription", "audio": {"input": {"transcription": asked}}}
@@ -74,40 +118,6 @@ def _asked(socket: WebSocket) -> Json:
 async def _session(context: RequestContext, *updates: Json) -> Session:
     services = context.services
     return await Session.open(services.registry, services.config.limits.call_s, *updates).with_voice(context)
-
-
-async def _refuse(socket: WebSocket, error: ApiError, beta: bool) -> None:
-    record = record_of(socket.scope)
-    record.outcome = error.outcome
-    socket.app.state.services.metrics.requests.labels("", "realtime", error.outcome).inc()
-    sink = MessageSink(partial(_send, record), _CLOSE_S, beta=beta)
-    sink.send_error(error)
-    sink.close()
-    with suppress(ClientStalled):
-        await sink.deliver()
-    await _close(socket, _close_code(error))
-
-
-def _close_code(error: ApiError) -> int:
-    return WS_1013_TRY_AGAIN_LATER if error.retry_after_s else WS_1008_POLICY_VIOLATION
-
-
-async def _messages(socket: WebSocket) -> AsyncIterator[bytes]:
-    while (message := await socket.receive())["type"] == "websocket.receive":
-        yield message.get("bytes") or (message.get("text") or "").encode()
-
-
-async def _send(record: RequestRecord, message: bytes) -> None:
-    try:
-        await record.send({"type": "websocket.send", "text": message.decode()})
-    except (OSError, RuntimeError):
-        return  # The client has gone, or the server has closed on a bad frame. The reader notices, and ends the call.
-
-
-async def _close(socket: WebSocket, code: int) -> None:
-    with suppress(WebSocketDisconnect, OSError, TimeoutError):
-        async with asyncio.timeout(_CLOSE_S):
-            await socket.close(code)
 
 
 @endpoint("/v1/realtime/client_secrets", "client_secrets")
@@ -143,4 +153,12 @@ async def _issue(exchange: Exchange, context: RequestContext, settings: Json, ex
     return {"value": value, "expires_at": int(time.time()) + expiry.seconds}, session.describe()
 
 
-HANDLERS = [realtime, create_secret, create_beta_session, create_beta_transcription_session]
+HANDLERS = [
+    realtime,
+    create_call,
+    hang_up,
+    refuse_sip,
+    create_secret,
+    create_beta_session,
+    create_beta_transcription_session,
+]

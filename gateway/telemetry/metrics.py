@@ -56,6 +56,7 @@ class ApiMetrics(_Metrics):
         self.cutoffs = self._counter("speech_cutoffs", "Pieces of speech cut at their length bound", "model")
         self.calls = self._gauge("live_calls", "Open realtime sessions")
         self.turn_latency = self._histogram("turn_latency_seconds", "From end of speech to audio", _SECONDS, "model")
+        self.turn_stages = self._histogram("turn_stage_seconds", "Each stage of a turn", _SECONDS, "model", "stage")
 
 
 class WorkerMetrics(_Metrics):

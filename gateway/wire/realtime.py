@@ -132,6 +132,8 @@ class Settings(_Frozen, frozen=True):
     max_output_tokens: Annotated[int, Meta(ge=1)] | Literal["inf"] = "inf"
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0.7
     include: list[Literal["item.input_audio_transcription.logprobs"]] = []
+    report_timings: bool = False
+    """This server's own. It is asked for, so that a client which checks events strictly meets no unknown field."""
 
 
 # Items, as a client gives them.
@@ -246,9 +248,15 @@ class ResponseOptions(_Frozen, frozen=True):
     metadata: Metadata | None = None
 
 
-InputEvent = Append | Commit | Clear
+class Samples(_Frozen, frozen=True):
+    """24 kHz PCM that came in no event, and so in none of the session's formats."""
+
+    pcm: bytes
+
+
+InputEvent = Append | Samples | Commit | Clear
 ItemEvent = CreateItem | RetrieveItem | DeleteItem | TruncateItem
-ClientEvent = UpdateSession | InputEvent | ItemEvent | CreateResponse | CancelResponse | ClearOutput
+ClientEvent = UpdateSession | Append | Commit | Clear | ItemEvent | CreateResponse | CancelResponse | ClearOutput
 
 SMALL_MESSAGE_BYTES = 1 << 15
 """Little enough to parse on the event loop."""
@@ -259,10 +267,14 @@ class _Identified(Struct):
     event_id: str | None = None
 
 
-def parse_event(message: bytes, limits: Limits) -> ClientEvent:
+def check_size(message: bytes, limits: Limits) -> None:
     if len(message) > limits.realtime_message_mib * 2**20:
         reason = f"The message is larger than the limit of {limits.realtime_message_mib:g} MiB."
         raise ApiError(reason, "limit_exceeded")
+
+
+def parse_event(message: bytes, limits: Limits) -> ClientEvent:
+    check_size(message, limits)
     # Nearly every message is audio. A small, flat one is within the limits, and needs no mending unless this fails.
     if len(message) <= SMALL_MESSAGE_BYTES and b"[" not in message and message.rfind(b"{") == 0:
         with suppress(ValueError, msgspec.MsgspecError):

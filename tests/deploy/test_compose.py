@@ -74,3 +74,12 @@ def test_mounted_files_exist_and_only_loopback_is_published(services):
     for service in services.values():
         assert all(Path(volume["source"]).exists() for volume in service["volumes"] if volume["type"] == "bind")
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+
+
+def test_the_webrtc_file_publishes_the_udp_ports_that_the_api_uses():
+    ports = compose_services(f"--file={DEPLOY.parent}/compose.yaml", f"--file={DEPLOY}/compose.webrtc.yaml")["api"][
+        "ports"
+    ]
+    first, last = CONFIG.webrtc.ports
+    assert [(port["target"], int(port["published"])) for port in ports] == [(n, n) for n in range(first, last + 1)]
+    assert {(port["protocol"], port["host_ip"]) for port in ports} == {("udp", "127.0.0.1")}

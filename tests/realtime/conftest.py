@@ -24,3 +24,11 @@ def guarded():
     with serve(*_MODELS, config=FAKES + _ODD_MODELS, env={"GATEWAY_API_KEYS": "unused,other"}) as server:
         server.http.headers["authorization"] = "Bearer unused"
         yield server
+
+
+@pytest.fixture(scope="session")
+def echoing():
+    """The fakes, and a duplex model that says back what it hears."""
+    models = [f"--model={name}" for name in ("echo", "fake-chat", "fake-ears", "fake-speech")]
+    with serve(*models, config=FAKES + 'models.echo = { family = "tests.realtime.echo" }') as server:
+        yield server

@@ -173,7 +173,8 @@ async def test_in_any_order_of_events_all_that_opens_closes_once_and_mistakes_ar
 
     def checked(turns):
         reconcile(turns)
-        responds, speaks = turns.latest_response_id in turns._running, turns._listener.speaking
+        responds = turns.latest_response_id in turns._running
+        speaks = turns._listener.speaking and not turns._listener.tentative
         assert turns.state.name in _STATES[responds, speaks]
 
     monkeypatch.setattr(TurnTaking, "_move", lambda turns, trigger: states.add(turns.state) or move(turns, trigger))

@@ -18,20 +18,17 @@ from gateway.realtime.formats import OutputEncoder
 from gateway.realtime.session import Session
 from gateway.realtime.sink import MessageSink
 from gateway.wire.realtime import MuLaw
-from tests.fakes import FAKES
 from tests.realtime.echo import SLOTS, Echo
 from tests.realtime.phone import append, dial, message, quiet, voice
 from tests.realtime.referee import Referee, audio_of, kinds, of, words_of
-from tests.servers import serve, wait_until
+from tests.servers import wait_until
 
-MODELS = [f"--model={name}" for name in ("echo", "fake-chat", "fake-ears", "fake-speech")]
 TONE = (8000 * np.sin(np.arange(2 * FRAME_BYTES) / 10)).astype("<i2").tobytes()
 
 
-@pytest.fixture(scope="module")
-def server():
-    with serve(*MODELS, config=FAKES + 'models.echo = { family = "tests.realtime.echo" }') as server:
-        yield server
+@pytest.fixture
+def server(echoing):
+    return echoing
 
 
 @pytest.fixture

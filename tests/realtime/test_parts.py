@@ -7,7 +7,7 @@ import pytest
 
 from gateway.media.pcm import to_pcm16
 from gateway.realtime import prompts
-from gateway.realtime.endings import wait_ms
+from gateway.realtime.endings import is_backchannel, wait_ms
 from gateway.realtime.formats import InputDecoder, OutputEncoder
 from gateway.realtime.items import SpokenText
 from gateway.wire.realtime import ALaw, MuLaw, Pcm, SemanticVad
@@ -56,6 +56,29 @@ def test_input_in_pieces_equals_input_whole(wire_format):
 )
 def test_the_less_finished_a_transcript_reads_the_longer_the_wait(transcript, expected_ms):
     assert wait_ms(SemanticVad(), transcript) == expected_ms
+
+
+def test_a_turn_ends_early_only_if_it_both_reads_and_sounds_finished():
+    cases = [("Book a table.", True), ("Book a table.", False), ("Book a table", True), ("Book a table", False)]
+    assert [wait_ms(SemanticVad(), *case) for case in cases] == [320, 1000, 1000, 2000]
+
+
+def test_backchannels_are_told_from_interruptions():
+    murmurs = [
+        "Mm-hmm.",
+        "Mhm",
+        "Uh-huh.",
+        "Yeah, okay.",
+        "I see.",
+        "Ahem.",
+        "[COUGH]",
+        "*coughs*",
+        "Ha ha!",
+        "Oh.",
+        "",
+    ]
+    meant = ["Stop.", "No.", "Wait!", "Huh?", "Okay, but", "Hey.", "Sorry?", "Yes, two.", "等等"]
+    assert [text for text in murmurs + meant if is_backchannel(text)] == murmurs
 
 
 @pytest.mark.parametrize(

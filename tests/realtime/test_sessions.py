@@ -94,7 +94,7 @@ def test_malformed_messages_get_errors_and_the_call_goes_on(guarded):
         ({"key": "wrong"}, "invalid_api_key"),
         ({"key": "ek_wrong"}, "invalid_api_key"),
         ({"model": "nobody"}, "model_not_found"),
-        ({"call_id": "rtc_1"}, "unsupported_parameter"),
+        ({"call_id": "rtc_1"}, "call_not_found"),
     ],
 )
 def test_a_refused_call_is_told_why_and_closed(guarded, options, code):

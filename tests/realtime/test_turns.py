@@ -9,7 +9,7 @@ from gateway.media.pcm import from_pcm16
 from gateway.realtime.formats import InputDecoder, OutputEncoder
 from gateway.wire.realtime import ALaw, MuLaw
 from tests.fakes import WORD_S, pitch_hz
-from tests.realtime.phone import ENDLESS, WORD_BYTES, dial, message, quiet, voice
+from tests.realtime.phone import ENDLESS, QUESTION, WORD_BYTES, dial, message, quiet, voice
 from tests.realtime.referee import audio_of, kinds, of, words_of
 from tests.servers import wait_until
 
@@ -180,6 +180,56 @@ def test_semantic_detection_waits_after_an_unfinished_one(fake, phone):
     phone.play(quiet(8))
     stopped = phone.until("speech_stopped")[-1]
     assert stopped["audio_end_ms"] == pytest.approx(len(voice()) / 48 + 8000, abs=200)
+
+
+def speak_over_a_reply(phone, hears, audio, detection="semantic_vad"):
+    phone.listen(hears=hears, turn_detection={"type": detection})
+    phone.add(message("[endless] One two. Three."))
+    phone.send("response.create")
+    phone.until("audio.delta")
+    phone.play(audio + quiet(0.3))
+
+
+@pytest.mark.parametrize("hears", ["Mm-hmm.", "(coughs)", ""])
+def test_under_semantic_detection_a_murmur_or_a_cough_does_not_end_a_reply(fake, phone, hears):
+    ended = fake.metric("gateway_key_tokens_total", model="fake-ears", direction="input")
+    speak_over_a_reply(phone, hears, voice("Okay."))
+    while fake.metric("gateway_key_tokens_total", model="fake-ears", direction="input") == ended:
+        phone.until("audio.delta")
+    phone.play(quiet(5))
+    assert not of(phone.sync() + phone.referee.events, ("speech_started", "committed", "response.done"))
+
+
+@pytest.mark.parametrize(
+    ("hears", "spoken", "detection"),
+    [("Stop.", "Okay.", "semantic_vad"), ("[endless]", QUESTION, "semantic_vad"), ("Mm-hmm.", "Okay.", "server_vad")],
+    ids=["by its words", "by its length", "server_vad"],
+)
+def test_an_interruption_ends_a_reply(phone, hears, spoken, detection):
+    speak_over_a_reply(phone, hears, voice(spoken), detection)
+    events = phone.until("response.done")
+    assert of(events, "speech_started") and events[-1]["response"]["status_details"]["reason"] == "turn_detected"
+
+
+def test_the_same_murmur_is_a_turn_once_the_reply_has_played(phone):
+    phone.listen(hears="Yes.", turn_detection={"type": "semantic_vad"})
+    phone.play(voice("Okay.") + quiet(0.8))
+    assert words_of(phone.until("response.done")) == "Yes."
+
+
+def test_a_turns_stages_reach_the_log_the_metrics_and_a_client_that_asks(fake, phone):
+    stages = ("detection", "transcription", "first_token", "first_audio")
+    before = [fake.metric("gateway_turn_stage_seconds_count", stage=stage) for stage in stages]
+    phone.play(voice() + quiet(0.8))
+    assert "timings" not in phone.until("response.done")[-1]["response"]
+    assert "report_timings" not in phone.first["session"]
+    phone.update(report_timings=True)
+    phone.play(voice() + quiet(0.8))
+    timings = phone.until("response.done")[-1]["response"]["timings"]
+    assert list(timings) == [f"{stage}_ms" for stage in (*stages, "total")]
+    assert all(0 <= ms <= timings["total_ms"] for ms in timings.values())
+    assert [fake.metric("gateway_turn_stage_seconds_count", stage=stage) - 2 for stage in stages] == before
+    fake.wait_for_log(rf"Turn answered.*first_token_ms\W+{timings['first_token_ms']}")
 
 
 def test_speech_over_a_reply_stops_it_and_frees_its_slots(fake, phone):

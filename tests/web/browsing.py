@@ -31,6 +31,9 @@ def chromium(path, microphone):
     flags = [
         "--disable-background-networking",
         "--disable-component-update",
+        # Each of these sends multicast packets.
+        "--disable-features=WebRtcHideLocalIpsWithMdns,MediaRouter,DialMediaRouteProvider",
+        "--allow-loopback-in-peer-connection",
         "--disable-gpu",
         "--disable-quic",
         "--disable-sync",
@@ -59,6 +62,10 @@ class Tab:
     def will_hear(self, samples):
         """What the microphone plays, once, each time that it is opened."""
         self._microphone.write_bytes(recording(samples, rate=48_000))
+
+    def lack_webrtc(self):
+        """Only a WebSocket's events are recorded in `sent` and `received`."""
+        self.page.add_init_script("delete window.RTCPeerConnection")
 
     def open(self, url, view="call"):
         self.page.goto(f"{url}/#/{view}")

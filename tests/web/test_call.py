@@ -37,10 +37,43 @@ def test_a_spoken_question_is_transcribed_answered_and_timed(tab, starter):
     assert names == ["End of turn", "Transcript", "Reply", "Playback"]
     assert times[0] >= 500, "The turn cannot end before its silence has"
     assert sum(times) == pytest.approx(milliseconds(tab[".total"].inner_text()), abs=25)
+    expect(tab["#call-transport"]).to_have_text("WebRTC")
+    expect(tab[".server-timings dt"]).to_have_text(["Detection", "Transcription", "First token", "First audio"])
+
+
+def test_over_webrtc_the_server_cuts_a_reply_that_is_spoken_over(tab, fake):
+    tab.will_hear(question(times=20))
+    tab.open(fake.url)
+    tab.button("Start call").evaluate(MUTE_AT_START)
+    tab.button("Start call").click()
+    expect(tab["#call-state"]).to_have_text("Muted")
+    tab.enter("Type a turn", LONG)
+    reply = tab[".assistant"].filter(has_text="word99")
+    expect(tab["#call-state"]).to_have_text("Speaking")
+    expect(reply).to_be_visible()
+    tab.button("Mute").click()
+    expect(reply.locator("del")).to_contain_text("word99")
+    expect(reply).to_contain_text("Interrupted")
+    expect(tab["#call-transport"]).to_have_text("WebRTC")
+
+
+def test_where_udp_does_not_get_through_the_call_falls_back_to_a_websocket(tab, fake):
+    def without_candidates(route):
+        reply = route.fetch()
+        route.fulfill(response=reply, body=re.sub(r"a=candidate.*\n", "", reply.text()))
+
+    tab.page.route("**/v1/realtime/calls", without_candidates)
+    tab.open(fake.url)
+    tab.button("Start call").click()
+    tab.enter("Type a turn", "Hello.")
+    expect(tab[".assistant .bubble"]).to_have_text("Hello.")
+    expect(tab["#call-transport"]).to_have_text("WebSocket")
+    expect(tab["#call-error"]).to_be_empty()
 
 
 def test_speaking_over_a_reply_stops_it_and_keeps_only_what_was_heard(tab, fake):
     tab.will_hear(question(times=20))
+    tab.lack_webrtc()
     tab.open(fake.url)
     tab.page.evaluate(COUNT_PLAYED)
     tab.button("Start call").evaluate(MUTE_AT_START)
@@ -62,13 +95,17 @@ def test_speaking_over_a_reply_stops_it_and_keeps_only_what_was_heard(tab, fake)
     assert not of(tab.received, "error")
 
 
-def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake):
+@pytest.mark.parametrize("transport", ["WebRTC", "WebSocket"])
+def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake, transport):
     tab.page.context.clear_permissions()
+    if transport == "WebSocket":
+        tab.lack_webrtc()
     tab.open(fake.url)
     tab.button("Start call").click()
     expect(tab["#call-microphone"]).to_contain_text("The microphone is blocked")
     tab.enter("Type a turn", "[endless] [slow] One. Two.")
     expect(tab[".assistant .timing"]).to_be_visible()
+    expect(tab["#call-transport"]).to_have_text(transport)
     tab.enter("Type a turn", MARKUP)
     expect(tab[".user .bubble"].last).to_have_text(MARKUP)
     expect(tab[".assistant .bubble"].last).to_have_text(MARKUP)
@@ -82,6 +119,7 @@ def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake
 
 def test_a_duplex_model_speaks_on_while_the_caller_does(tab, studio):
     tab.will_hear(question(times=5))
+    tab.lack_webrtc()
     tab.open(studio.url)
     tab["#call-model"].select_option("echo")
     tab["#call-voice"].select_option("bob")

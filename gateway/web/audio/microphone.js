@@ -15,7 +15,7 @@ export const insecureOrigin = isSecureContext
   ? ""
   : "Browsers allow the microphone only on HTTPS or localhost. Use one of those, or an SSH tunnel.";
 
-/** Gives each piece to `onPiece` until `signal` aborts. `onLost` is told if the device goes away. */
+/** Gives each piece to `onPiece` until `signal` aborts. `onLost` is told if the device goes away. Returns the track. */
 export async function openMicrophone({ onPiece, onLost, signal }) {
   if (insecureOrigin) throw new Error(insecureOrigin);
   const audio = { channelCount: 1, echoCancellation: true, noiseSuppression: true, autoGainControl: true };
@@ -43,4 +43,5 @@ export async function openMicrophone({ onPiece, onLost, signal }) {
   const frequency = 0.42 * Math.min(RATE, context.sampleRate);
   const filters = STAGES_DB.map((Q) => new BiquadFilterNode(context, { type: "lowpass", frequency, Q }));
   [context.createMediaStreamSource(stream), ...filters, capture].reduce((from, to) => from.connect(to));
+  return track;
 }

@@ -1,17 +1,21 @@
-// One realtime call: the socket, the microphone, playback and barge-in. It tells its `view` what to show.
+// One realtime call: its link, the microphone, playback and barge-in. It tells its `view` what to show.
 
 import { requestJson } from "../api.js";
 import { openMicrophone } from "../audio/microphone.js";
 import { fromBase64, lengthMs, loudness, toBase64 } from "../audio/pcm.js";
+import { RtcLink, SocketLink } from "./links.js";
 import { Stopwatch } from "./stopwatch.js";
 
 export class Call {
-  muted = false;
-  hasMicrophone = false;
   #view;
   #player;
   #over = new AbortController();
-  #socket;
+  #link;
+  #microphone = null;
+  #muted = false;
+  /** Whether the server is playing a reply over WebRTC. */
+  #playing = false;
+  #latestReply;
   /** Set once the server has taken the call. */
   #stopwatch;
   /** What was said before then. */
@@ -33,9 +37,26 @@ export class Call {
     return Boolean(this.#stopwatch);
   }
 
+  get hasMicrophone() {
+    return Boolean(this.#microphone);
+  }
+
+  get transport() {
+    return this.connected ? this.#link.name : "";
+  }
+
+  get muted() {
+    return this.#muted;
+  }
+
+  set muted(muted) {
+    this.#muted = muted;
+    if (this.#microphone) this.#microphone.enabled = !muted;
+  }
+
   get state() {
     if (!this.connected) return this.#phase;
-    if (this.#player.playing) return "Speaking";
+    if (this.#playing || this.#player.playing) return "Speaking";
     if (this.#hearing) return "Hearing you";
     if (this.#thinking) return "Thinking";
     if (!this.hasMicrophone) return "Type to talk";
@@ -48,9 +69,7 @@ export class Call {
       await this.#listen(signal);
       this.#phase = "Connecting…";
       this.#view.changed();
-      // A secret is always a valid subprotocol name, which an API key need not be.
-      const secret = await requestJson("v1/realtime/client_secrets", { json: { session }, signal });
-      this.#connect(secret.value, signal);
+      await this.#connect({ ...session, report_timings: true }, signal);
     } catch (error) {
       if (!signal.aborted) this.#view.error(error.message);
       this.hangUp();
@@ -69,7 +88,6 @@ export class Call {
   hangUp() {
     if (this.#over.signal.aborted) return;
     this.#over.abort();
-    this.#socket?.close();
     this.#player.stop();
     this.#view.ended();
   }
@@ -81,28 +99,32 @@ export class Call {
       this.hangUp();
     };
     try {
-      await openMicrophone({ onPiece: (piece) => this.#sendAudio(piece), onLost, signal });
-      this.hasMicrophone = true;
+      this.#microphone = await openMicrophone({ onPiece: (piece) => this.#sendAudio(piece), onLost, signal });
+      this.#microphone.enabled = !this.#muted;
     } catch (error) {
       if (this.duplex || signal.aborted) throw error;
       this.#view.noMicrophone(error.message);
     }
   }
 
-  #connect(secret, signal) {
-    const url = new URL("v1/realtime", location.href);
-    url.protocol = url.protocol.replace("http", "ws");
-    this.#socket = new WebSocket(url, ["realtime", `openai-insecure-api-key.${secret}`]);
-    this.#socket.addEventListener("message", ({ data }) => this.#receive(JSON.parse(data)), { signal });
-    const closed = () => {
+  /** Over WebRTC, unless the browser lacks it or its packets do not get through. */
+  async #connect(session, signal) {
+    const onClose = () => {
       if (!this.#refused) this.#view.error("The connection to the server was lost.");
       this.hangUp();
     };
-    this.#socket.addEventListener("close", closed, { signal });
+    const handlers = { onEvent: (event) => this.#receive(event), onClose, signal };
+    try {
+      this.#link = new RtcLink();
+      await this.#link.connect(session, this.#microphone, handlers);
+    } catch {
+      const secret = await requestJson("v1/realtime/client_secrets", { json: { session }, signal });
+      this.#link = new SocketLink(secret.value, handlers);
+    }
   }
 
   #send(type, fields) {
-    if (this.#socket.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify({ type, ...fields }));
+    this.#link.send({ type, ...fields });
   }
 
   /** Muting sends silence, so that a turn which is under way still ends. */
@@ -114,7 +136,7 @@ export class Call {
       return;
     }
     const level = loudness(piece);
-    this.#send("input_audio_buffer.append", { audio: toBase64(piece) });
+    if (!this.#link.playsAudio) this.#send("input_audio_buffer.append", { audio: toBase64(piece) });
     this.#stopwatch.sentAudio(lengthMs(piece), level, performance.now());
     this.#view.level(level);
   }
@@ -134,12 +156,23 @@ export class Call {
         this.#interrupt();
         break;
       case "output_audio_buffer.cleared":
+        this.#playing = false;
         // For audio that was already on its way.
         this.#interrupt();
         break;
+      case "response.output_item.added":
+        this.#latestReply = event.item.id;
+        break;
+      case "output_audio_buffer.started":
+        this.#playing = true;
+        this.#advance(this.#latestReply, 0, now, this.#link.playbackMs);
+        break;
+      case "output_audio_buffer.stopped":
+        this.#playing = false;
+        break;
       case "input_audio_buffer.speech_stopped":
         this.#hearing = false;
-        this.#stopwatch.speechStopped(event, now);
+        this.#stopwatch.speechStopped(event, now, this.#link.playsAudio);
         break;
       case "conversation.item.input_audio_transcription.completed":
         this.#stopwatch.transcribed(event, now);
@@ -155,9 +188,11 @@ export class Call {
         break;
       case "response.done":
         this.#thinking = false;
+        if (event.response.timings) this.#view.timedByServer(event.response.timings);
         if (event.response.status === "failed") this.#view.error(event.response.status_details.error.message);
         break;
       case "conversation.item.truncated":
+        this.#view.interrupted(event.item_id);
         // Only the item itself says which words were kept.
         this.#send("conversation.item.retrieve", { item_id: event.item_id });
         break;

@@ -3,11 +3,26 @@
 import { $, counted, duration, el } from "../dom.js";
 
 const STAGES = { pause: "End of turn", transcript: "Transcript", reply: "Reply", playback: "Playback" };
+const SERVER_STAGES = {
+  detection_ms: "Detection",
+  transcription_ms: "Transcription",
+  first_token_ms: "First token",
+  first_audio_ms: "First audio",
+};
 const UNTIMED = "Each reply is timed here, stage by stage, from your last word to its first sound.";
 
 /** Shows the last of a call's timings in full. */
 export function showLatency(timings) {
   $("call-latency").replaceChildren(...(timings.length ? breakdown(timings) : [hint(UNTIMED)]));
+}
+
+/** The server's own account of the latest spoken turn, or nothing. */
+export function showServerTimings(timings) {
+  const rows = Object.entries(SERVER_STAGES)
+    .filter(([name]) => name in (timings ?? {}))
+    .map(([name, label]) => el("div", {}, el("dt", {}, label), el("dd", {}, duration(timings[name]))));
+  const shown = [hint("On the server, where the models start during detection:"), el("dl", {}, ...rows)];
+  $("call-server-timings").replaceChildren(...(rows.length ? shown : []));
 }
 
 /** For under a reply. */

@@ -28,9 +28,9 @@ export class Stopwatch {
     this.#turn = { from: now, spoken: false, ends: {} };
   }
 
-  /** The event's position in the audio includes the silence that the server waited for. */
-  speechStopped({ item_id, audio_end_ms }, now) {
-    const from = this.#sentAt - (this.#sentMs - (audio_end_ms - this.#silenceMs));
+  /** The event's position includes the silence that the server waited for. A track's positions are not known here. */
+  speechStopped({ item_id, audio_end_ms }, now, fromTrack = false) {
+    const from = (fromTrack ? now : this.#sentAt - (this.#sentMs - audio_end_ms)) - this.#silenceMs;
     this.#turn = { from, spoken: true, item: item_id, ends: { pause: now } };
   }
 

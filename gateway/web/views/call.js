@@ -3,7 +3,7 @@
 import { insecureOrigin } from "../audio/microphone.js";
 import { Player } from "../audio/player.js";
 import { Call } from "../call/call.js";
-import { showLatency, summary } from "../call/latency.js";
+import { showLatency, showServerTimings, summary } from "../call/latency.js";
 import { Transcript } from "../call/transcript.js";
 import { $, onSubmit, setText } from "../dom.js";
 import { Picker } from "../parts/picker.js";
@@ -18,6 +18,7 @@ function start() {
   const timings = [];
   const interrupted = new Set();
   showLatency(timings);
+  showServerTimings(null);
   $("call-error").textContent = "";
   $("call-microphone").textContent = "";
   player.wake();
@@ -37,6 +38,7 @@ function start() {
       transcript.note(itemId, summary(timing));
       showLatency(timings);
     },
+    timedByServer: showServerTimings,
     ended() {
       call = null;
       transcript.close();
@@ -55,6 +57,7 @@ function start() {
 
 function draw() {
   setText($("call-state"), call?.state ?? "Not in a call");
+  setText($("call-transport"), call?.transport ?? "");
   setText($("call-toggle"), call ? "Hang up" : "Start call");
   $("call-toggle").className = call ? "danger" : "primary";
   $("call-toggle").disabled = !call && !picker.model;

@@ -1,0 +1,68 @@
+"""What the WebSocket routes share."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from urllib.parse import quote
+
+from litestar import WebSocket
+from litestar.exceptions import WebSocketDisconnect
+from litestar.status_codes import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
+
+from gateway.errors import ApiError
+from gateway.http.auth import bearer_key
+from gateway.http.errors import explain
+from gateway.http.middleware import record_of
+from gateway.realtime.sink import ClientStalled, Sink
+
+# Browsers cannot set headers on a WebSocket, so they offer their key as a subprotocol.
+_KEY_PROTOCOL = "openai-insecure-api-key."
+_CLOSE_S = 1
+
+
+class Socket:
+    def __init__(self, connection: WebSocket) -> None:
+        self.connection = connection
+        self.record = record_of(connection.scope)
+        self.subprotocols = list(connection.scope["subprotocols"])
+        self.stalled_s: float = connection.app.state.services.config.limits.stalled_client_s
+
+    @property
+    def key(self) -> str | None:
+        offered = (name.removeprefix(_KEY_PROTOCOL) for name in self.subprotocols if name.startswith(_KEY_PROTOCOL))
+        return bearer_key(self.connection) or next(offered, None)
+
+    async def accept(self) -> None:
+        if self.record.status is None:
+            headers = {"x-gateway-model": quote(self.record.model, safe="/:@+")} if self.record.model else {}
+            await self.connection.accept("realtime" if "realtime" in self.subprotocols else None, headers)
+
+    async def messages(self) -> AsyncIterator[bytes]:
+        while (message := await self.connection.receive())["type"] == "websocket.receive":
+            yield message.get("bytes") or (message.get("text") or "").encode()
+
+    async def transmit(self, message: bytes) -> None:
+        try:
+            await self.record.send({"type": "websocket.send", "text": message.decode()})
+        except (OSError, RuntimeError):
+            return  # The client has gone, or the server has closed on a bad frame. The reader notices.
+
+    async def refuse(self, error: Exception, sink: Sink, endpoint: str, event_id: str | None = None) -> None:
+        """A browser cannot see why a handshake failed, and clients decide whether to retry by the error event."""
+        failure = explain(self.connection, error)
+        self.record.outcome = failure.outcome
+        self.connection.app.state.services.metrics.requests.labels("", endpoint, failure.outcome).inc()
+        await self.accept()
+        sink.send_error(failure, event_id)
+        sink.close()
+        with suppress(ClientStalled):
+            await sink.deliver()
+        await self.close(failure)
+
+    async def close(self, failure: ApiError | None = None) -> None:
+        code = WS_1000_NORMAL_CLOSURE
+        if failure:
+            code = WS_1013_TRY_AGAIN_LATER if failure.retry_after_s else WS_1008_POLICY_VIOLATION
+        with suppress(WebSocketDisconnect, OSError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_S):
+                await self.connection.close(code)

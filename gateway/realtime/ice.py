@@ -1,0 +1,88 @@
+"""Which addresses a WebRTC call listens on, and which it may send to.
+
+aiortc would listen on every interface but loopback, on any port, and probe whatever addresses an offer lists.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
+from typing import Any
+
+from aioice import Candidate, Connection
+from aioice.candidate import candidate_foundation, candidate_priority
+from aioice.ice import StunProtocol, server_reflexive_candidate
+
+from gateway.config import WebRtc
+from gateway.errors import ApiError
+from gateway.media.fetch import is_public_address
+
+_STUN_TIMEOUT_S = 2
+
+
+def may_probe(host: str, local_address: str, allowed_networks: Sequence[str]) -> bool:
+    """Whether an offer may make the server send to `host`. A name never may, since it could resolve to anything.
+
+    A peer whose candidates are all refused still connects: the server answers the checks that the peer sends it.
+    """
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return False
+    if any(address in ip_network(network, strict=False) for network in allowed_networks):
+        return True
+    return is_public_address(host) and not ip_address(local_address).is_loopback
+
+
+def bind_address(reached_at: str, public_address: str | None) -> str:
+    """The address that the offer came to, unless media is to come another way than through a proxy or a NAT."""
+    public = ip_address(public_address or reached_at)
+    if public_address is None or (public.is_loopback and ip_address(reached_at).is_loopback):
+        return reached_at
+    return "0.0.0.0" if public.version == 4 else "::"
+
+
+class MediaSocket(StunProtocol):
+    """A call's one UDP socket."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.heard_at = time.monotonic()
+
+    def datagram_received(self, data: bytes | str, addr: tuple[Any, ...]) -> None:
+        if self.receiver.is_paired(self, addr[:2]):
+            self.heard_at = time.monotonic()
+        super().datagram_received(data, addr)
+
+
+async def listen(connection: Connection, address: str, settings: WebRtc) -> MediaSocket:
+    """Gives `connection` a socket on `address`, in place of those that it would open when it gathers candidates."""
+    socket = await _bind(connection, address, settings.ports)
+    host, port = settings.public_address or address, socket.transport.get_extra_info("sockname")[1]
+    foundation, priority = candidate_foundation("host", "udp", host), candidate_priority(1, "host")
+    socket.local_candidate = Candidate(foundation, 1, "udp", priority, host, port, "host")
+    connection._protocols.append(socket)
+    gather_relayed = connection.get_component_candidates
+
+    async def gather(component: int, addresses: list[str], timeout: int = 5) -> list[Candidate]:  # noqa: ASYNC109
+        candidates = [socket.local_candidate]
+        if connection.stun_server:
+            with suppress(Exception):  # As in aioice, a server that fails only costs its candidate.
+                async with asyncio.timeout(_STUN_TIMEOUT_S):
+                    candidates.append((await server_reflexive_candidate(socket, connection.stun_server))[0])
+        return candidates + await gather_relayed(component, [], timeout)
+
+    connection.get_component_candidates = gather  # type: ignore[method-assign]
+    return socket
+
+
+async def _bind(connection: Connection, address: str, ports: tuple[int, int] | None) -> MediaSocket:
+    loop = asyncio.get_running_loop()
+    first, last = ports or (0, 0)
+    for port in random.sample(range(first, last + 1), last + 1 - first):
+        with suppress(OSError):
+            return (await loop.create_datagram_endpoint(lambda: MediaSocket(connection), (address, port)))[1]
+    message = "The server has no free UDP port for another WebRTC call. Try again shortly, or use a WebSocket."
+    raise ApiError(message, "rate_limit_exceeded", status=429, retry_after_s=2)

@@ -1,0 +1,1 @@
+"""The Live API, as a translation to and from a realtime call."""

@@ -1,0 +1,240 @@
+"""Lets a backend join or end a call that any API process holds. All of it passes through the broker."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from gateway.broker.base import BrokerError
+from gateway.errors import ApiError, quoted
+from gateway.pipelines.context import RequestContext, Services
+from gateway.realtime.inbox import Command, Inbox
+from gateway.realtime.sink import Transmit
+
+MAX_SIDEBANDS = 8
+
+Dialect = Literal["realtime", "live"]
+
+_RENEWALS_PER_LEASE = 3
+# Some minutes of a call's events and audio.
+_MAX_UNSENT = 10_000
+
+logger = logging.getLogger(__name__)
+
+
+class CallRecord(msgspec.Struct):
+    """Says where a call is. It lapses unless the process that holds the call renews it."""
+
+    id: str
+    api: str
+    tenant: str
+    model: str
+    dialect: Dialect
+
+
+class _Envelope(msgspec.Struct):
+    kind: Literal["attach", "detach", "command", "hangup", "event", "full", "closed"]
+    call: str
+    sideband: str = ""
+    api: str = ""
+    data: bytes = b""
+
+
+@dataclass
+class _Attachment:
+    api: str
+    seen_at: float
+    unsent: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
+
+
+class Sidebands(dict[str, _Attachment]):
+    """Those that have joined one call, by id."""
+
+    def publish(self, message: bytes) -> None:
+        for name, attachment in list(self.items()):
+            attachment.unsent.put_nowait(message)
+            if attachment.unsent.qsize() > _MAX_UNSENT:
+                self.remove(name)
+
+    def remove(self, name: str) -> None:
+        if attachment := self.pop(name, None):
+            attachment.unsent.put_nowait(None)
+
+
+@dataclass(frozen=True)
+class HostedCall:
+    record: CallRecord
+    inbox: Inbox
+    sidebands: Sidebands
+    greeting: Callable[[], bytes]
+    """A sideband's first event."""
+
+
+class SidebandRouter:
+    """One for each API process. It reads one broker inbox, so that no call holds a Redis connection."""
+
+    def __init__(self, services: Services) -> None:
+        self.api = services.dispatcher.id
+        self._broker = services.broker
+        self._lease_s = services.config.queue.lease_s
+        self._stalled_s = services.config.limits.stalled_client_s
+        self._calls: dict[str, HostedCall] = {}
+        self._joined: dict[str, asyncio.Queue[_Envelope]] = {}
+        self._forwarding: set[asyncio.Task[None]] = set()
+        self._reading: asyncio.Task[None] | None = None
+
+    @asynccontextmanager
+    async def hosting(self, call: HostedCall) -> AsyncIterator[None]:
+        await self._announce(call.record, self._lease_s)
+        self._calls[call.record.id] = call
+        renewing = asyncio.create_task(self._renew(call))
+        try:
+            with self._listening():
+                try:
+                    yield
+                finally:
+                    self._calls.pop(call.record.id)
+        finally:
+            renewing.cancel()
+            for name in list(call.sidebands):
+                call.sidebands.remove(name)
+            with suppress(BrokerError):
+                await self._announce(call.record, 0.001)
+
+    async def find(self, request: RequestContext, call_id: str, dialect: Dialect) -> CallRecord:
+        """Another tenant's call looks like none."""
+        stored = await self._broker.get(_key(call_id[:100]))
+        record = msgspec.msgpack.decode(stored, type=CallRecord) if stored else None
+        if record is None or (record.tenant, record.dialect) != (request.tenant, dialect):
+            param = "call_id" if dialect == "realtime" else "session_id"
+            message = f"No call with the id {quoted(call_id)} is under way."
+            raise ApiError(message, "call_not_found", status=404, param=param)
+        request.check_model(record.model)
+        return record
+
+    async def hang_up(self, record: CallRecord) -> None:
+        await self._send(record.api, _Envelope("hangup", record.id))
+
+    async def join(self, record: CallRecord, name: str, commands: AsyncIterable[bytes], transmit: Transmit) -> None:
+        """Relays both ways until the backend leaves or the call ends."""
+        self._joined[name] = asyncio.Queue()
+        with self._listening():
+            tasks: list[asyncio.Task[None]] = []
+            try:
+                await self._send(record.api, _Envelope("attach", record.id, name, self.api))
+                work = self._relay_events(name, transmit), self._relay_commands(record, name, commands)
+                tasks = [asyncio.create_task(each) for each in (*work, self._stay_attached(record, name))]
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+            finally:
+                self._joined.pop(name)
+                for task in tasks:
+                    task.cancel()
+        await self._send(record.api, _Envelope("detach", record.id, name))
+
+    async def _relay_events(self, name: str, transmit: Transmit) -> None:
+        envelopes = self._joined[name]
+        with suppress(TimeoutError):
+            while (envelope := await envelopes.get()).kind == "event" and envelopes.qsize() < _MAX_UNSENT:
+                async with asyncio.timeout(self._stalled_s):
+                    await transmit(envelope.data)
+            if envelope.kind == "full":
+                raise ApiError(f"The call is at its limit of {MAX_SIDEBANDS} sidebands.", "limit_exceeded")
+
+    async def _relay_commands(self, record: CallRecord, name: str, commands: AsyncIterable[bytes]) -> None:
+        async for command in commands:
+            await self._send(record.api, _Envelope("command", record.id, name, data=command))
+
+    async def _stay_attached(self, record: CallRecord, name: str) -> None:
+        """Returns once the call's record has been missing twice, since a Redis that restarts loses it for a moment."""
+        misses = 0
+        while misses < 2:
+            await asyncio.sleep(self._lease_s / _RENEWALS_PER_LEASE)
+            with suppress(BrokerError):
+                misses = 0 if await self._broker.get(_key(record.id)) else misses + 1
+                await self._send(record.api, _Envelope("attach", record.id, name, self.api))
+
+    async def _renew(self, call: HostedCall) -> None:
+        while True:
+            await asyncio.sleep(self._lease_s / _RENEWALS_PER_LEASE)
+            with suppress(BrokerError):
+                await self._announce(call.record, self._lease_s)
+                for name, attachment in list(call.sidebands.items()):
+                    if time.monotonic() - attachment.seen_at > 2 * self._lease_s:
+                        call.sidebands.remove(name)
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read())
+        try:
+            yield
+        finally:
+            if self._reading and not self._calls and not self._joined:
+                self._reading.cancel()
+                self._reading = None
+
+    async def _read(self) -> None:
+        while True:
+            try:
+                for message in await self._broker.receive(_inbox(self.api), 1):
+                    self._dispatch(msgspec.msgpack.decode(message, type=_Envelope))
+            except BrokerError:
+                await asyncio.sleep(0.5)
+            except Exception:
+                logger.exception("A sideband's message could not be handled.")
+
+    def _dispatch(self, envelope: _Envelope) -> None:
+        call = self._calls.get(envelope.call)
+        if envelope.kind in ("event", "full", "closed"):
+            if envelope.sideband in self._joined:
+                self._joined[envelope.sideband].put_nowait(envelope)
+        elif call and envelope.kind == "attach":
+            self._attach(call, envelope.sideband, envelope.api)
+        elif call and envelope.kind == "detach":
+            call.sidebands.remove(envelope.sideband)
+        elif call and envelope.kind == "hangup":
+            call.inbox.end("close_requested")
+        elif call and envelope.sideband in call.sidebands:
+            call.inbox.put(Command(envelope.data))
+
+    def _attach(self, call: HostedCall, name: str, api: str) -> None:
+        if name in call.sidebands:
+            call.sidebands[name].seen_at = time.monotonic()
+            return
+        attachment, has_room = _Attachment(api, time.monotonic()), len(call.sidebands) < MAX_SIDEBANDS
+        if has_room:
+            call.sidebands[name] = attachment
+        attachment.unsent.put_nowait(call.greeting() if has_room else None)
+        task = asyncio.create_task(self._forward(attachment, _Envelope("closed" if has_room else "full", "", name)))
+        self._forwarding.add(task)
+        task.add_done_callback(self._forwarding.discard)
+
+    async def _forward(self, attachment: _Attachment, last: _Envelope) -> None:
+        """Sends all that is waiting as one batch, and `last` at the end. Events are lost while the broker is away."""
+        messages: list[bytes | None] = []
+        while None not in messages:
+            messages = [await attachment.unsent.get()]
+            messages += [attachment.unsent.get_nowait() for _ in range(attachment.unsent.qsize())]
+            batch = [last if data is None else _Envelope("event", "", last.sideband, data=data) for data in messages]
+            with suppress(BrokerError):
+                await self._send(attachment.api, *batch)
+
+    async def _announce(self, record: CallRecord, ttl_s: float) -> None:
+        await self._broker.put(_key(record.id), msgspec.msgpack.encode(record), ttl_s)
+
+    async def _send(self, api: str, *envelopes: _Envelope) -> None:
+        await self._broker.send(_inbox(api), *map(msgspec.msgpack.encode, envelopes))
+
+
+def _key(call_id: str) -> str:
+    return f"call:{call_id}"
+
+
+def _inbox(api: str) -> str:
+    return f"sidebands:{api}"
