@@ -26,8 +26,8 @@ from gateway.cli.bench.listener import AUDIBLE
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.hub import locate
 from gateway.media.audio import decode_audio
-from gateway.media.encode import CONTENT_TYPES
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
+from tests.api.calls import FORMATS
 from tests.fakes import FAKES
 from tests.servers import ROOT, serve
 
@@ -99,7 +99,7 @@ def speech(options: argparse.Namespace) -> Iterator[Row]:
                 name: await stack.enter_async_context(
                     load_on(url, "speech", "piper", voice="ljspeech", audio_format=name)
                 )
-                for name in CONTENT_TYPES
+                for name in FORMATS
             }
             theirs()
             for name in (
@@ -116,7 +116,7 @@ def speech(options: argparse.Namespace) -> Iterator[Row]:
     with serve("--model", "piper") as server:
         medians = uvloop.run(take_turns(server.url))
     first_ms, speed = medians["peer"]
-    for name in CONTENT_TYPES:
+    for name in FORMATS:
         my_ms, my_speed = medians[name]
         yield (
             f"Piper, 30 words, {name}",

@@ -41,6 +41,8 @@ class Speak(_Tagged, tag="Speak"):
     """Replaces `voice`. With several, each line of the text starts with `Speaker N: `, and N counts from 1."""
     guidance_scale: float | None = None
     steps: int | None = None
+    phonemes: dict[str, str] = {}
+    """The IPA to say for some words of the text."""
 
 
 class Transcribe(_Tagged, tag="Transcribe"):
@@ -299,6 +301,8 @@ class Voice(_Plain):
     language: str | None = None
     """ISO 639-1, or None for a voice that speaks many languages."""
     gender: Literal["female", "male"] | None = None
+    region: str | None = None
+    """ISO 3166-1, such as "GB"."""
 
 
 class ModelInfo(_Plain):
@@ -313,6 +317,14 @@ class ModelInfo(_Plain):
     random_weights: bool = False
     native_speed: bool = False
     """Whether the model heeds `Speak.speed`. Other models' audio is stretched afterwards."""
+    speeds: tuple[float, float] = (0.25, 4.0)
+    """The range in which it does so."""
+    phonemic: bool = False
+    """Whether the model reads phonemes, and so heeds `Speak.phonemes` and has one language for each voice."""
+    blends: bool = False
+    """Whether a task's voice may be a blend, such as `a(2)+b(1)`."""
+    whole_sentences: bool = False
+    """Whether a sentence's tune suffers if it is cut short to start sooner."""
     piece_chars: int | None = None
     """How much text a job should get, if the model streams from its first frame and gains nothing from short pieces."""
     max_speakers: int = 1

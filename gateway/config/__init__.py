@@ -13,6 +13,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from gateway.config.catalogue import STARTER
 from gateway.errors import SetupError
+from gateway.text.lexicon import Lexicon
 
 ASSISTANT = "assistant"
 
@@ -111,6 +112,10 @@ class KeyTable(_Table):
 
 class Speech(_Table):
     clean_text: bool = True
+    lexicon: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        Lexicon(self.lexicon)
 
 
 class Defaults(_Table):

@@ -1,5 +1,6 @@
 """The models that have a short name, and the module that runs each family."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -15,6 +16,7 @@ class CatalogueEntry:
 
 CATALOGUE = {
     "piper": CatalogueEntry("piper", "rhasspy/piper-voices", "speech", "GPL-3.0 library; voices vary", "cpu"),
+    "kokoro": CatalogueEntry("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "natural speech", "Apache-2.0"),
     "whisper-tiny": CatalogueEntry("whisper", "openai/whisper-tiny", "transcription", "Apache-2.0"),
     "whisper-base": CatalogueEntry("whisper", "openai/whisper-base", "transcription", "Apache-2.0"),
     "whisper-small": CatalogueEntry("whisper", "openai/whisper-small", "transcription", "Apache-2.0"),
@@ -36,6 +38,7 @@ CATALOGUE = {
 
 FAMILY_OF_MODEL_TYPE = {
     "whisper": "whisper",
+    "style_text_to_speech_2": "kokoro",
     "personaplex": "personaplex",
     "llama": "causal_lm",
     "qwen2": "causal_lm",
@@ -53,3 +56,11 @@ REMOTE_FAMILY = "upstream"
 
 STARTER = {"speech": "piper", "transcriber": "whisper-base", "chat": "smollm2", "vision": "smolvlm"}
 """What is served when nothing else is asked for, by its part in the `assistant` cascade."""
+
+OPENAI_VOICES = {
+    "female": ("alloy", "coral", "marin", "nova", "sage", "shimmer"),
+    "male": ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse"),
+}
+
+PIPER_VOICE = re.compile(r"[a-z]{2,3}_[A-Z]{2}-(\w+)-(?:x_low|low|medium|high)")
+"""The name of a published Piper voice is also that of a model with only that voice."""

@@ -6,10 +6,11 @@ client has gone. Here headers wait for the first write, and a client that hangs 
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -35,6 +36,7 @@ _EVENT_STREAM = "text/event-stream; charset=utf-8"
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 # Little enough to parse on the event loop.
 _SMALL_BODY_BYTES = 1 << 15
+_FILE_BLOCK_BYTES = 1 << 16
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +113,12 @@ class Exchange:
         body = content if isinstance(content, bytes) else msgspec.json.encode(content)
         await self._start(status, content_type, {"content-length": str(len(body))})
         await self._send(body, more=False)
+
+    async def reply_with_file(self, file: IO[bytes], content_type: str) -> None:
+        await self._start(200, content_type, {"content-length": str(file.seek(0, os.SEEK_END))})
+        file.seek(0)
+        while block := await self._services.streaming.run(file.read, _FILE_BLOCK_BYTES):
+            await self._send(block, more=True)
 
     async def write(self, data: bytes, content_type: str) -> None:
         if not self.started:

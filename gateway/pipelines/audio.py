@@ -4,11 +4,11 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from gateway.broker.messages import Audio, Done
 from gateway.media.encode import AudioEncoder, AudioFormat
-from gateway.media.pcm import seconds_of
+from gateway.media.pcm import OUTPUT_RATE, seconds_of
 from gateway.media.stretch import Stretcher
 from gateway.pipelines.context import RequestContext, ThreadPool
 from gateway.pipelines.retries import Restarted
@@ -40,11 +40,13 @@ class SpeedControl:
 
 
 class StreamEncoder:
-    """Whoever makes one must close it. wav and pcm need no codec, and so no trip to a thread."""
+    """Whoever makes one must close it. A plain stream of wav or pcm needs no trip to a thread."""
 
-    def __init__(self, pool: ThreadPool, format: AudioFormat) -> None:
-        self._pool = None if format in ("wav", "pcm") else pool
-        self._encoder = AudioEncoder(format)
+    def __init__(
+        self, pool: ThreadPool, format: AudioFormat, rate: int = OUTPUT_RATE, file: IO[bytes] | None = None
+    ) -> None:
+        self._pool = None if format in ("wav", "pcm") and rate == OUTPUT_RATE and not file else pool
+        self._encoder = AudioEncoder(format, rate, file)
         # Cancelling a request does not stop a thread that is inside its codec.
         self._in_use = threading.Lock()
 

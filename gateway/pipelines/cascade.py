@@ -13,8 +13,9 @@ from gateway.pipelines.context import RequestContext
 from gateway.pipelines.duplex import answer_recording
 from gateway.pipelines.merge import merge
 from gateway.pipelines.passages import TextStream
+from gateway.pipelines.reading import SpeechOptions
 from gateway.pipelines.registry import ModelRegistry, ServedModel
-from gateway.pipelines.speak import SpeechOptions, speak
+from gateway.pipelines.speak import speak
 from gateway.pipelines.timing import WordTimes
 from gateway.pipelines.transcribe import open_recording, transcribe_whole
 

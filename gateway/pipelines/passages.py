@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from gateway.text import Piece, ScriptLine, Splitter
+from gateway.text import Piece, Reader, ScriptLine
 
 TextStream = asyncio.Queue[str | None]
 """A text that is still being written. None ends it."""
@@ -20,6 +20,10 @@ class Passage:
     """The sources of all passages concatenate to the text."""
     lines: list[ScriptLine] = field(default_factory=list)
     """What to say. Empty if nothing in the source is speakable."""
+    language: str | None = None
+    phonemes: dict[str, str] = field(default_factory=dict)
+    silence_s: float | None = None
+    """Set for a break, which has no lines."""
 
     @property
     def speakers(self) -> list[int]:
@@ -44,8 +48,10 @@ class Passage:
     def add(self, speaker: int, piece: Piece) -> None:
         gap = self.source[len(self.source.rstrip()) :]
         self.source += piece.source
+        self.silence_s = piece.silence_s
         if not piece.spoken:
             return
+        self.language, self.phonemes = piece.language, self.phonemes | piece.phonemes
         # A line end is kept, since a heading or a verse may have no other mark to pause at.
         if self.lines and self.lines[-1].speaker == speaker and not gap.strip(" \t"):
             self.lines[-1] = ScriptLine(speaker, f"{self.lines[-1].text}{' ' if gap else ''}{piece.spoken}")
@@ -54,51 +60,52 @@ class Passage:
 
 
 async def passages(
-    text: Sequence[ScriptLine] | TextStream, splitters: Sequence[Splitter], max_size: int, max_speakers: int
+    text: Sequence[ScriptLine] | TextStream, readers: Sequence[Reader], max_size: int, max_speakers: int
 ) -> AsyncGenerator[Passage, None]:
-    """Joins the pieces of each speaker's splitter, up to `max_size`, but never waits for more to be written.
+    """Joins the pieces of each speaker's reader, up to `max_size`, but never waits for more to be written.
 
     Of a text that is being written, the first piece goes alone, so that the listener soon hears something.
     """
-    pieces = _as_written(text, splitters[0]) if isinstance(text, asyncio.Queue) else _of_turns(text, splitters)
+    pieces = _as_written(text, readers[0]) if isinstance(text, asyncio.Queue) else _of_script(text, readers)
     passage, hurried = Passage(), isinstance(text, asyncio.Queue)
     async with aclosing(pieces):
         async for entry in pieces:
             if entry:
                 speaker, piece = entry
                 too_long = passage.size + _size(piece.spoken) > max_size
-                if passage.lines and piece.spoken and (too_long or len({speaker, *passage.speakers}) > max_speakers):
+                is_full = piece.spoken and (too_long or len({speaker, *passage.speakers}) > max_speakers)
+                if passage.lines and (is_full or piece.silence_s is not None):
                     yield passage
                     passage = Passage()
                 passage.add(speaker, piece)
-            if passage.lines and (entry is None or hurried or passage.size >= max_size):
+            if passage.silence_s is not None or (
+                passage.lines and (entry is None or hurried or passage.size >= max_size)
+            ):
                 yield passage
                 passage, hurried = Passage(), False
     if passage.source:
         yield passage
 
 
-async def _of_turns(
-    turns: Sequence[ScriptLine], splitters: Sequence[Splitter]
-) -> AsyncGenerator[tuple[int, Piece], None]:
-    for index, (speaker, text) in enumerate(turns):
+async def _of_script(lines: Sequence[ScriptLine], readers: Sequence[Reader]) -> AsyncGenerator[tuple[int, Piece], None]:
+    for index, (speaker, text) in enumerate(lines):
         for start in range(0, len(text), _SLICE_CHARS):
             if index or start:
                 await asyncio.sleep(0)
-            for piece in splitters[speaker].push(text[start : start + _SLICE_CHARS]):
+            for piece in readers[speaker].push(text[start : start + _SLICE_CHARS]):
                 yield speaker, piece
-        for piece in splitters[speaker].flush():
+        for piece in readers[speaker].flush():
             yield speaker, piece
 
 
-async def _as_written(text: TextStream, splitter: Splitter) -> AsyncGenerator[tuple[int, Piece] | None, None]:
+async def _as_written(text: TextStream, reader: Reader) -> AsyncGenerator[tuple[int, Piece] | None, None]:
     """None comes whenever it has caught up with the writer."""
     while (more := await text.get()) is not None:
-        for piece in splitter.push(more):
+        for piece in reader.push(more):
             yield 0, piece
         if text.empty():
             yield None
-    for piece in splitter.flush():
+    for piece in reader.flush():
         yield 0, piece
 
 

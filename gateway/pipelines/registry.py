@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from gateway.broker.dispatcher import Dispatcher
 from gateway.broker.messages import ModelInfo, Voice
 from gateway.config import ASSISTANT, Config
 from gateway.errors import ApiError, quoted
+from gateway.text.blends import read_blend
 
 Part = Literal["transcriber", "chat", "vision", "speech"]
 
@@ -32,10 +35,14 @@ class ServedModel:
     info: ModelInfo
 
     def voice(self, requested: str | None) -> Voice:
-        """The voice of that name or alias in any letter case, or the first voice if none is requested."""
+        """The voice of that name, alias or blend in any letter case, or the first voice if none is requested."""
         voices = {voice.name.casefold(): voice for voice in self.info.voices}
         aliases = {alias.casefold(): voices[name.casefold()] for alias, name in self.info.voice_aliases.items()}
         found = (aliases | voices).get(requested.casefold()) if requested else self.info.voices[0]
+        blend = read_blend(requested.casefold()) if requested and not found and self.info.blends else []
+        members = [((aliases | voices).get(name), weight) for name, weight in blend]
+        if members and (first := members[0][0]) and all(voice for voice, _ in members):
+            return replace(first, name="+".join(f"{voice.name}({weight:f})" for voice, weight in members if voice))
         if found is None:
             names = ", ".join([*voices, *aliases])
             message = f"Model {self.name!r} has no voice {quoted(requested or '')}. It has: {names}."

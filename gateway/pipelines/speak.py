@@ -3,39 +3,24 @@
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing
-from dataclasses import dataclass
 
 import numpy as np
 
-from gateway.broker.messages import Audio, Done, Sample, Speak
+from gateway.broker.messages import Audio, Done, Speak
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
 from gateway.pipelines.audio import PlaybackClock, SpeedControl
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.design import DesignedSpeakers
 from gateway.pipelines.passages import Passage, TextStream, passages
+from gateway.pipelines.reading import Alternatives, SpeechOptions, make_readers
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import Restarted, TaskStream
 from gateway.pipelines.timing import WordEnd, WordTimes, estimate_word_ends
 from gateway.pipelines.voices import ResolvedVoices
-from gateway.text import ScriptLine, Splitter
+from gateway.text import ScriptLine
 
 _SHORT_SILENCE = bytes(2 * OUTPUT_RATE // 5)
 _FADE_SAMPLES = OUTPUT_RATE // 100
-
-
-@dataclass(frozen=True)
-class SpeechOptions:
-    """Who says a text, and how."""
-
-    voices: ResolvedVoices
-    speed: float = 1.0
-    instructions: str | None = None
-    language: str | None = None
-    seed: int | None = None
-    clean: bool | None = None
-    """Whether to clean the text. None leaves it to the configuration."""
-    guidance_scale: float | None = None
-    steps: int | None = None
 
 
 async def speak(
@@ -46,50 +31,46 @@ async def speak(
     cascade: str | None = None,
 ) -> AsyncGenerator[Audio | WordTimes | Done, None]:
     """Speaks `text` as it arrives. A whole text with nothing speakable in it gives a short silence."""
-    model, synthesis = options.voices.model, _Synthesis(context, options, cascade)
-    clean = context.services.config.speech.clean_text if options.clean is None else options.clean
-    splitters = [Splitter(clean=clean, english=_is_english(options, voice)) for voice in options.voices.speakers]
-    async with aclosing(passages(text, splitters, model.info.piece_chars or 0, model.info.max_speakers)) as dealt:
+    readers, alternatives = await make_readers(context, options, text if isinstance(text, Sequence) else None)
+    model, synthesis = options.voices.model, _Synthesis(context, options, alternatives, cascade)
+    async with aclosing(passages(text, readers, model.info.piece_chars or 0, model.info.max_speakers)) as dealt:
+        text_offset = 0
         async for passage in dealt:
-            async with aclosing(synthesis.say(passage)) as events:
-                async for event in events:
-                    yield event
+            if passage.lines:
+                async with aclosing(synthesis.say(passage, text_offset)) as events:
+                    async for event in events:
+                        yield event
+            if samples := round((passage.silence_s or 0) * OUTPUT_RATE):
+                yield synthesis.played(bytes(2 * samples))
+            text_offset += len(passage.source)
     context.record_real_time_factor(model.name, synthesis.waited_s, synthesis.playback.audio_s)
     if isinstance(text, Sequence) and not synthesis.playback.audio_s:
         yield Audio(_SHORT_SILENCE)
     yield synthesis.usage
 
 
-def _is_english(options: SpeechOptions, voice: str | Sample) -> bool:
-    model = options.voices.model
-    own = model.voice(voice).language if isinstance(voice, str) else None
-    # A cloned voice is not bound to the language of its recording.
-    language = (options.language or own) if model.info.clones else (own or options.language)
-    return (language or "").casefold().startswith("en")
-
-
 class _Synthesis:
     """Says passages one after another. The listener's buffer hides the moment between two jobs."""
 
-    def __init__(self, context: RequestContext, options: SpeechOptions, cascade: str | None) -> None:
+    def __init__(
+        self, context: RequestContext, options: SpeechOptions, alternatives: list[Alternatives], cascade: str | None
+    ) -> None:
         self.playback = PlaybackClock(context, cascade or options.voices.model.name)
         self.usage = Done()
         self.waited_s = 0.0
         self._context = context
         self._options = options
         self._designed = DesignedSpeakers(context, options.voices)
-        self._in_cascade = cascade is not None
+        self._alternatives = alternatives
+        self._admitted = cascade is not None
         self._seed = secrets.randbits(48) if options.seed is None else options.seed
-        self._text_offset = 0
 
-    async def say(self, passage: Passage) -> AsyncGenerator[Audio | WordTimes, None]:
-        text_offset, self._text_offset = self._text_offset, self._text_offset + len(passage.source)
-        if not passage.lines:
-            return
-        voices = await self._designed.voices_for(passage.speakers)
+    async def say(self, passage: Passage, text_offset: int) -> AsyncGenerator[Audio | WordTimes, None]:
+        voices = self._alternatives[passage.speakers[0]].get(passage.language or "")
+        voices = voices or await self._designed.voices_for(passage.speakers)
         model, piece, playback = voices.model, passage.piece, self.playback
         task = self._task(passage, voices)
-        admitted = self._in_cascade or playback.audio_s > 0
+        admitted, self._admitted = self._admitted, True
         speed = self._options.speed / task.speed
         run = TaskStream(
             self._context, model.name, lambda: task, follow_up=admitted, lead_s=playback.lead_s, speed=speed
@@ -104,7 +85,7 @@ class _Synthesis:
                 for event in await pace.apply(made):
                     if isinstance(event, Restarted) and latest:
                         cut, timing = timing.cut_at(playback.audio_s) if timing else cut, None
-                        yield self._played(_fade_out(latest))
+                        yield self.played(_fade_out(latest))
                         start, latest = start._replace(audio_s=playback.audio_s), b""
                     elif isinstance(event, Audio):
                         if event.word_ends_s and not timing:
@@ -112,7 +93,7 @@ class _Synthesis:
                             yield timing
                         if event.pcm:
                             latest = event.pcm
-                            yield self._played(event.pcm)
+                            yield self.played(event.pcm)
                     elif isinstance(event, Done):
                         self._count(model, event)
         self.waited_s += run.waited_s
@@ -121,20 +102,22 @@ class _Synthesis:
 
     def _task(self, passage: Passage, voices: ResolvedVoices) -> Speak:
         how, first = self._options, voices.speakers[0]
-        name = first if isinstance(first, str) else ""
+        name, info = first if isinstance(first, str) else "", voices.model.info
+        slowest, fastest = info.speeds if info.native_speed else (1.0, 1.0)
         return Speak(
             passage.script,
             name,
-            how.speed if voices.model.info.native_speed else 1.0,
+            min(max(how.speed, slowest), fastest),
             how.instructions,
             how.language,
             self._seed,
             [] if voices.speakers == [name] else voices.speakers,
             how.guidance_scale,
             how.steps,
+            passage.phonemes,
         )
 
-    def _played(self, pcm: bytes) -> Audio:
+    def played(self, pcm: bytes) -> Audio:
         self.playback.add(pcm)
         return Audio(pcm)
 

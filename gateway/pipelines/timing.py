@@ -33,9 +33,18 @@ class WordTimes:
 
     @property
     def words(self) -> list[WordEnd]:
-        """Worked out on demand, since only calls need it and it would delay everyone's first audio."""
+        """Worked out on demand, since few clients need it and it would delay everyone's first audio."""
         words = align(self.piece, self.spoken_ends_s, self.start)
         return [self.cut, *(word for word in words if word.text_offset > self.cut.text_offset)] if self.cut else words
+
+    def spans(self) -> list[tuple[WordEnd, WordEnd]]:
+        """Where and when each word that has a sound begins and ends. It begins as the one before it ends."""
+        ends = align(self.piece, self.spoken_ends_s, self.start)
+        return [
+            (WordEnd(before.audio_s, self.start.text_offset + word.start()), end)
+            for word, before, end in zip(_WORD.finditer(self.piece.source), [self.start, *ends], ends, strict=False)
+            if _bare(word[0]) and (not self.cut or end.text_offset > self.cut.text_offset)
+        ]
 
     def cut_at(self, audio_s: float) -> WordEnd:
         said = [word.text_offset for word in self.words if word.audio_s <= audio_s]
@@ -54,11 +63,11 @@ def align(piece: Piece, spoken_ends_s: list[float], start: WordEnd) -> list[Word
     spoken = piece.spoken.split()
     matcher = SequenceMatcher(None, [_bare(word[0]) for word in written], [_bare(word) for word in spoken], False)
     # How many spoken words have been said by the end of each written one.
-    said = [
-        first_spoken + (last_spoken - first_spoken) * (index + 1) / (last - first)
-        for _, first, last, first_spoken, last_spoken in matcher.get_opcodes()
-        for index in range(last - first)
-    ]
+    said: list[float] = []
+    for _, first, last, first_spoken, last_spoken in matcher.get_opcodes():
+        # An emoji or a bullet takes no time.
+        counts = list(accumulate(bool(_bare(word[0])) for word in written[first:last]))
+        said += [first_spoken + (last_spoken - first_spoken) * count / (counts[-1] or 1) for count in counts]
     times = np.interp(said, np.linspace(0, len(spoken), len(spoken_ends_s) + 1), [0, *spoken_ends_s]).tolist()
     return [
         WordEnd(start.audio_s + time_s, start.text_offset + word.end())

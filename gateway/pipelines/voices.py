@@ -1,10 +1,11 @@
 """Turns the voices that a client names, stock or custom, into what a model is given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
-from gateway.broker.messages import Sample
+from gateway.broker.messages import Sample, Voice
+from gateway.config.catalogue import OPENAI_VOICES
 from gateway.errors import ApiError, quoted
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ModelRegistry, ServedModel
@@ -15,12 +16,16 @@ class ResolvedVoices:
     model: ServedModel
     speakers: list[str | Sample]
     """For each speaker, the name of one of the model's own voices, or a recording for it to clone."""
+    any_language: frozenset[int] = frozenset()
+    """The speakers who were given one of OpenAI's voices, or none, and so may change voice with the language."""
+    any_model: bool = False
+    """Whether another model may have that voice."""
 
     def extended(self, count: int) -> "ResolvedVoices":
         """With the model's own voices for the speakers who have none, all different while they last."""
         own = [voice.name for voice in self.model.info.voices]
         spare = cycle([*(name for name in own if name not in self.speakers), *own])
-        return ResolvedVoices(self.model, [*self.speakers, *islice(spare, max(0, count - len(self.speakers)))])
+        return replace(self, speakers=[*self.speakers, *islice(spare, max(0, count - len(self.speakers)))])
 
 
 async def resolve_voices(
@@ -60,4 +65,30 @@ def resolve_samples(
             message = f"{quoted(custom)} is a custom voice, and model {model.name!r} cannot clone voices. {advice}"
             raise ApiError(message, "unsupported_voice", param="voice")
         model = cloner
-    return ResolvedVoices(model, [sample or model.voice(name).name for name, sample in found])
+    speakers = [sample or model.voice(name).name for name, sample in found]
+    stock = {"", *OPENAI_VOICES["female"], *OPENAI_VOICES["male"]}
+    any_language = frozenset(index for index, (name, _) in enumerate(found) if (name or "").casefold() in stock)
+    return ResolvedVoices(model, speakers, any_language, registry.leaves_choice(requested_model))
+
+
+def voices_by_language(
+    context: RequestContext, model: ServedModel, like: Voice, region: str | None, *, any_model: bool
+) -> dict[str, ResolvedVoices]:
+    """For each language, the voice that is nearest to `like`, of the `region` if one is. `model`'s come first."""
+    registry = context.services.registry
+    others = [
+        ServedModel(name, info)
+        for name, info in registry.models().items()
+        if any_model and info and info.phonemic and registry.is_ready(name) and context.may_use(name)
+    ]
+
+    def fit(candidate: tuple[ServedModel, Voice]) -> tuple[bool, ...]:
+        owner, voice = candidate
+        return owner is model, bool(region) and voice.region == region, voice == like, voice.gender == like.gender
+
+    candidates = [(owner, voice) for owner in [model, *others] for voice in owner.info.voices]
+    nearest: dict[str, ResolvedVoices] = {}
+    for owner, voice in sorted(candidates, key=fit, reverse=True):
+        if voice.language and voice.language not in nearest:
+            nearest[voice.language] = ResolvedVoices(owner, [voice.name])
+    return nearest

@@ -15,7 +15,7 @@ from gateway.pipelines.cascade import ReplyEvent, make_readable, reply, voice_mo
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.merge import merge
 from gateway.pipelines.messages import AUDIO_LIFETIME_S, load_messages, remember_audio
-from gateway.pipelines.speak import SpeechOptions
+from gateway.pipelines.reading import SpeechOptions
 from gateway.pipelines.voices import resolve_voices
 from gateway.wire.chat import ChatRequest
 from gateway.wire.common import Json, voice_name

@@ -1,68 +1,64 @@
 """POST /v1/audio/speech."""
 
-from contextlib import aclosing, closing
+from contextlib import aclosing
+from tempfile import SpooledTemporaryFile
 
-from gateway.broker.messages import Audio, Done
-from gateway.errors import ApiError
+from gateway.broker.messages import Done
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import CONTENT_TYPES
-from gateway.pipelines.audio import StreamEncoder
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.speak import SpeechOptions, speak
-from gateway.pipelines.voices import resolve_voices
+from gateway.pipelines.speak import speak
+from gateway.pipelines.speech_output import check_length, encoded, speech_options, timed_words
+from gateway.pipelines.timing import WordTimes
 from gateway.text import ScriptLine, read_script
-from gateway.wire.common import voice_name
+from gateway.text.breaks import check_breaks
+from gateway.text.script import label_spans
 from gateway.wire.decoding import invalid
-from gateway.wire.speech import SpeechRequest, audio_delta, audio_done
+from gateway.wire.speech import SpeechRequest, audio_delta, audio_done, words_delta
+
+# A larger file waits on disk.
+_MEMORY_BYTES = 1 << 22
 
 
 @endpoint("/v1/audio/speech", "speech")
 async def create_speech(exchange: Exchange, context: RequestContext) -> None:
     services = context.services
     request = await exchange.json(SpeechRequest)
-    model = services.registry.speech(request.model)
-    exchange.model = model.name
-    _check_input(request.input, services.config.limits.speech_input_chars)
-    names = [*map(voice_name, request.voices)] or [voice_name(request.voice)]
-    voices = await resolve_voices(context, model, names, request.model)
-    exchange.model = voices.model.name
-    turns = [ScriptLine(0, request.input)]
-    if request.voices or voices.model.info.max_speakers > 1:
-        turns = await services.streaming.run(read_script, request.input)
-    options = SpeechOptions(
-        voices.extended(1 + max(turn.speaker for turn in turns)),
-        speed=request.speed,
-        instructions=request.instructions,
-        language=request.language,
-        seed=request.seed,
-        clean=request.clean_text,
-        guidance_scale=request.guidance_scale,
-        steps=request.steps,
-    )
+    exchange.model = services.registry.speech(request.model).name
+    _check(request, services.config.limits.speech_input_chars)
+    options = await speech_options(context, request, request.voices)
+    exchange.model = options.voices.model.name
+    if options.cleans(services.config):
+        check_breaks(request.input)
+    script, labels = [ScriptLine(0, request.input)], []
+    if request.voices or options.voices.model.info.max_speakers > 1:
+        script = await services.streaming.run(read_script, request.input)
+        labels = label_spans(request.input) if request.word_times else []
+    speech = speak(context, script, options.with_speakers(1 + max(line.speaker for line in script)))
 
-    async def write(audio: bytes) -> None:
-        if audio and request.stream_format == "sse":
-            await exchange.write_event(audio_delta(audio))
-        elif audio:
-            await exchange.write(audio, CONTENT_TYPES[request.response_format])
-
-    with closing(StreamEncoder(services.streaming, request.response_format)) as encoder:
-        async with aclosing(speak(context, turns, options)) as events:
-            async for event in events:
-                if isinstance(event, Audio):
-                    await write(await encoder.push(event.pcm))
-                elif isinstance(event, Done):
-                    await write(await encoder.finish())
-                    if request.stream_format == "sse":
-                        await exchange.write_event(audio_done(event))
+    content_type, as_events = CONTENT_TYPES[request.response_format], request.stream_format == "sse"
+    if not (request.stream or as_events):
+        with SpooledTemporaryFile(_MEMORY_BYTES) as file:
+            async for _ in encoded(context, speech, request, file):
+                pass
+            await exchange.reply_with_file(file, content_type)
+        return
+    async with aclosing(encoded(context, speech, request)) as events:
+        async for event in events:
+            if isinstance(event, bytes):
+                await (exchange.write_event(audio_delta(event)) if as_events else exchange.write(event, content_type))
+            elif isinstance(event, WordTimes) and request.word_times:
+                await exchange.write_event(words_delta(timed_words(request.input, event, labels)))
+            elif isinstance(event, Done) and as_events:
+                await exchange.write_event(audio_done(event))
 
 
-def _check_input(text: str, max_chars: int) -> None:
-    if len(text) > max_chars:
-        message = f"The input has {len(text):,} characters; the limit is {max_chars:,}."
-        raise ApiError(message, "limit_exceeded", param="input")
-    if not text:
+def _check(request: SpeechRequest, max_chars: int) -> None:
+    check_length(len(request.input), max_chars, "input")
+    if not request.input:
         raise invalid("input", "it is empty")
+    if request.word_times and request.stream_format != "sse":
+        raise invalid("word_times", 'they come as events, so set `stream_format` to "sse"')
 
 
 HANDLERS = [create_speech]

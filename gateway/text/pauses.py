@@ -5,7 +5,8 @@ from enum import IntEnum
 import regex
 
 from gateway.text.clean import LINE_ENDS
-from gateway.text.readings import MONTH, TITLES
+from gateway.text.readings.abbreviations import TITLES
+from gateway.text.readings.dates import MONTH
 
 
 class Pause(IntEnum):
@@ -51,7 +52,8 @@ _MAY_END_SENTENCE = _ending(
 )
 _MERIDIEM = _ending(r"(?i)\d ?[ap]\.m\.")
 _LIST_NUMBER = _ending(r"(?:^\W*|:\s+\W*)\d{1,3}\.")
-_BEFORE_DIGIT = _ending(rf"{MONTH}\.? \d\d?(?:st|nd|rd|th)?,|\d ?[-–—，：]|\b\p{{Lu}}\p{{L}}+")
+_BEFORE_DIGIT = _ending(rf"{MONTH}\.? \d\d?(?:st|nd|rd|th)?,|\d ?[-–—，：]|(?i:code|pin|is):")
+_NAME = _ending(r"\b\p{Lu}\p{L}+")
 _NEEDS_NEXT_WORD = _ending(rf"(?i)\b(?:an?|the|my|your|our|their|its|{_JOINERS})[*_]*")
 _URL = _ending(r"://\S*")
 _OPENS_WORD = regex.compile(r"[\w\p{Ps}\p{Pi}\p{Sc}\"'*`<¿¡]")
@@ -70,9 +72,9 @@ def pause_before(text: str, index: int) -> Pause:
         return _pause_at_mark(before[: last.end("mark")], following, enclosed=bool(last["closers"]))
     if not text[index - 1].isspace():
         return Pause.GLUED if _URL.match(before) else Pause.LETTER
-    # How a number is read depends on the word after it: "1984 units", "$2 million", "5 p.m."
-    after_number = before[-1:].isdigit() and not following.isdigit()
-    if after_number or _NEEDS_NEXT_WORD.match(before) or not _OPENS_WORD.match(following):
+    # How a number is read depends on the words around it: "1984 units", "$2 million", "code is 4821", "Henry VIII".
+    at_number = before[-1:].isdigit() or following.isdigit() or (following in "IVX" and _NAME.match(before))
+    if at_number or _NEEDS_NEXT_WORD.match(before) or not _OPENS_WORD.match(following):
         return Pause.GLUED
     return Pause.SPACE
 

@@ -38,3 +38,8 @@ def read_script(text: str) -> list[ScriptLine]:
     speakers = [0, *(numbers.index(int(label["number"])) for label in labels)]
     starts, ends = [0, *(label.end() for label in labels)], [*(label.start() for label in labels), len(text)]
     return [ScriptLine(speaker, text[start:end]) for speaker, start, end in zip(speakers, starts, ends, strict=True)]
+
+
+def label_spans(text: str) -> list[tuple[int, int]]:
+    """What `read_script` leaves out."""
+    return [label.span() for label in _LABEL.finditer(text)]

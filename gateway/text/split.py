@@ -1,21 +1,20 @@
 """Decide where pieces end. The first is short because the time to first audio grows with its length."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
 import regex
 
+from gateway.text.breaks import BREAK, MAX_BREAK_S, MAX_TOTAL_S, break_s
 from gateway.text.clean import LINE_ENDS, LINK, strip_markup, with_full_stop
 from gateway.text.pauses import GAP, PHRASE_START, UNSPACED, Pause, pause_before
-from gateway.text.readings import write_out
 
 MAX_SIZE = 200
 """The longest piece, in characters; those that take long to say count as three."""
 
 _SLOW_TO_SAY = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\d]")
-_LATIN = regex.compile(r"\p{Latin}")
-_OTHER_LETTER = regex.compile(r"(?!\p{Latin})\p{L}")
 # Each branch ends on a definite character, so text that arrives later cannot change a match.
 _BLOCK = regex.compile(
     r"(?P<title>\#{1,6}[ \t]|\|)"
@@ -33,14 +32,19 @@ class Piece:
     """A slice of the input. The sources of all pieces concatenate to exactly the input."""
     spoken: str
     """What to say; empty when nothing in the source is speakable."""
+    silence_s: float | None = None
+    """Set for a break."""
+    language: str | None = field(default=None, compare=False)
+    phonemes: dict[str, str] = field(default_factory=dict)
+    """The IPA to say for some of its words."""
 
 
-class _Budget(NamedTuple):
-    clause_words: float  # From this many words on, a clause mark ends the piece.
-    max_words: float
+class Opening(Enum):
+    """How short the first pieces may be. For each: the words from which a clause mark ends it, and the most words."""
 
-
-_BUDGETS = (_Budget(2, 7), _Budget(6, 14), _Budget(math.inf, math.inf))
+    WORDS = ((2, 7), (6, 14))
+    CLAUSE = ((2, math.inf),)
+    SENTENCE = ()
 
 
 class _Place(NamedTuple):
@@ -60,13 +64,13 @@ class _Undecided(Exception):
 class Splitter:
     """Splits one text. However it is divided between calls to `push`, the pieces are the same.
 
-    `clean` removes Markdown, emoji and invisible characters; with it, `english` writes out numbers and abbreviations,
-    except in pieces that are mostly in another script.
+    `clean` removes Markdown, emoji and invisible characters, and makes a piece of each `<break>`.
     """
 
-    def __init__(self, *, clean: bool = True, english: bool = True) -> None:
-        self._clean = clean
-        self._english = english
+    def __init__(self, *, clean: bool = True, opening: Opening = Opening.WORDS) -> None:
+        self.clean = clean
+        self._budgets = (*opening.value, (math.inf, math.inf))
+        self._break_room_s: float = MAX_TOTAL_S
         self._ready: list[Piece] = []
         self._reset()
 
@@ -98,7 +102,6 @@ class Splitter:
         self._line_ends = 1  # Since the last visible character; the text begins on a fresh line.
         self._block: str | None = None  # A group name of _BLOCK, or None in a paragraph.
         self._in_fence = False
-        self._is_latin = True  # A piece with no letters goes by the one before it.
         self._start = _Place(0, 0, 0, Pause.BLOCK, starts_line=True)
         self._places: list[_Place] = []
 
@@ -114,6 +117,8 @@ class Splitter:
         char = self._text[self._cursor]
         if char.isspace() or (self._line_ends and char in ">\ufeff"):
             self._pass_space(char)
+        elif char == "<" and self.clean and (tag := self._look_ahead(BREAK)):
+            self._pass_break(tag)
         else:
             last_seen = self._places[-1] if self._places else self._start
             if last_seen.offset < self._start.offset + self._cursor and GAP.match(self._text, self._cursor):
@@ -129,6 +134,14 @@ class Splitter:
         self._size += 1
         self._cursor += 1
 
+    def _pass_break(self, tag: regex.Match[str]) -> None:
+        self._cut(self._here(Pause.SENTENCE))
+        silence_s = min(break_s(tag) or 0, MAX_BREAK_S, self._break_room_s)
+        self._break_room_s -= silence_s
+        self._ready.append(Piece(tag[0], "", silence_s))
+        self._text = self._text[len(tag[0]) :]
+        self._start = self._start._replace(offset=self._start.offset + len(tag[0]))
+
     def _pass_visible(self, char: str) -> None:
         link = self._look_ahead(LINK) if char == "[" else None
         if self._line_ends:
@@ -139,9 +152,9 @@ class Splitter:
                 self._in_fence ^= block == "fence"
             self._line_ends = 0
         if link:
-            said = link["label"] if self._clean else link[0]
+            said = link["label"] if self.clean else link[0]
             self._words += len(said.split())
-            self._size += _size_of(said) + len("[]")
+            self._size += size_of(said) + len("[]")
             self._cursor += len(link[0])
             return
         if UNSPACED.match(char):
@@ -150,7 +163,7 @@ class Splitter:
         elif char.isalnum() and not self._in_word:
             self._words += 1
             self._in_word = True
-        self._size += _size_of(char)
+        self._size += size_of(char)
         self._cursor += 1
 
     def _look_ahead(self, pattern: regex.Pattern[str]) -> regex.Match[str] | None:
@@ -187,12 +200,12 @@ class Splitter:
         words = place.words - self._start.words
         if not words:
             return
-        budget = _BUDGETS[min(self._spoken_pieces, len(_BUDGETS) - 1)]
+        clause_words, max_words = self._budgets[min(self._spoken_pieces, len(self._budgets) - 1)]
         self._places.append(place)
-        if place.pause >= Pause.SENTENCE or (place.pause is Pause.CLAUSE and words >= budget.clause_words):
+        if place.pause >= Pause.SENTENCE or (place.pause is Pause.CLAUSE and words >= clause_words):
             self._cut(place)
-        elif words >= budget.max_words:
-            enough = self._start.words + budget.max_words // 2
+        elif words >= max_words:
+            enough = self._start.words + max_words // 2
             if places := [p for p in self._places if p.pause > Pause.GLUED and p.words >= enough]:
                 self._cut(self._best(places))
 
@@ -223,17 +236,13 @@ class Splitter:
         self._places = [p for p in self._places if p.offset > place.offset]
 
     def _say(self, source: str, *, ends_block: bool) -> str:
-        text = strip_markup(source, starts_line=self._start.starts_line) if self._clean else " ".join(source.split())
+        text = strip_markup(source, starts_line=self._start.starts_line) if self.clean else " ".join(source.split())
         if not any(char.isalnum() for char in text):
             return ""
-        if self._clean and self._english:
-            latin, other = len(_LATIN.findall(text)), _size_of("".join(_OTHER_LETTER.findall(text)))
-            self._is_latin = latin >= other if latin or other else self._is_latin
-            text = write_out(text) if self._is_latin else text
-        if self._clean and ends_block and self._block in ("title", "item"):
+        if self.clean and ends_block and self._block in ("title", "item"):
             text = with_full_stop(text)
         return text
 
 
-def _size_of(text: str) -> int:
+def size_of(text: str) -> int:
     return len(text) + 2 * len(_SLOW_TO_SAY.findall(text))

@@ -14,7 +14,7 @@ import msgspec
 
 from gateway.broker.messages import ModelInfo
 from gateway.config import ASSISTANT, Config, complete
-from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, REMOTE_FAMILY
+from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, OPENAI_VOICES, PIPER_VOICE, REMOTE_FAMILY
 from gateway.engine.hub import locate
 from gateway.errors import SetupError
 from gateway.runners.base import ModelSpec, Runner
@@ -22,10 +22,6 @@ from gateway.telemetry.logs import nothing_private
 
 RandomWeights = Literal["tiny", "full"] | None
 
-_OPENAI_VOICES = {
-    "female": ("alloy", "coral", "marin", "nova", "sage", "shimmer"),
-    "male": ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse"),
-}
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +48,9 @@ class ModelLoader:
             common = msgspec.convert(table, _Common)
         except msgspec.ValidationError as error:
             raise SetupError(f"In the settings of model {name!r}: {error}") from None
+        if voice := PIPER_VOICE.fullmatch(name):
+            common.source = common.source or "piper"
+            common.family, table = "piper", {"voices": {voice[1]: name}, "stock_voices": False, **table}
         if entry := CATALOGUE.get(common.source or name):
             common.source, common.family = entry.source, common.family or entry.family
             common.device = common.device or entry.device
@@ -107,7 +106,7 @@ class ModelLoader:
         names = {voice.name.casefold(): voice.name for voice in info.voices}
         english = [voice for voice in info.voices if voice.language in (None, "en")] or info.voices
         aliases: dict[str, str] = {}
-        for gender, stock in _OPENAI_VOICES.items():
+        for gender, stock in OPENAI_VOICES.items():
             matching = [voice for voice in english if voice.gender == gender] or english
             aliases.update(zip(stock, itertools.cycle(voice.name for voice in matching)))
         aliases |= info.voice_aliases

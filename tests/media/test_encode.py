@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.media.encode import CONTENT_TYPES, AudioEncoder, encode_whole
+from gateway.media.encode import AudioEncoder, encode_whole
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
+from tests.api.calls import FORMATS
 from tests.media.samples import read_audio, speech, tone
 
-every_format = pytest.mark.parametrize("format", CONTENT_TYPES)
+every_format = pytest.mark.parametrize("format", FORMATS)
 PCM = to_pcm16(tone(0.5, rate=OUTPUT_RATE))
 
 

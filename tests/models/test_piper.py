@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from piper import PiperVoice
 
 from gateway.broker.messages import Audio, Speak, Transcribe
+from gateway.config import Config
 from gateway.errors import SetupError
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16
 from gateway.models import piper
@@ -20,6 +21,7 @@ from gateway.models.piper.synthesizer import VoiceFile
 from gateway.runners.base import ModelSpec, TaskError
 from gateway.runners.sentence.postprocess import Postprocessor
 from gateway.runners.sentence.runner import Utterance
+from gateway.workers.loader import model_loaders
 from tests.models.whisper_runs import run, run_together, text_of, whisper_of, words_of
 
 SENTENCE = "Please open the window, and then sit down."
@@ -81,7 +83,7 @@ def test_streamed_samples_equal_those_of_the_uncut_graph(john, file, monkeypatch
     stock = PiperVoice.load(john)
     stock.config = file.config
     (ids,) = file.phonemizer.phonemize(SENTENCE).sentences
-    assert ids == stock.phonemes_to_ids(*stock.phonemize(SENTENCE))
+    assert ids == stock.phonemes_to_ids([*", ", *stock.phonemize(SENTENCE)[0]])
     whole = stock.phoneme_ids_to_audio(ids)
     pieces = list(file.vits.speak(Utterance([ids], 1, 0), None))
     assert len(pieces) > 2 and whole.std() > 0.01
@@ -211,3 +213,9 @@ def test_a_voice_that_cannot_load_is_a_setup_error_that_names_the_cause(drone):
 def test_random_weights_are_refused_before_anything_is_looked_for(action):
     with pytest.raises(SetupError, match="cannot have random weights"):
         action(ModelSpec("piper", "not a source", random_weights="tiny"))
+
+
+def test_a_published_voices_name_is_a_model_with_that_voice():
+    (loader,) = model_loaders(["en_GB-cori-high"], Config())
+    loader.download()
+    assert list(find_voices(ModelSpec("cori", loader.common.source, options=loader.options))) == ["cori"]

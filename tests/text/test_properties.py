@@ -3,7 +3,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.text import Splitter
+from gateway.text import Reader, Splitter
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
@@ -20,8 +20,8 @@ anything = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), min_size=1
 decorated_words = st.lists(st.tuples(*map(st.sampled_from, (WORDS, WRAPPERS, SEPARATORS))), max_size=40)
 
 
-def split(chunks, **options):
-    splitter = Splitter(**options)
+def split(chunks, clean=True, english=True):
+    splitter = Reader(Splitter(clean=clean), "en" if english else None)
     return [piece for chunk in chunks for piece in splitter.push(chunk)] + splitter.flush()
 
 

@@ -1,13 +1,13 @@
 import pytest
 
-from gateway.text import Piece, Splitter
+from gateway.text import Piece, Reader, Splitter
 
 # Two whole sentences use up the short opening pieces.
 OPENING = "Hi. Yes. "
 
 
-def split(text, **options):
-    splitter = Splitter(**options)
+def split(text, clean=True, english=True):
+    splitter = Reader(Splitter(clean=clean), "en" if english else None)
     return splitter.push(text) + splitter.flush()
 
 

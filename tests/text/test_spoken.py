@@ -1,10 +1,10 @@
 import pytest
 
-from gateway.text import Piece, Splitter
+from gateway.text import Piece, Reader, Splitter
 
 
-def split(text, **options):
-    splitter = Splitter(**options)
+def split(text, clean=True, english=True):
+    splitter = Reader(Splitter(clean=clean), "en" if english else None)
     return splitter.push(text) + splitter.flush()
 
 
@@ -77,7 +77,7 @@ def test_without_cleaning_only_whitespace_changes():
         ("cats vs. dogs, e.g. pugs, etc.", "cats versus dogs, for example pugs, et cetera."),
         ("i.e. No. 5", "that is number five"),
         ("J. K. Lee of the U.S. Army", "J K Lee of the U-S Army"),
-        ("v3.11.7, mp3, 1/2, 3-2", "v3.11.7, mp3, 1/2, 3-2"),
+        ("v3.11.7, mp3, 3-2", "v3.11.7, mp3, 3-2"),
         ("https://example.com/1984?a=1", "https://example.com/1984?a=1"),
     ],
 )

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.pipelines.passages import passages
-from gateway.text import Splitter, read_script
+from gateway.text import Reader, read_script
 from tests.api.calls import SPEECH, pcm_of, pitches, refusal, user
 from tests.fakes import pitch_hz
 from tests.voices.calls import jobs, upload
@@ -27,7 +27,7 @@ def letters(text):
 
 
 async def deal(turns, *limits):
-    return [each async for each in passages(turns, [Splitter(english=False) for _ in range(4)], *limits)]
+    return [each async for each in passages(turns, [Reader(language=None) for _ in range(4)], *limits)]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -49,7 +49,7 @@ def test_each_word_is_said_once_in_order_by_its_own_speaker(script, max_size, ma
 @pytest.mark.anyio
 async def test_of_a_text_being_written_the_first_piece_goes_alone_and_later_ones_take_all_there_is():
     text = asyncio.Queue()
-    dealt = passages(text, [Splitter()], 600, 1)
+    dealt = passages(text, [Reader()], 600, 1)
     text.put_nowait("Well then, here it is. It goes on. And")
     assert (await anext(dealt)).script == "Well then,"
     text.put_nowait(" on. ")

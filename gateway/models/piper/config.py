@@ -23,6 +23,7 @@ class VoiceSetting(Struct, forbid_unknown_fields=True):
 
 class Options(Struct, forbid_unknown_fields=True):
     voices: dict[str, str | VoiceSetting] = {}
+    stock_voices: bool = True
     max_jobs: Annotated[int, Meta(ge=1)] = 32
 
 
@@ -39,9 +40,9 @@ def find_voices(spec: ModelSpec) -> dict[str, VoiceSetting]:
             f"Model {spec.name!r} cannot have random weights: a Piper voice is a finished ONNX graph, with no "
             "architecture to build. Leave out --random-weights, or this model."
         )
-    added = spec.read_options(Options).voices
-    voices = {}
-    for name, default in _DEFAULTS.items():
+    options = spec.read_options(Options)
+    added, voices = options.voices, {}
+    for name, default in _DEFAULTS.items() if options.stock_voices or not added else ():
         # Someone's own collection need not hold the default voices.
         with suppress(*([SetupError] if added and spec.source != _PUBLISHED else [])):
             voices[name] = _located(spec.source, default)

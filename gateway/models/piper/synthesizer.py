@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from piper import PiperConfig, PiperVoice
+from piper.config import PhonemeType
 
 from gateway.broker.messages import Speak, Voice
 from gateway.errors import SetupError
@@ -29,6 +30,8 @@ class PiperPhonemizer(Phonemizer):
         self._piper = PiperVoice(session=None, config=config)
         ids = config.phoneme_id_map
         self.widths = {phoneme: len(each) + len(ids["_"]) for phoneme, each in ids.items()}
+        # Without a pause to start from, voices swallow the first sound: "Hello" becomes "allow".
+        self.lead_in = [mark for mark in ", " if mark in ids and config.phoneme_type == PhonemeType.ESPEAK]
         self.opening_ids = self.widths["^"]
 
     def transcribe(self, text: str) -> list[list[str]]:
@@ -46,6 +49,7 @@ class VoiceFile:
             settings = json.loads(Path(f"{path}.json").read_bytes())
             self.config = PiperConfig.from_dict(settings)
             self.language: str = settings.get("language", {}).get("family") or self.config.espeak_voice.split("-")[0]
+            self.region: str | None = settings.get("language", {}).get("region")
             self.phonemizer = PiperPhonemizer(self.config)
             self.vits = load_vits(path, self.config)
         except Exception as error:  # onnxruntime's errors have no base class of their own.
@@ -64,7 +68,10 @@ class Piper(Synthesizer[Samples]):
     def __init__(self, settings: dict[str, VoiceSetting], max_jobs: int) -> None:
         files = {path: VoiceFile(Path(path)) for path in {setting.model for setting in settings.values()}}
         self._speakers = {name: _speaker(name, setting, files[setting.model]) for name, setting in settings.items()}
-        voices = [Voice(name, files[setting.model].language, setting.gender) for name, setting in settings.items()]
+        voices = [
+            Voice(name, files[setting.model].language, setting.gender, files[setting.model].region)
+            for name, setting in settings.items()
+        ]
         self.info = sentence_model_info(voices, max_jobs)
 
     def speaker(self, task: Speak) -> PiperSpeaker:

@@ -17,7 +17,7 @@ from gateway.runners.sentence.runner import Utterance
 logger = logging.getLogger(__name__)
 
 # A frame lasts about 12 ms. The first window is long enough to play until the second is made.
-_FIRST_FRAMES = 24
+_FIRST_FRAMES = 28
 # About 50 ms on two cores, which is how long another stream may wait for its turn.
 _STEP_MULTIPLICATIONS = 2.5e9
 # A heavy voice's windows take longer, since with fewer frames their overlaps would dominate.

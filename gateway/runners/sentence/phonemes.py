@@ -1,14 +1,14 @@
 """Text to phoneme ids, and where among them each word ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import regex
 
-# The encoder's cost grows with the square of a sentence's length.
-_MAX_SENTENCE_PHONEMES = 250
+from gateway.text.lexicon import words_pattern
+
 _MAX_ALIGNMENT_CELLS = 4_000_000
 _SOUNDLESS = frozenset(" .,;:!?")
 
@@ -38,19 +38,26 @@ class Phonemizer(ABC):
     """How many ids stand for each phoneme that the model knows."""
     opening_ids: int
     """How many ids come before a sentence's first phoneme."""
+    lead_in: Sequence[str] = ()
+    """Soundless phonemes to put before a text that begins a sentence."""
+    max_sentence = 250
+    """In phonemes. An encoder's cost grows with the square of a sentence's length."""
 
     @abstractmethod
     def transcribe(self, text: str) -> list[list[str]]:
-        """The phonemes of each sentence."""
+        """The phonemes of each sentence. What is between double brackets is IPA already."""
 
     @abstractmethod
     def encode(self, sentence: list[str]) -> list[int]: ...
 
-    def phonemize(self, text: str) -> Phonemes:
+    def phonemize(self, text: str, given: dict[str, str] | None = None) -> Phonemes:
+        """`given` has the IPA of some words."""
         sentences: list[list[int]] = []
         phonemes: list[str] = []
         ids_spoken = [0]
-        for sentence in self._sentences(text):
+        for sentence in self._sentences(text, given):
+            if not sentences and not text[:1].islower():
+                sentence = [*self.lead_in, *sentence]
             position = sum(map(len, sentences)) + self.opening_ids
             for phoneme in sentence:
                 position += self.widths[phoneme]
@@ -62,35 +69,37 @@ class Phonemizer(ABC):
         # Pinyin is padded by syllable, not by phoneme, so the count above can overshoot.
         total = sum(map(len, sentences))
         return Phonemes(
-            sentences, [min(ids_spoken[end], total) for end in self._word_ends(text, phonemes)], len(phonemes)
+            sentences, [min(ids_spoken[end], total) for end in self._word_ends(text, given, phonemes)], len(phonemes)
         )
 
-    def _sentences(self, text: str) -> Iterator[list[str]]:
+    def _sentences(self, text: str, given: dict[str, str] | None) -> Iterator[list[str]]:
         for pattern, replacement in _REWRITES:
             text = pattern.sub(replacement, text)
+        if given:
+            text = words_pattern(given).sub(lambda word: f"[[{given[word[0]]}]]", text)
         for sentence in self.transcribe(text):
             rest = [phoneme for phoneme in sentence if phoneme in self.widths]
             while not _SOUNDLESS.issuperset(rest):
-                cut = _first_cut(rest)
+                cut = _first_cut(rest, self.max_sentence)
                 yield rest[:cut]
                 rest = rest[cut:]
 
-    def _word_ends(self, text: str, phonemes: list[str]) -> list[int]:
+    def _word_ends(self, text: str, given: dict[str, str] | None, phonemes: list[str]) -> list[int]:
         """espeak joins "of the" and makes four words of "1984", so each word is also read alone and then found."""
         alone: list[str] = []
         ends = []
         for word in text.split():
-            alone += [phoneme for sentence in self._sentences(word) for phoneme in sentence]
+            alone += [phoneme for sentence in self._sentences(word, given) for phoneme in sentence]
             ends.append(len(alone))
             alone.append(" ")
         return _align(alone, phonemes)[ends].tolist()
 
 
-def _first_cut(phonemes: list[str]) -> int:
-    if len(phonemes) <= _MAX_SENTENCE_PHONEMES:
+def _first_cut(phonemes: list[str], limit: int) -> int:
+    if len(phonemes) <= limit:
         return len(phonemes)
     return max(
-        range(_MAX_SENTENCE_PHONEMES // 2, _MAX_SENTENCE_PHONEMES),
+        range(limit // 2, limit),
         key=lambda cut: (phonemes[cut - 1] == " ", phonemes[cut - 2] in _SOUNDLESS, cut),
     )
 

@@ -62,7 +62,7 @@ class Synthesizer(ABC, Generic[Stream]):
 
 
 def sentence_model_info(voices: list[Voice], max_jobs: int) -> ModelInfo:
-    return ModelInfo("speech", max_jobs, voices=voices, native_speed=True)
+    return ModelInfo("speech", max_jobs, voices=voices, native_speed=True, phonemic=True)
 
 
 class SentenceRequest:
@@ -107,7 +107,7 @@ class SentenceRequest:
 class SentenceRunner(Runner[SentenceRequest]):
     def __init__(self, synthesizer: Synthesizer[Any]) -> None:
         self.info, self.batches = synthesizer.info, synthesizer.batches
-        self._synthesizer = synthesizer
+        self.synthesizer = synthesizer
 
     def prepare(self, task: Task, tenant: str) -> SentenceRequest:
         if not isinstance(task, Speak):
@@ -115,16 +115,21 @@ class SentenceRunner(Runner[SentenceRequest]):
         if not _MIN_SPEED <= task.speed <= _MAX_SPEED:
             raise TaskError(f"The speed must be from {_MIN_SPEED:g} to {_MAX_SPEED:g}.", "invalid_value", "speed")
         try:
-            speaker = self._synthesizer.speaker(task)
+            speaker = self.synthesizer.speaker(task)
         except KeyError:
             names = ", ".join(voice.name for voice in self.info.voices)
             message = f"There is no voice {quoted(task.voice)}. Use one of: {names}."
             raise TaskError(message, "voice_not_found", "voice") from None
-        return SentenceRequest(task, speaker, speaker.phonemizer.phonemize(task.text), self._synthesizer)
+        return SentenceRequest(task, speaker, speaker.phonemizer.phonemize(task.text, task.phonemes), self.synthesizer)
+
+    def warm_up_jobs(self) -> list[SentenceRequest]:
+        """One is spoken, but one is prepared in each language, since each has a front end to load."""
+        voices = {(voice.language, voice.region): voice.name for voice in self.info.voices}
+        return [self.prepare(Speak("1, 2.", name), "") for name in voices.values()][:1]
 
     def step(self, requests: Sequence[SentenceRequest]) -> dict[SentenceRequest, list[Event]]:
         if requests[0].stream is None:
             return {requests[0]: requests[0].events(None)}
         owners = {request.stream: request for request in requests if request.stream}
-        made = self._synthesizer.step(list(owners))
+        made = self.synthesizer.step(list(owners))
         return {owners[stream]: owners[stream].events(samples) for stream, samples in made.items()}

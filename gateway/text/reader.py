@@ -1,0 +1,89 @@
+"""Decides what one speaker says for each piece of a text, and in which language."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import regex
+
+from gateway.text.languages import detect, romanised, script_runs
+from gateway.text.lexicon import Lexicon
+from gateway.text.readings import write_out
+from gateway.text.split import Piece, Splitter, size_of
+
+_LATIN = regex.compile(r"\p{Latin}")
+_OTHER_LETTER = regex.compile(r"(?!\p{Latin})\p{L}")
+# Enough to tell any language, and little enough to follow a change.
+_DETECTED_CHARS = 200
+
+
+@dataclass
+class Reader:
+    """Wraps a splitter. However the text is divided between calls to `push`, the pieces are the same."""
+
+    splitter: Splitter = field(default_factory=Splitter)
+    language: str | None = "en"
+    region: str | None = None
+    lexicon: Lexicon = field(default_factory=lambda: Lexicon({}))
+    detected: Collection[str] = ()
+    """The languages to listen for. With none, `language` holds throughout."""
+    served: Collection[str] | None = None
+    """For a voice that reads only its own script, the languages of the voices that can stand in for it."""
+    ahead: str = ""
+    """The whole text, if it is known, so that a short piece is judged with what follows it."""
+    _behind: str = ""
+    _offset: int = 0
+    _is_latin: bool = True
+
+    def push(self, text: str) -> list[Piece]:
+        return [read for piece in self.splitter.push(text) for read in self._read(piece)]
+
+    def flush(self) -> list[Piece]:
+        return [read for piece in self.splitter.flush() for read in self._read(piece)]
+
+    def _read(self, piece: Piece) -> list[Piece]:
+        self._offset += len(piece.source)
+        if not piece.spoken:
+            return [piece]
+        if self.language and len(self.detected) > 1:
+            self.language = detect(self._evidence(piece.spoken), self.language, self.detected)
+        spoken, phonemes = self.lexicon.apply(piece.spoken)
+        piece = replace(piece, spoken=spoken, phonemes=phonemes, language=self.language)
+        return [self._written_out(part) for part in self._by_script(piece)]
+
+    def _evidence(self, spoken: str) -> str:
+        """A sentence speaks for itself. A few words need those around them."""
+        self._behind = f"{self._behind} {spoken}"[-_DETECTED_CHARS:]
+        if size_of(spoken) > _DETECTED_CHARS // 5:
+            return spoken
+        return self._behind + self.ahead[self._offset : self._offset + _DETECTED_CHARS]
+
+    def _by_script(self, piece: Piece) -> list[Piece]:
+        if self.served is None or self.language is None or piece.spoken.isascii():
+            return [piece]
+        sources, runs = (script_runs(text, self.language, self.served) for text in (piece.source, piece.spoken))
+        # They differ if cleaning or the lexicon took a run out. Then any one part may stand for the whole source.
+        if len(sources) != len(runs):
+            sources = [(piece.source, None), *[("", None)] * (len(runs) - 1)]
+        parts: list[Piece] = []
+        for (source, _), (spoken, language) in zip(sources, runs, strict=True):
+            if language is None:
+                spoken, language = f" {romanised(spoken)} ", self.language
+            if parts and (parts[-1].language == language or not _has_words(spoken)):
+                parts[-1] = replace(parts[-1], source=parts[-1].source + source, spoken=parts[-1].spoken + spoken)
+            elif parts and not _has_words(parts[-1].spoken):
+                parts[-1] = replace(piece, source=parts[-1].source + source, spoken=spoken, language=language)
+            else:
+                parts.append(replace(piece, source=source, spoken=spoken, language=language))
+        return [replace(part, spoken=" ".join(part.spoken.split())) for part in parts]
+
+    def _written_out(self, piece: Piece) -> Piece:
+        """A piece with no letters goes by the one before it."""
+        latin, other = len(_LATIN.findall(piece.spoken)), size_of("".join(_OTHER_LETTER.findall(piece.spoken)))
+        self._is_latin = latin >= other if latin or other else self._is_latin
+        if self.splitter.clean and piece.language == "en" and self._is_latin:
+            return replace(piece, spoken=write_out(piece.spoken, self.region, piece.phonemes))
+        return piece
+
+
+def _has_words(text: str) -> bool:
+    return any(map(str.isalnum, text))
