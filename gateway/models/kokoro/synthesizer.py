@@ -1,0 +1,194 @@
+"""Speaks with Kokoro: plans a whole sentence, surveys it, and then decodes it a window at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from gateway.broker.messages import Speak
+from gateway.engine.devices import download, upload
+from gateway.media.pcm import OUTPUT_RATE
+from gateway.models.kokoro.planner import Planner
+from gateway.models.kokoro.statistics import EDGE_FRAMES, MIN_FRAMES, Normalizer, survey
+from gateway.models.kokoro.vocoder import CONTEXT_FRAMES, FRAME_SAMPLES, SPECTRA_PER_FRAME, Vocoder
+from gateway.models.kokoro.voices import KokoroSpeaker, Voices
+from gateway.runners.sentence.runner import Synthesizer, Utterance, sentence_model_info
+
+_FRAME_S = FRAME_SAMPLES / OUTPUT_RATE
+# On two cores, each window plays for longer than the next takes to make.
+_GROWING_WINDOWS = (14, 20, 32, 48, 60)
+# Streams in a batch share one length.
+_BATCHED_WINDOWS = (48,)
+_FADE = np.linspace(0, 1, FRAME_SAMPLES // 4, dtype=np.float32)
+# Frames of less predicted energy are some 60 dB below speech. At either end of a sentence, they are not decoded.
+_SILENT_ENERGY = -5.5
+# The sound of a phoneme comes this much before the frames that are aligned with it.
+_ANTICIPATION_FRAMES = 2
+# Each phoneme takes a whole number of frames, so beyond these the pace no longer follows.
+_SPEEDS = (0.5, 1.5)
+
+
+class Plan(NamedTuple):
+    """Of one sentence, or of several joined in time."""
+
+    durations: Tensor
+    features: Tensor
+    pitch_hz: Tensor
+    energy: Tensor
+
+
+class _Stage(Enum):
+    PLAN = auto()
+    SURVEY = auto()
+    DECODE = auto()
+    DONE = auto()
+
+
+@dataclass(eq=False)
+class Stream:
+    utterance: Utterance
+    styles: Tensor
+    """One for each sentence."""
+    stage: _Stage = _Stage.PLAN
+    windows: int = 0
+    overlap: np.ndarray | None = None
+    """The start of the next window, as the last one made it."""
+
+    def begin(self, plan: Plan, spectra: Tensor) -> None:
+        self.features, self.spectra = plan.features, spectra
+        durations, self.energy = download([plan.durations, plan.energy.view(-1, 2).mean(1)])
+        self.frames = len(self.energy)
+        audible = np.flatnonzero(self.energy > min(_SILENT_ENERGY, self.energy.mean() - 1))
+        self.position = int(np.clip(audible[0] - 1, EDGE_FRAMES, self.frames - EDGE_FRAMES - 1))
+        self.stop = int(np.clip(audible[-1] + 2, self.position + 1, self.frames - EDGE_FRAMES))
+        # The last phoneme's frames run on into the silence.
+        ends = np.minimum(
+            durations.cumsum() - _ANTICIPATION_FRAMES, np.flatnonzero(self.energy >= self.energy.mean())[-1] + 2
+        )
+        self.utterance.id_ends_s = (ends - self.position) * _FRAME_S
+        self.unseen = 1 - 2 * EDGE_FRAMES / self.frames
+        """The share of the sentence that the survey still stands for."""
+        self.stage = _Stage.SURVEY
+
+    def surveyed(self, moments: Tensor) -> None:
+        self.seen_moments, self.survey_moments = moments
+        self.stage = _Stage.DECODE
+
+    def decoded(self, samples: np.ndarray, frames: int, moments: Tensor) -> np.ndarray:
+        """Neighbouring windows have the same phase and nearly the same statistics, so a short fade joins them."""
+        length = frames * FRAME_SAMPLES
+        if self.overlap is not None:
+            samples[: len(_FADE)] = self.overlap + _FADE * (samples[: len(_FADE)] - self.overlap)
+        self.overlap = samples[length : length + len(_FADE)]
+        self.seen_moments = self.seen_moments + moments
+        self.position += frames
+        self.windows += 1
+        if self.position == self.stop:
+            self.stage = _Stage.DONE
+        return samples[:length]
+
+
+class Kokoro(Synthesizer[Stream]):
+    def __init__(self, planner: Planner, vocoder: Vocoder, voices: Voices, max_jobs: int, max_batch: int) -> None:
+        self.planner, self.vocoder, self.voices = planner, vocoder, voices
+        self.info = sentence_model_info(voices.listed, max_jobs)
+        self.info.voice_aliases, self.info.speeds = voices.aliases, _SPEEDS
+        self.info.blends = self.info.whole_sentences = True
+        self.batches = max_batch > 1
+        self._max_batch = max_batch
+        self._windows = _BATCHED_WINDOWS if self.batches else _GROWING_WINDOWS
+        self._device = vocoder.inverse_basis.device
+
+    def speaker(self, task: Speak) -> KokoroSpeaker:
+        return self.voices.speaker(task.voice)
+
+    def start(self, speaker: KokoroSpeaker, utterance: Utterance) -> Stream:
+        return Stream(utterance, torch.stack([speaker.style(len(ids)) for ids in utterance.sentences]))
+
+    @torch.inference_mode()
+    def step(self, streams: Sequence[Stream]) -> dict[Stream, np.ndarray | None]:
+        stage = streams[0].stage
+        batch = [stream for stream in streams if stream.stage is stage][: self._max_batch]
+        if stage is _Stage.DONE:
+            return dict.fromkeys(batch)
+        if stage is _Stage.DECODE:
+            return dict(zip(batch, self._decode(batch), strict=True))
+        (self._plan if stage is _Stage.PLAN else self._survey)(batch)
+        return dict.fromkeys(batch, np.zeros(0, np.float32))
+
+    def plan(self, sentences: list[list[int]], styles: Tensor, speeds: list[float]) -> list[Plan]:
+        lengths = list(map(len, sentences))
+        ids = pad_sequence([upload(sentence, self._device) for sentence in sentences], batch_first=True)
+        unrounded, states = self.planner.durations(ids, lengths, styles)
+        durations = []
+        for row, length, speed in zip(download([unrounded])[0], lengths, speeds, strict=True):
+            durations.append(np.maximum(1, (row[:length] / speed).round()).astype(int))
+            durations[-1][-1] += max(0, MIN_FRAMES - durations[-1].sum())
+        spoken = [upload(np.arange(len(row)).repeat(row), self._device) for row in durations]
+        prosody = self.planner.prosody(ids, lengths, states, spoken, styles)
+        parts = self.planner.features(prosody, styles), prosody.pitch_hz[:, 0], prosody.energy[:, 0]
+        return [
+            Plan(upload(frames, self._device), *(part[row, ..., : 2 * frames.sum()] for part in parts))
+            for row, frames in enumerate(durations)
+        ]
+
+    def spectra(self, plan: Plan, seed: int) -> Tensor:
+        noise = np.random.default_rng(seed % 2**64).standard_normal(len(plan.pitch_hz) * FRAME_SAMPLES // 2, np.float32)
+        return self.vocoder.spectra(self.vocoder.source(plan.pitch_hz, upload(noise, self._device, np.float32)))
+
+    def _plan(self, streams: list[Stream]) -> None:
+        for stream in streams:
+            stream.styles = stream.styles.to(self._device)
+        sentences = [ids for stream in streams for ids in stream.utterance.sentences]
+        speeds = [stream.utterance.speed for stream in streams for _ in stream.styles]
+        plans = iter(self.plan(sentences, torch.cat([stream.styles for stream in streams]), speeds))
+        for stream in streams:
+            joined = Plan(*(torch.cat(parts, -1) for parts in zip(*islice(plans, len(stream.styles)), strict=True)))
+            stream.begin(joined, self.spectra(joined, stream.utterance.seed))
+
+    def _survey(self, streams: list[Stream]) -> None:
+        frames, weights = zip(*(survey(stream.energy) for stream in streams), strict=True)
+        shares = [[1, stream.unseen] for stream in streams]
+        normalizer = Normalizer(_styles(streams), self._floats(np.stack(weights)), self._floats(shares))
+        self.vocoder(*self._inputs(streams, frames), normalizer)
+        for stream, moments in zip(streams, normalizer.measured(), strict=True):
+            stream.surveyed(moments)
+
+    def _decode(self, streams: list[Stream]) -> list[np.ndarray]:
+        sizes = [
+            min(self._windows[min(each.windows, len(self._windows) - 1)], each.stop - each.position) for each in streams
+        ]
+        span = np.arange(-CONTEXT_FRAMES, max(sizes) + CONTEXT_FRAMES)
+        weights, known = [], []
+        for stream, size in zip(streams, sizes, strict=True):
+            stream.unseen -= size / stream.frames
+            weights.append([((span >= 0) & (span < size)) / stream.frames])
+            known.append(stream.seen_moments + stream.unseen * stream.survey_moments)
+        shares = self._floats([[1]] * len(streams))
+        normalizer = Normalizer(_styles(streams), self._floats(weights), shares, torch.stack(known))
+        inputs = self._inputs(streams, [stream.position + span for stream in streams])
+        (samples,) = download([self.vocoder(*inputs, normalizer, CONTEXT_FRAMES)])
+        return list(map(Stream.decoded, streams, samples, sizes, normalizer.measured()[:, 0]))
+
+    def _inputs(self, streams: list[Stream], frames: Sequence[np.ndarray]) -> list[Tensor]:
+        """The features and spectra of those frames. Beyond its ends, a sentence repeats its first or last."""
+        features, spectra = [], []
+        for stream, wanted in zip(streams, frames, strict=True):
+            index = upload(wanted.clip(0, stream.frames - 1), self._device)
+            features.append(stream.features.T.unflatten(0, (-1, 2))[index].flatten(0, 1))
+            chosen = stream.spectra.T[:-1].unflatten(0, (-1, SPECTRA_PER_FRAME))[index].flatten(0, 1)
+            spectra.append(torch.cat([chosen, chosen[-1:]]))
+        return [torch.stack(rows)[:, None].permute(0, 3, 1, 2) for rows in (features, spectra)]
+
+    def _floats(self, values: np.typing.ArrayLike) -> Tensor:
+        return upload(values, self._device, np.float32)
+
+
+def _styles(streams: list[Stream]) -> Tensor:
+    return torch.stack([stream.styles[0] for stream in streams])
