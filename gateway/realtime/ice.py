@@ -5,8 +5,7 @@ aiortc would listen on every interface but loopback, on any port, and probe what
 
 import asyncio
 import random
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from typing import Any
@@ -44,20 +43,21 @@ def bind_address(reached_at: str, public_address: str | None) -> str:
     return "0.0.0.0" if public.version == 4 else "::"
 
 
-class MediaSocket(StunProtocol):
-    """A call's one UDP socket."""
+def on_packet(connection: Connection, notify: Callable[[], None]) -> None:
+    """Reports each packet of data from the peer, and each of its checks. aioice takes 30 s to miss a peer."""
 
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self.heard_at = time.monotonic()
+    def reporting(handle: Callable[..., None]) -> Callable[..., None]:
+        def report(*arguments: Any) -> None:
+            notify()
+            handle(*arguments)
 
-    def datagram_received(self, data: bytes | str, addr: tuple[Any, ...]) -> None:
-        if self.receiver.is_paired(self, addr[:2]):
-            self.heard_at = time.monotonic()
-        super().datagram_received(data, addr)
+        return report
+
+    for name in ("data_received", "check_incoming"):
+        setattr(connection, name, reporting(getattr(connection, name)))
 
 
-async def listen(connection: Connection, address: str, settings: WebRtc) -> MediaSocket:
+async def listen(connection: Connection, address: str, settings: WebRtc) -> None:
     """Gives `connection` a socket on `address`, in place of those that it would open when it gathers candidates."""
     socket = await _bind(connection, address, settings.ports)
     host, port = settings.public_address or address, socket.transport.get_extra_info("sockname")[1]
@@ -75,14 +75,13 @@ async def listen(connection: Connection, address: str, settings: WebRtc) -> Medi
         return candidates + await gather_relayed(component, [], timeout)
 
     connection.get_component_candidates = gather  # type: ignore[method-assign]
-    return socket
 
 
-async def _bind(connection: Connection, address: str, ports: tuple[int, int] | None) -> MediaSocket:
+async def _bind(connection: Connection, address: str, ports: tuple[int, int] | None) -> StunProtocol:
     loop = asyncio.get_running_loop()
     first, last = ports or (0, 0)
     for port in random.sample(range(first, last + 1), last + 1 - first):
         with suppress(OSError):
-            return (await loop.create_datagram_endpoint(lambda: MediaSocket(connection), (address, port)))[1]
+            return (await loop.create_datagram_endpoint(lambda: StunProtocol(connection), (address, port)))[1]
     message = "The server has no free UDP port for another WebRTC call. Try again shortly, or use a WebSocket."
     raise ApiError(message, "rate_limit_exceeded", status=429, retry_after_s=2)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gateway.errors import ApiError, about
 from gateway.media.inline import decode_base64
-from gateway.media.pcm import to_pcm16
+from gateway.media.pcm import from_pcm16, to_pcm16
 from gateway.media.smart_turn import HEARD_SAMPLES
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 from gateway.realtime import endings
@@ -32,6 +32,8 @@ _MIN_SPEECH_FRAMES = 3
 _HYSTERESIS = 0.15
 # Work on a turn starts this far into a pause. Gaps between words are shorter.
 _SPECULATE_AFTER_MS = 96
+# It starts at the pause's first frame if that is this quiet beside the last second, and so holds no word's soft end.
+_QUIET_SHARE = 1 / 30
 # Each pause transcribes the whole turn again, which is only worth it while the turn is short.
 _MAX_SPECULATIVE_TURN_MS = 30_000
 # The turn model was trained on turns that end with this much of the pause.
@@ -232,12 +234,16 @@ class Listener:
         return (self.pause and self.pause.wait_ms) or endings.longest_wait_ms(detection)
 
     def _speculate(self) -> None:
-        if self.pause or self._pause_ms < _SPECULATE_AFTER_MS:
+        if self.pause or not self._pause_frames or (self._pause_ms < _SPECULATE_AFTER_MS and not self._has_died_away()):
             return
         detection = self._session.detection
         is_short = self._position - self._start <= _MAX_SPECULATIVE_TURN_MS * _SAMPLES_PER_MS
         if is_short or (isinstance(detection, SemanticVad) and self._pause_ms >= endings.shortest_wait_ms(detection)):
             self.pause = Pause(Utterance.start(self._context, bytes(self._pcm)))
+
+    def _has_died_away(self) -> bool:
+        levels = abs(from_pcm16(bytes(self._pcm[-2 * RATE :])))
+        return bool(levels[-FRAME_SAMPLES:].max() <= _QUIET_SHARE * levels.max())
 
     def _drop_pause(self) -> None:
         if self.pause:

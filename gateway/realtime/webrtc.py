@@ -87,6 +87,7 @@ class Peer:
         self._audio = _IncomingAudio(inbox)
         self._channel: RTCDataChannel | None = None
         self._writable = asyncio.Event()
+        self._alive_at = time.monotonic()
 
     async def answer(self, offer: str, reached_at: str, read: Callable[[int], bytes]) -> str:
         """`reached_at` is the server's address that the offer came to, and `read` gives the audio to send."""
@@ -103,7 +104,8 @@ class Peer:
         except Exception as error:  # aiortc checks an offer with assertions and lookups.
             raise invalid("sdp", f"the offer cannot be answered ({str(error)[:200] or type(error).__name__})") from None
         transport = audio.sender.transport.transport
-        self._socket = await ice.listen(transport._connection, address, self._settings)
+        ice.on_packet(transport._connection, self._note_packet)
+        await ice.listen(transport._connection, address, self._settings)
         allowed = [each for each in candidates if ice.may_probe(each.ip, address, self._settings.allowed_networks)]
         for candidate in allowed[:_MAX_CANDIDATES]:
             await transport.addRemoteCandidate(candidate)
@@ -129,7 +131,7 @@ class Peer:
         started = time.monotonic()
         async for _ in ticks(_WATCH_MS):
             now, state = time.monotonic(), self._connection.connectionState
-            alive_at = self._socket.heard_at if state == "connected" else started
+            alive_at = self._alive_at if state == "connected" else started
             if state == "closed" or (self._channel and self._channel.readyState == "closed"):
                 self._inbox.end("remote_hangup")
             elif state == "failed" or now - alive_at > self._settings.timeout_s:
@@ -147,6 +149,9 @@ class Peer:
         if self._channel:
             await asyncio.sleep(_FLUSH_S)
         await self._connection.close()
+
+    def _note_packet(self) -> None:
+        self._alive_at = time.monotonic()
 
     def _open_channel(self, channel: RTCDataChannel) -> None:
         """OpenAI's clients name it `oai-events`. The first is used, whatever its name."""

@@ -20,6 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.realtime.phone import quiet, voice
+from tests.web.browsing import STAY_ON_LOOPBACK
 
 HERE = Path(__file__).parent
 PATIENCE_S = 120
@@ -101,9 +102,15 @@ def call(server, app, *flags):
     if client.endswith("-js"):
         command = ["node", HERE / f"apps/{client}.mjs"]
     else:
-        command = [HERE / f".venv/{client}/bin/python", HERE / f"apps/{client}_app.py"]
+        # Playwright is in the server's environment, and the Live API in the `openai` SDK's.
+        venv = "openai" if client == "live" else client
+        command = [
+            sys.executable if client == "chromium" else HERE / f".venv/{venv}/bin/python",
+            HERE / f"apps/{client}_app.py",
+        ]
     # Nothing else is inherited, so that no key or proxy of the developer's is used.
     environment = {"PATH": os.environ["PATH"], "OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "unused"}
+    environment["CHROMIUM_FLAGS_FOR_TESTS"] = "\n".join(STAY_ON_LOOPBACK)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen([*command, mode, *flags], env=environment | _OFFLINE, **pipes)
     try:

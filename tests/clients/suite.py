@@ -16,6 +16,7 @@ INTERRUPTIBLE = [
     "openai-js-realtime",
     "agents-realtime",
     "agents-js-realtime",
+    "chromium-webrtc",
     "pipecat-realtime",
     "pipecat-cascade",
     "pipecat-streamed",
@@ -23,7 +24,7 @@ INTERRUPTIBLE = [
     "livekit-cascade",
     "livekit-streamed",
 ]
-APPS = [*INTERRUPTIBLE, "agents-streamed", "agents-recording", "openai-js-recording"]
+APPS = [*INTERRUPTIBLE, "agents-streamed", "agents-recording", "openai-js-recording", "live-websocket", "pipecat-live"]
 
 
 @pytest.fixture(scope="module")

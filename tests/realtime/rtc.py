@@ -49,7 +49,7 @@ class RtcClient:
     def __init__(self, *, channel=True, loss=0.0):
         self.heard = bytearray()
         self.loss = loss
-        """The share of its audio packets that it does not send."""
+        """The share of audio packets that is lost, in each direction."""
         self._events = queue.SimpleQueue()
         self._opened = threading.Event()
         self._loop = asyncio.new_event_loop()
@@ -96,6 +96,9 @@ class RtcClient:
         transport = self._peer.addTrack(self._microphone).transport
         self._ice, send, rng = on_loopback(self._peer), transport._send_rtp, random.Random(0)
         transport._send_rtp = lambda packet: asyncio.sleep(0) if rng.random() < self.loss else send(packet)
+        receiver = self._peer.getReceivers()[0]
+        take = receiver._handle_rtp_packet
+        receiver._handle_rtp_packet = lambda *a, **k: asyncio.sleep(0) if rng.random() < self.loss else take(*a, **k)
         self._peer.on("track", self._listen)
         if has_channel:
             self._channel = self._peer.createDataChannel("oai-events")

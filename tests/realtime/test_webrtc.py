@@ -1,5 +1,6 @@
 """Calls over WebRTC, and the backends that join them. Every packet stays on loopback."""
 
+import asyncio
 import random
 import re
 import socket
@@ -8,16 +9,21 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import openai
 import pytest
+from aioice import stun
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from gateway.config import IceServer, WebRtc
 from gateway.config.keys import digest
 from gateway.media.opus import OpusDecoder, OpusEncoder
-from gateway.media.pcm import from_pcm16, to_pcm16
+from gateway.media.pcm import Resampler, from_pcm16, to_pcm16
 from gateway.realtime.ice import bind_address, may_probe
+from gateway.realtime.inbox import Inbox
 from gateway.realtime.playback import BYTES_PER_MS, PacedSink
 from gateway.realtime.sideband import MAX_SIDEBANDS
+from gateway.realtime.webrtc import Peer
 from tests.fakes import FAKES, WORD_S, pitch_hz
+from tests.media.samples import jfk
 from tests.realtime.phone import RATE, WEATHER, Phone, message, socket_url, voice
 from tests.realtime.referee import kinds, of, words_of
 from tests.realtime.rtc import dial_webrtc, rtc_client
@@ -68,6 +74,11 @@ def sideband(server, call_id, key="unused"):
         yield Phone(joined._connection)
 
 
+def any_offer():
+    with rtc_client() as client:
+        return client.offer
+
+
 def post_offer(server, offer, key="unused"):
     headers = {"authorization": f"Bearer {key}", "content-type": "application/sdp"}
     return server.http.post("/v1/realtime/calls", content=offer, headers=headers)
@@ -87,6 +98,13 @@ def test_a_spoken_turn_is_answered_on_the_media_track(fake):
     ]
     assert not of(events, "output_audio.delta")
     assert np.abs(np.fft.rfft(heard)).argmax() * RATE / len(heard) == pytest.approx(pitch_hz("hello"), abs=10)
+
+
+def test_human_speech_is_understood_though_a_twentieth_of_its_packets_are_lost(starter):
+    heard = {"transcription": {"language": "en"}, "turn_detection": {"create_response": False}}
+    with dial_webrtc(starter, {"audio": {"input": heard}}, loss=0.05) as phone:
+        phone.socket.say(to_pcm16(Resampler(16_000, RATE).push(jfk()[5 * 16_000 : 8 * 16_000])))
+        assert "your country can do for you" in phone.until("transcription.completed")[-1]["transcript"]
 
 
 def test_a_bare_offer_with_a_client_secret_gets_the_secrets_session(guarded):
@@ -190,9 +208,25 @@ def test_media_leaves_loopback_only_for_a_configured_public_address():
     assert bind_address("127.0.0.1", "203.0.113.7") == bind_address("172.18.0.4", "127.0.0.1") == "0.0.0.0"
 
 
+@pytest.mark.anyio
+async def test_a_configured_stun_server_and_public_address_each_give_a_candidate():
+    class Stun(asyncio.DatagramProtocol):
+        def datagram_received(self, data, sender):
+            reply = stun.Message(stun.Method.BINDING, stun.Class.RESPONSE, stun.parse_message(data).transaction_id)
+            reply.attributes["XOR-MAPPED-ADDRESS"] = "127.0.0.3", 4000
+            server.sendto(bytes(reply), sender)
+
+    server, _ = await asyncio.get_running_loop().create_datagram_endpoint(Stun, ("127.0.0.1", 0))
+    ice_server = IceServer(f"stun:127.0.0.1:{server.get_extra_info('sockname')[1]}")
+    peer = Peer(WebRtc(public_address="127.0.0.2", ice_servers=[ice_server]), Inbox())
+    answer = await peer.answer(await asyncio.to_thread(any_offer), "127.0.0.1", bytes)
+    await peer.close()
+    server.close()
+    assert set(re.findall(r"(\S+) \d+ typ (\w+)", answer)) == {("127.0.0.2", "host"), ("127.0.0.3", "srflx")}
+
+
 def test_a_bad_offer_is_told_its_fault(fake):
-    with rtc_client() as client:
-        offer = client.offer
+    offer = any_offer()
     faults = {
         "required": "",
         "session description": "v=0\r\nm=audio",

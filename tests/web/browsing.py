@@ -14,6 +14,18 @@ QUESTION = "What is the capital of France?"
 MARKUP = "<img src=x onerror=alert(1)> <b>&amp;</b>"
 # Chromium resolves this name, and no other, to loopback. Unlike localhost, it is not a secure origin.
 PLAIN_HOST = "playground.test"
+STAY_ON_LOOPBACK = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    # Each of these sends multicast packets.
+    "--disable-features=WebRtcHideLocalIpsWithMdns,MediaRouter,DialMediaRouteProvider",
+    "--allow-loopback-in-peer-connection",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-proxy-server",
+    f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 
 
 def question(times=1):
@@ -29,16 +41,7 @@ def milliseconds(text):
 def chromium(path, microphone):
     """Headless, with the wav file at `microphone` as its microphone."""
     flags = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        # Each of these sends multicast packets.
-        "--disable-features=WebRtcHideLocalIpsWithMdns,MediaRouter,DialMediaRouteProvider",
-        "--allow-loopback-in-peer-connection",
-        "--disable-gpu",
-        "--disable-quic",
-        "--disable-sync",
-        "--no-proxy-server",
-        f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        *STAY_ON_LOOPBACK,
         "--deny-permission-prompts",
         "--use-fake-device-for-media-stream",
         f"--use-file-for-fake-audio-capture={microphone}%noloop",

@@ -1,5 +1,5 @@
-"""A Pipecat bot: the realtime service, or STT + LLM + TTS with transcription over HTTP (cascade) or a socket
-(streamed). Its voice detector and turn model ship in its wheel.
+"""A Pipecat bot: the realtime or Live service, or STT + LLM + TTS with transcription over HTTP (cascade) or a
+socket (streamed). Its voice detector and turn model ship in its wheel.
 """
 
 import asyncio
@@ -23,9 +23,11 @@ from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair, LLMUserAggregatorParams
 from pipecat.processors.frame_processor import FrameDirection
 from pipecat.services.llm_service import FunctionCallParams
+from pipecat.services.openai.live.llm import OpenAILiveLLMService
 from pipecat.services.openai.llm import OpenAILLMService
 from pipecat.services.openai.realtime import events
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
+from pipecat.services.openai.responses.llm import OpenAIResponsesLLMSettings
 from pipecat.services.openai.stt import OpenAIRealtimeSTTService, OpenAISTTService
 from pipecat.services.openai.tts import OpenAITTSService
 from pipecat.transports.base_input import BaseInputTransport
@@ -73,6 +75,19 @@ class Speaker(BaseOutputTransport):
         return True
 
 
+class Replies:
+    """Joins the parts of a reply: the Live service ends a turn whenever 0.8 s pass between two words."""
+
+    def __init__(self):
+        self._parts, self._timer = [], None
+
+    def add(self, _, message):
+        self._parts.append(message.content)
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(10, lambda: report("said", " ".join(self._parts)))
+
+
 async def weather(params: FunctionCallParams, city: str):
     """Look up the weather.
 
@@ -90,6 +105,18 @@ def realtime(context):
     return user, [user, OpenAIRealtimeLLMService(**SOCKET, settings=settings)], assistant
 
 
+def live(context):
+    backend = OpenAILiveLLMService.ResponsesDelegation(settings=OpenAIResponsesLLMSettings(model="gpt-5"))
+    service = OpenAILiveLLMService(
+        base_url=REALTIME_URL.replace("/realtime", "/live/sessions"),
+        api_key="unused",
+        settings=OpenAILiveLLMService.Settings(system_instruction=INSTRUCTIONS),
+        delegation=backend if HAS_TOOL else None,
+    )
+    user, assistant = LLMContextAggregatorPair(context)
+    return user, [user, service], assistant
+
+
 def cascade(context):
     stt = OpenAIRealtimeSTTService(**SOCKET) if MODE == "streamed" else OpenAISTTService(**HTTP)
     llm = OpenAILLMService(**HTTP, settings=OpenAILLMService.Settings(system_instruction=INSTRUCTIONS, temperature=0))
@@ -101,9 +128,10 @@ def cascade(context):
 async def main():
     logger.add(lambda message: report("error", message), level="ERROR")
     context = LLMContext(tools=[weather]) if HAS_TOOL else LLMContext()
-    user, services, assistant = (realtime if MODE == "realtime" else cascade)(context)
+    user, services, assistant = {"realtime": realtime, "live": live}.get(MODE, cascade)(context)
     user.add_event_handler("on_user_turn_message_added", lambda _, message: report("heard", message.content))
-    assistant.add_event_handler("on_assistant_turn_stopped", lambda _, message: report("said", message.content))
+    said = Replies().add if MODE == "live" else lambda _, message: report("said", message.content)
+    assistant.add_event_handler("on_assistant_turn_stopped", said)
 
     transport = TransportParams(audio_in_enabled=True, audio_out_enabled=True)
     source = Microphone(transport)
@@ -120,6 +148,9 @@ async def main():
             await worker.queue_frame(LLMRunFrame())
             if not IS_DUPLEX:
                 await greeted.wait()
+        if MODE == "live":
+            await worker.queue_frame(LLMRunFrame())
+            await asyncio.sleep(1)  # It drops audio until the session has started.
         await source.record()
         await worker.cancel()
 
