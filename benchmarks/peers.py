@@ -2,16 +2,14 @@
 
     python -m benchmarks.peers [chat] [transcription] [speech] [overhead] [--recording FILE]
 
-`chat` and `transcription` need `transformers[serving]` and librosa, `transcription` also faster-whisper, and `overhead`
-the `litellm` program from `litellm[proxy]`.
+`chat` and `transcription` need `transformers[serving]` and librosa, and `overhead` the `litellm` program from
+`litellm[proxy]`. benchmarks/transcription.py compares long recordings.
 """
 
 import argparse
 import asyncio
-import io
 import random
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -58,9 +56,6 @@ def chat(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def transcription(options: argparse.Namespace) -> Iterator[Row]:
-    from ctranslate2.converters import TransformersConverter
-    from faster_whisper import WhisperModel
-
     data, source = options.recording.read_bytes(), CATALOGUE["whisper-base"].source
     utterance = to_pcm16(np.concatenate(list(decode_audio(data, max_seconds=3600, rate=OUTPUT_RATE))))
     recording = {"recording": data, "recording_name": options.recording.name, "utterance": utterance}
@@ -70,11 +65,6 @@ def transcription(options: argparse.Namespace) -> Iterator[Row]:
     with program("transformers", "serve", *_STOCK) as url:
         peer = median(measure(url, "transcription", source, 1, 7, **recording), WHOLE)
     yield work, f"{ours:.0f} ms", f"transformers serve: {peer:.0f} ms", _times(peer / ours)
-    with tempfile.TemporaryDirectory() as folder:
-        TransformersConverter(source, copy_files=["tokenizer.json"]).convert(folder, force=True)
-        model = WhisperModel(folder, "cpu", compute_type="int8")
-        peer = 1000 * _median_s(lambda: list(model.transcribe(io.BytesIO(data), beam_size=1)[0]), 7)
-    yield work, f"{ours:.0f} ms", f"faster-whisper, int8, greedy, in process: {peer:.0f} ms", _times(peer / ours)
 
 
 def speech(options: argparse.Namespace) -> Iterator[Row]:

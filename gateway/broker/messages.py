@@ -55,6 +55,14 @@ class Transcribe(_Tagged, tag="Transcribe"):
     temperature: float = 0.0
     timestamps: Literal["none", "segment", "word"] = "none"
     stream: bool = False
+    speech: bytes = b""
+    """The voice detector's probability for each of its frames, from 0 to 255. If empty, the worker runs it."""
+    likely_language: str | None = None
+    """That of the speech around this, for a clip that is too short to tell."""
+    tentative: bool = False
+    """Whether the speech is still going on, so that one quick pass will do."""
+    voiceprints: bool = False
+    """Whether each segment gets a `voiceprint`."""
 
 
 class Media(_Plain):
@@ -205,6 +213,9 @@ class Segment(_Plain):
     compression_ratio: float = 0.0
     no_speech_prob: float = 0.0
     words: list[Word] = []
+    language: str = ""
+    voiceprint: bytes = b""
+    """A vector of length 1, in little-endian float32, that is near those of the same speaker."""
 
 
 class Transcript(_Tagged, tag="Transcript"):
@@ -314,6 +325,9 @@ class ModelInfo(_Plain):
     voice_aliases: dict[str, str] = {}
     languages: dict[str, str] = {}
     """A transcriber's languages: English names by code."""
+    translates: bool = True
+    voiceprints: bool = False
+    """Whether a transcriber heeds `Transcribe.voiceprints`."""
     random_weights: bool = False
     native_speed: bool = False
     """Whether the model heeds `Speak.speed`. Other models' audio is stretched afterwards."""

@@ -20,6 +20,8 @@ CATALOGUE = {
     "whisper-tiny": CatalogueEntry("whisper", "openai/whisper-tiny", "transcription", "Apache-2.0"),
     "whisper-base": CatalogueEntry("whisper", "openai/whisper-base", "transcription", "Apache-2.0"),
     "whisper-small": CatalogueEntry("whisper", "openai/whisper-small", "transcription", "Apache-2.0"),
+    "whisper-turbo": CatalogueEntry("whisper", "openai/whisper-large-v3-turbo", "transcription", "MIT"),
+    "parakeet": CatalogueEntry("parakeet", "nvidia/parakeet-tdt-0.6b-v3", "transcription", "CC-BY-4.0"),
     "smollm2": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-135M-Instruct", "text chat", "Apache-2.0"),
     "smolvlm": CatalogueEntry("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", "image and video chat", "Apache-2.0"),
     "vibevoice": CatalogueEntry("vibevoice", "microsoft/VibeVoice-1.5B", "speech in cloned voices", "MIT"),
@@ -39,6 +41,7 @@ CATALOGUE = {
 FAMILY_OF_MODEL_TYPE = {
     "whisper": "whisper",
     "style_text_to_speech_2": "kokoro",
+    "parakeet_tdt": "parakeet",
     "personaplex": "personaplex",
     "llama": "causal_lm",
     "qwen2": "causal_lm",

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _MEMORY_BYTES = 1 << 20
 _MAX_PARTS = 1000
+# Fields that hold short recordings as text, with a limit of their own: four clips of 10 s, as 48 kHz stereo wav.
+_CLIP_FIELDS, _CLIP_BYTES = ("known_speaker_references",), 16 << 20
 
 
 @dataclass
@@ -72,7 +74,7 @@ class _Reader:
         self._file_field = file_field
         self._file = file
         self._name = ""
-        self._text_bytes = 0
+        self._text_bytes = self._clip_bytes = 0
 
     def take(self, parser: PushMultipartParser, piece: bytes) -> None:
         for event in parser.parse(piece):
@@ -93,7 +95,14 @@ class _Reader:
             raise invalid(name, "a request takes one file")
 
     def _add_text(self, text: bytes | bytearray) -> None:
-        self._text_bytes += len(text)
+        if self._name in _CLIP_FIELDS:
+            self._clip_bytes += len(text)
+        else:
+            self._text_bytes += len(text)
+        if self._clip_bytes > _CLIP_BYTES:
+            raise ApiError(
+                f"`{self._name}` exceeds the limit of {_CLIP_BYTES:,} bytes.", "limit_exceeded", param=self._name
+            )
         if self._text_bytes > _MEMORY_BYTES:
             message = f"The form's parts other than `{self._file_field}` exceed the limit of {_MEMORY_BYTES:,} bytes."
             raise ApiError(message, "limit_exceeded")

@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import BinaryIO, Literal
 
 import av
@@ -22,6 +23,7 @@ _PROBE_OPTIONS = {"skip_frame": "all"}
 # These have no dependable length field: FFmpeg extrapolates from the first frames' bit rate.
 _GUESSED_DURATION = frozenset({"aac", "ac3", "amr", "eac3", "mp3"})
 _MAX_WAV_CHUNKS = 1000
+_OPENING_PACKETS = 16
 
 
 class _Nameless:
@@ -100,6 +102,17 @@ def declared_seconds(container: InputContainer, stream: Stream) -> float | None:
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
     return container.duration / av.time_base if container.duration else None
+
+
+def start_seconds(source: bytes | BinaryIO) -> float:
+    """The timestamp that a player shows as 0:00. FFmpeg's own figure can miss a video track that starts first."""
+    with open_container(source, "audio") as container:
+        starts_s = [(container.start_time or 0) / av.time_base]
+        with suppress(av.FFmpegError):
+            for packet in islice(container.demux(), _OPENING_PACKETS):
+                if packet.pts is not None and packet.time_base and packet.stream.type == "video":
+                    starts_s.append(max(0.0, float(packet.pts * packet.time_base)))
+        return min(starts_s)
 
 
 def read_packets(container: InputContainer, stream: Stream) -> Iterator[av.Packet]:

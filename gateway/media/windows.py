@@ -35,14 +35,26 @@ class Window:
 
     start_s: float
     samples: np.ndarray
+    probabilities: np.ndarray
+    """That of speech in each of its frames."""
+
+
+class SpeechDetector:
+    """The voice detector for a recording, whose level may be anything."""
+
+    def __init__(self) -> None:
+        self._gain, self._detector = AutomaticGain(), VoiceDetector()
+
+    def push(self, samples: np.ndarray) -> np.ndarray:
+        """Only the last samples of a recording may be less than whole frames."""
+        return self._detector.push(self._gain.push(np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))))
 
 
 def speech_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window]:
     """Lazily yields windows of a 16 kHz recording, in order and without overlap, that hold all of its speech."""
-    leveller, detector, cutter = AutomaticGain(), VoiceDetector(), _Cutter()
+    detector, cutter = SpeechDetector(), _Cutter()
     for batch in _batches(blocks):
-        padded = np.pad(batch, (0, -len(batch) % FRAME_SAMPLES))
-        for index, probability in enumerate(detector.push(leveller.push(padded)).tolist()):
+        for index, probability in enumerate(detector.push(batch).tolist()):
             if window := cutter.push(batch[index * FRAME_SAMPLES : (index + 1) * FRAME_SAMPLES], probability):
                 yield window
     if window := cutter.finish():
@@ -101,7 +113,8 @@ class _Cutter:
         return window
 
     def _take(self, count: int) -> Window:
-        window = Window(self._dropped * FRAME_SAMPLES / RATE, np.concatenate(self._frames[:count]))
+        samples, probabilities = np.concatenate(self._frames[:count]), np.array(self._probabilities[:count])
+        window = Window(self._dropped * FRAME_SAMPLES / RATE, samples, probabilities)
         self._drop(count)
         return window
 

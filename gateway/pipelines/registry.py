@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gateway.broker.dispatcher import Dispatcher
 from gateway.broker.messages import ModelInfo, Voice
 from gateway.config import ASSISTANT, Config
+from gateway.config.catalogue import STARTER
 from gateway.errors import ApiError, quoted
 from gateway.text.blends import read_blend
 
@@ -48,6 +49,14 @@ class ServedModel:
             message = f"Model {self.name!r} has no voice {quoted(requested or '')}. It has: {names}."
             raise ApiError(message, "voice_not_found", param="voice")
         return found
+
+    def language(self, requested: str) -> str | None:
+        """A transcriber's code for a code, a tag such as en-US, or an English name, if it knows that language."""
+        wanted = requested.strip().casefold()
+        code = wanted.replace("_", "-").partition("-")[0]
+        return next(
+            (own for own, name in self.info.languages.items() if own == code or name.casefold() == wanted), None
+        )
 
 
 class ModelRegistry:
@@ -121,6 +130,24 @@ class ModelRegistry:
     def transcriber(self, requested: str) -> ServedModel:
         return self.require(self.name(requested, "transcription"), "transcriber")
 
+    def language_code(self, model: ServedModel, requested: str | None) -> str | None:
+        """None if the transcriber is to tell the language by ear."""
+        if requested is None or requested.strip().casefold() in ("", "auto"):
+            return None
+        if code := model.language(requested):
+            return code
+        advice = self._other_transcriber(lambda other: bool(other.language(requested)), "knows 99 languages")
+        message = f"Model {model.name!r} does not know the language {quoted(requested)}. {advice}"
+        raise ApiError(
+            f"{message} Languages have ISO 639-1 codes, such as 'en'.", "unsupported_language", param="language"
+        )
+
+    def check_translates(self, model: ServedModel) -> None:
+        if not model.info.translates:
+            advice = self._other_transcriber(lambda other: other.info.translates, "translates")
+            message = f"Model {model.name!r} was not trained to translate. {advice}"
+            raise ApiError(message, "unsupported_model", param="model")
+
     def find(self, name: str, part: Part) -> ServedModel | None:
         """The model that plays `part` for a name from `name`: one of a cascade's, or the model itself if it suits."""
         if cascade := self._config.cascades.get(name):
@@ -148,6 +175,13 @@ class ModelRegistry:
         wanted, names = requested.strip().casefold(), [*self.models(), *self._config.cascades]
         meanings = [*self._config.aliases.items(), *zip(names, names, strict=True)]
         return next((target for name, target in meanings if name.casefold() == wanted), None)
+
+    def _other_transcriber(self, can: Callable[[ServedModel], bool], starter_can: str) -> str:
+        """Advice that names the served models that `can`, or else the starter model."""
+        served = [ServedModel(name, info) for name, info in self.models().items() if info]
+        if able := [model.name for model in served if model.info.task == "transcription" and can(model)]:
+            return f"Use {' or '.join(able)}."
+        return f"No model served here can help. Of those that can be served, {STARTER['transcriber']} {starter_can}."
 
     def _speech_model(self, can: Callable[[ModelInfo], bool]) -> ServedModel | None:
         """The first that can, and is ready if any is."""

@@ -190,6 +190,8 @@ class UsageMeter:
         self._tokens = self._reported_tokens = self._audio_bytes = 0
 
     def add(self, event: Event) -> None:
+        if isinstance(self.task, Transcribe) and self.task.tentative:
+            return  # A caption's pass hears the same audio again and again.
         if isinstance(event, Token):
             self._tokens += 1
         elif isinstance(event, Audio):

@@ -1,7 +1,7 @@
 """Speech to text: one job for each window of speech in a recording, joined into one transcript."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from gateway.broker.messages import Done, Partial, Segment, Transcribe, Transcript
-from gateway.errors import ApiError, quoted
 from gateway.media.audio import check_recording, decode_audio
 from gateway.media.pcm import to_pcm16
 from gateway.media.vad import RATE
@@ -21,16 +20,16 @@ from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import Restarted, TaskStream
 
 # Enough for a worker to batch, and few enough that one recording does not fill it.
-_WINDOWS_AHEAD = 4
-# The language heard in a window this long holds for the rest of the recording.
-_SETTLES_LANGUAGE_S = 5
+_WINDOWS_AHEAD = 8
+# A shorter window is told the language that was last heard, since it may be too short to tell its own.
+_TELLS_LANGUAGE_S = 5
 # A window's output is small, and one that paused for credit could hold the slot that an earlier window needs.
 _AMPLE_CREDIT = 100_000
 
 
 @dataclass(frozen=True)
 class Transcription:
-    """The whole recording's result, with times from its start. Its language is a code, or empty with no speech."""
+    """The whole recording's result, with times from its start."""
 
     transcript: Transcript
     duration_s: float
@@ -40,24 +39,22 @@ class Transcription:
     def text(self) -> str:
         return "".join(segment.text for segment in self.transcript.segments).strip()
 
+    @property
+    def languages(self) -> list[str]:
+        """The codes of those that the model heard or was told, the most spoken first."""
+        spoken_ms: Counter[str] = Counter()
+        for segment in self.transcript.segments:
+            spoken_ms[segment.language] += round(1000 * (segment.end_s - segment.start_s))
+        return [code for code, _ in spoken_ms.most_common() if code] or list(filter(None, [self.transcript.language]))
 
-async def open_recording(context: RequestContext, source: bytes | BinaryIO) -> Iterator[np.ndarray]:
+
+async def open_recording(
+    context: RequestContext, source: bytes | BinaryIO, max_seconds: float | None = None
+) -> Iterator[np.ndarray]:
     """Checks a file against the limits, and returns its 16 kHz samples, which are decoded as they are read."""
-    max_seconds = context.services.config.limits.recording_s
+    max_seconds = max_seconds or context.services.config.limits.recording_s
     await context.services.decoding.run(check_recording, source, max_seconds=max_seconds)
-    return decode_audio(source, max_seconds=max_seconds)
-
-
-def language_code(model: ServedModel, language: str | None) -> str | None:
-    """The code for a language given as a code, a tag such as en-US, or an English name."""
-    wanted = (language or "").strip().casefold()
-    if wanted in ("", "auto"):
-        return None
-    for code, name in model.info.languages.items():
-        if wanted.replace("_", "-").partition("-")[0] == code or wanted == name.casefold():
-            return code
-    message = f"Model {model.name!r} does not know the language {quoted(wanted)}. Give an ISO 639-1 code, such as 'en'."
-    raise ApiError(message, "unsupported_language", param="language")
+    return decode_audio(source, max_seconds=max_seconds, keep_time=True)
 
 
 def with_keywords(prompt: str, keywords: list[str]) -> str:
@@ -65,8 +62,10 @@ def with_keywords(prompt: str, keywords: list[str]) -> str:
     return " ".join(filter(None, [prompt, ", ".join(keywords)]))
 
 
-async def transcribe_whole(context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray]) -> Transcription:
-    async with aclosing(transcribe(context, model, blocks, Transcribe(b""))) as events:
+async def transcribe_whole(
+    context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray], task: Transcribe | None = None
+) -> Transcription:
+    async with aclosing(transcribe(context, model, blocks, task or Transcribe(b""))) as events:
         async for event in events:
             if isinstance(event, Transcription):
                 return event
@@ -75,30 +74,20 @@ async def transcribe_whole(context: RequestContext, model: ServedModel, blocks: 
 
 async def transcribe(
     context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray], task: Transcribe
-) -> AsyncGenerator[Partial | Transcription, None]:
-    """Yields the text in parts if `task.stream`, then the result.
+) -> AsyncGenerator[Partial | Transcript | Transcription, None]:
+    """Yields each window's text in parts if `task.stream`, and its transcript. Then yields the result.
 
     `blocks` are 16 kHz samples, read on a thread. Each job is `task` with one window of them as its `pcm`.
     """
-    services, waited_s = context.services, 0.0
-    pool = services.streaming if context.live else services.decoding
-    language = language_code(model, task.language)
-    recording = _Recording(blocks)
-    whole, usage = Transcript(language or "", []), Done()
-    runs: deque[tuple[TaskStream, float, float]] = deque()
-    admitted = spoke = False
+    jobs = _WindowJobs(context, model, blocks, task)
+    whole, usage, waited_s = Transcript(task.language or "", []), Done(), 0.0
+    spoke = False
     try:
-        while True:
-            while len(runs) < (_WINDOWS_AHEAD if language else 1) and (window := await pool.run(recording.next_window)):
-                run = _run(context, model, replace(task, pcm=to_pcm16(window.samples), language=language), admitted)
-                runs.append((run, window.start_s, len(window.samples) / RATE))
-                await run.start()
-                admitted = True
-            if not runs:
-                break
-            run, start_s, length_s = runs[0]
+        # A stream's first words come soonest if their window has the worker to itself.
+        while job := await jobs.next(1 if task.stream and not spoke else _WINDOWS_AHEAD):
+            stream, window = job
             heard = sent = 0
-            async for event in run:
+            async for event in stream:
                 if isinstance(event, Restarted):
                     heard = 0
                 elif isinstance(event, Partial):
@@ -113,43 +102,80 @@ async def transcribe(
                 elif isinstance(event, Done):
                     usage.input_tokens += event.input_tokens
                     usage.output_tokens += event.output_tokens
-            runs.popleft()
-            waited_s += run.waited_s
-            whole.segments += [_shifted(segment, start_s) for segment in result.segments]
+            waited_s += stream.waited_s
+            result.segments = [_placed(segment, window.start_s, result.language) for segment in result.segments]
+            whole.segments += result.segments
             whole.logprobs += result.logprobs
-            if language is None and result.segments:
-                whole.language = result.language
-                language = result.language if length_s >= _SETTLES_LANGUAGE_S else None
+            if result.segments and _tells_language(window):
+                jobs.likely_language = result.segments[-1].language or None
+            yield result
     finally:
-        recording.abandoned.set()
-        for run, _, _ in runs:
-            run.close()
-    context.record_real_time_factor(model.name, waited_s, recording.seconds)
-    yield Transcription(whole, recording.seconds, usage)
+        jobs.close()
+    context.record_real_time_factor(model.name, waited_s, jobs.seconds)
+    yield Transcription(whole, jobs.seconds, usage)
 
 
-def _run(context: RequestContext, model: ServedModel, task: Transcribe, admitted: bool) -> TaskStream:
-    return TaskStream(context, model.name, lambda: task, follow_up=admitted, credit=_AMPLE_CREDIT)
+def _tells_language(window: Window) -> bool:
+    return len(window.samples) >= _TELLS_LANGUAGE_S * RATE
 
 
-def _shifted(segment: Segment, by_s: float) -> Segment:
+def _placed(segment: Segment, by_s: float, language: str) -> Segment:
     words = [replace(word, start_s=word.start_s + by_s, end_s=word.end_s + by_s) for word in segment.words]
-    return replace(segment, start_s=segment.start_s + by_s, end_s=segment.end_s + by_s, words=words)
+    start_s, end_s = segment.start_s + by_s, segment.end_s + by_s
+    return replace(segment, start_s=start_s, end_s=end_s, words=words, language=segment.language or language)
 
 
-class _Recording:
-    def __init__(self, blocks: Iterable[np.ndarray]) -> None:
+class _WindowJobs:
+    """Finds a recording's windows, and submits each a little before its turn."""
+
+    def __init__(
+        self, context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray], task: Transcribe
+    ) -> None:
         self.seconds = 0.0
-        self.abandoned = threading.Event()
+        self.likely_language = task.likely_language
+        self._context, self._model, self._task = context, model, task
+        self._closed = threading.Event()
         self._windows = speech_windows(self._counted(blocks))
+        self._unsent: Window | None = None
+        self._submitted: deque[tuple[TaskStream, Window]] = deque()
 
-    def next_window(self) -> Window | None:
+    async def next(self, ahead: int) -> tuple[TaskStream, Window] | None:
+        """The job after the one that this last returned, which has ended."""
+        services, is_admitted = self._context.services, bool(self._submitted)
+        pool = services.streaming if self._context.live else services.decoding
+        if self._submitted:
+            self._submitted.popleft()
+        while len(self._submitted) < ahead:
+            self._unsent = window = self._unsent or await pool.run(self._next_window)
+            if window is None or self._waits_for_language(window):
+                break
+            self._unsent = None
+            self._submitted.append((self._stream(window, follow_up=is_admitted), window))
+            await self._submitted[-1][0].start()
+            is_admitted = True
+        return self._submitted[0] if self._submitted else None
+
+    def close(self) -> None:
+        self._closed.set()
+        for stream, _ in self._submitted:
+            stream.close()
+
+    def _waits_for_language(self, window: Window) -> bool:
+        is_unsure = not (self._task.language or _tells_language(window))
+        return is_unsure and any(_tells_language(earlier) for _, earlier in self._submitted)
+
+    def _stream(self, window: Window, *, follow_up: bool) -> TaskStream:
+        speech = np.rint(255 * window.probabilities).astype(np.uint8).tobytes()
+        task = replace(self._task, pcm=to_pcm16(window.samples), speech=speech, likely_language=self.likely_language)
+        return TaskStream(self._context, self._model.name, lambda: task, follow_up=follow_up, credit=_AMPLE_CREDIT)
+
+    def _next_window(self) -> Window | None:
         return next(self._windows, None)
 
     def _counted(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for block in blocks:
             # The search for the next window can run through hours of silence.
-            if self.abandoned.is_set():
+            if self._closed.is_set():
                 return
             self.seconds += len(block) / RATE
             yield block

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import regex
+from msgspec.structs import replace
 
 from gateway.broker.messages import Logprob, Media, Partial
 from gateway.errors import ApiError
 from gateway.media.pcm import from_pcm16
 from gateway.media.vad import RATE
 from gateway.pipelines.timing import WordEnd
-from gateway.pipelines.transcribe import transcribe
+from gateway.pipelines.transcribe import Transcription, transcribe, transcribe_whole
+from gateway.realtime.captions import Captioned, logprobs_of
 from gateway.realtime.context import CallContext
 from gateway.realtime.session import Session
 from gateway.wire.common import Json, new_id
@@ -49,10 +51,10 @@ class Utterance:
         self._recorded = asyncio.Event()
 
     @classmethod
-    def start(cls, context: CallContext, pcm: bytes) -> "Utterance":
-        """Begins to transcribe 16 kHz PCM."""
+    def start(cls, context: CallContext, pcm: bytes, captioned: Captioned | None = None) -> "Utterance":
+        """Begins to transcribe 16 kHz PCM, of which the client may already have been sent some captions."""
         utterance = cls(len(pcm), keeps_audio=context.session.hears)
-        utterance._task = context.start(utterance._work(context, context.session, pcm))
+        utterance._task = context.start(utterance._work(context, context.session, pcm, captioned or Captioned()))
         return utterance
 
     @property
@@ -68,7 +70,7 @@ class Utterance:
         return self._recording
 
     async def pieces(self) -> AsyncIterator[str]:
-        """The transcript from its start, as it is made. It ends early if there is an `error`."""
+        """The transcript after any captions, as it is made. It ends early if there is an `error`."""
         count = 0
         while count < len(self._pieces) or (self.transcript is None and self.error is None):
             if count < len(self._pieces):
@@ -84,26 +86,34 @@ class Utterance:
             pass
         return self.transcript or ""
 
-    async def _work(self, context: CallContext, session: Session, pcm: bytes) -> None:
+    async def _work(self, context: CallContext, session: Session, pcm: bytes, captioned: Captioned) -> None:
         try:
             if self._kept_bytes:
                 self._recording = await context.services.streaming.run(_as_wav, pcm)
             self._recorded.set()
-            await self._transcribe(context, session, pcm)
+            await self._transcribe(context, session, captioned.audio(pcm), captioned)
         except Exception as error:
             self.error = context.explain(error)
         self._recorded.set()
         self._progress.set()
 
-    async def _transcribe(self, context: CallContext, session: Session, pcm: bytes) -> None:
+    async def _transcribe(self, context: CallContext, session: Session, pcm: bytes, captioned: Captioned) -> None:
         model, task = session.transcriber()
         blocks = (from_pcm16(pcm[start : start + _BLOCK_BYTES]) for start in range(0, len(pcm), _BLOCK_BYTES))
+        if captioned.text:
+            task = replace(task, stream=False, timestamps="word")
+            result = await transcribe_whole(context.new_request(), model, blocks, task)
+            words = captioned.unsent(result)
+            self._pieces += [word.text for word in words]
+            self.transcript = captioned.text + "".join(self._pieces)
+            self.logprobs = [*captioned.logprobs, *logprobs_of(words, result, [])]
+            return
         async with aclosing(transcribe(context.new_request(), model, blocks, task)) as events:
             async for event in events:
                 if isinstance(event, Partial):
                     self._pieces.append(event.text)
                     self._progress.set()
-                else:
+                elif isinstance(event, Transcription):
                     self.transcript, self.logprobs = event.text, event.transcript.logprobs
                     self.transcribed_at = time.monotonic()
 

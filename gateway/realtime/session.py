@@ -11,7 +11,7 @@ from gateway.errors import ApiError, quoted
 from gateway.pipelines.cascade import voice_model
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ModelRegistry, ServedModel
-from gateway.pipelines.transcribe import language_code, with_keywords
+from gateway.pipelines.transcribe import with_keywords
 from gateway.pipelines.voices import ResolvedVoices, find_sample, resolve_samples
 from gateway.wire.common import Json, new_id, voice_name
 from gateway.wire.decoding import invalid
@@ -165,7 +165,7 @@ class Session:
         # With several languages to choose from, the model detects which it hears.
         language = wanted.language or (wanted.languages[0] if len(wanted.languages) == 1 else None)
         prompt = with_keywords(wanted.prompt, wanted.keywords)
-        return model, Transcribe(b"", language_code(model, language), prompt, stream=True)
+        return model, Transcribe(b"", self.registry.language_code(model, language), prompt, stream=True)
 
     def describe(self) -> Json:
         described = msgspec.to_builtins(self.settings)

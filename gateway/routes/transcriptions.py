@@ -1,7 +1,10 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations."""
 
+from collections.abc import Iterator
 from contextlib import aclosing
 from typing import BinaryIO, Literal
+
+import numpy as np
 
 from gateway.broker.messages import Partial, Transcribe
 from gateway.errors import about
@@ -10,9 +13,12 @@ from gateway.http.forms import read_form
 from gateway.media.inline import decode_base64, decode_data_url
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
-from gateway.pipelines.transcribe import Transcription, language_code, open_recording, transcribe, with_keywords
+from gateway.pipelines.speakers import SpokenSegment, diarize, known_speaker
+from gateway.pipelines.transcribe import Transcription, open_recording, transcribe, with_keywords
+from gateway.text import subtitles
 from gateway.wire import transcription as wire
-from gateway.wire.decoding import missing
+from gateway.wire.common import Json
+from gateway.wire.decoding import invalid, missing
 
 Task = Literal["transcribe", "translate"]
 
@@ -33,9 +39,8 @@ async def _read_and_answer(exchange: Exchange, context: RequestContext, task: Ta
         request = await exchange.json(wire.TranscriptionRequest)
         if request.input_audio is None:
             raise missing("input_audio")
-        data = request.input_audio.data
         with about("input_audio"):
-            audio = await pool.run(decode_data_url if data[:5].lower() == "data:" else decode_base64, data)
+            audio = await _decoded(context, request.input_audio.data)
         await _answer(exchange, context, task, request, audio, "input_audio")
         return
     async with read_form(exchange, "file", pool) as form:
@@ -58,22 +63,63 @@ async def _answer(
     exchange.model = model.name
     context.check_model(model.name)
     request.check()
-    job = _job(model, request, task)
+    job = _job(context, model, request, task)
     with about(audio_param):
         blocks = await open_recording(context, audio)
+    if request.response_format == "diarized_json":
+        await _answer_with_speakers(exchange, context, model, request, job, blocks)
+        return
     async with aclosing(transcribe(context, model, blocks, job)) as events:
         async for event in events:
             if isinstance(event, Partial):
                 await exchange.write_event(wire.text_delta(event.text))
-            elif request.stream:
-                await exchange.write_event(wire.text_done(request, event.text, event.transcript, event.usage))
-            else:
+            elif isinstance(event, Transcription) and request.stream:
+                await exchange.write_event(_done(request, event))
+            elif isinstance(event, Transcription):
                 await exchange.reply(*await context.services.decoding.run(_body, request, event, model, task))
 
 
-def _job(model: ServedModel, request: wire.TranscriptionRequest, task: Task) -> Transcribe:
+async def _answer_with_speakers(
+    exchange: Exchange,
+    context: RequestContext,
+    model: ServedModel,
+    request: wire.TranscriptionRequest,
+    job: Transcribe,
+    blocks: Iterator[np.ndarray],
+) -> None:
+    known, segments = [], []
+    for name, reference in zip(request.known_speaker_names, request.known_speaker_references, strict=True):
+        with about("known_speaker_references"):
+            samples = await open_recording(context, await _decoded(context, reference), wire.MAX_REFERENCE_S)
+            known.append(await known_speaker(context, model, name, samples))
+    async with aclosing(diarize(context, model, blocks, job, known)) as events:
+        async for event in events:
+            if isinstance(event, SpokenSegment):
+                segments.append(wire.diarized_segment(event.number, event.speaker, event.segment))
+                if request.stream:
+                    text = event.segment.text if event.number else event.segment.text.lstrip()
+                    await exchange.write_event(wire.text_delta(text, segment_id=segments[-1]["id"]))
+                    await exchange.write_event(segments[-1])
+            elif request.stream:
+                await exchange.write_event(_done(request, event))
+            else:
+                await exchange.reply(wire.diarized_json(event.text, segments, event.duration_s))
+
+
+async def _decoded(context: RequestContext, data: str) -> bytes:
+    return await context.services.decoding.run(decode_data_url if data[:5].lower() == "data:" else decode_base64, data)
+
+
+def _job(context: RequestContext, model: ServedModel, request: wire.TranscriptionRequest, task: Task) -> Transcribe:
     """Among several candidate languages the model chooses by ear."""
-    languages = {language_code(model, language) for language in request.languages or [request.language or ""]}
+    registry = context.services.registry
+    if task == "translate":
+        registry.check_translates(model)
+    if request.response_format == "diarized_json" and task == "translate":
+        raise invalid("response_format", "diarized_json is for transcriptions")
+    if request.response_format == "diarized_json" and not model.info.voiceprints:
+        raise invalid("response_format", f"the worker of model {model.name!r} has no speaker encoder")
+    languages = {registry.language_code(model, language) for language in request.languages or [request.language or ""]}
     return Transcribe(
         pcm=b"",
         language=languages.pop() if len(languages) == 1 else None,
@@ -85,6 +131,10 @@ def _job(model: ServedModel, request: wire.TranscriptionRequest, task: Task) -> 
     )
 
 
+def _done(request: wire.TranscriptionRequest, result: Transcription) -> Json:
+    return wire.text_done(result.text, wire.findings(request, result.transcript, result.languages), result.usage)
+
+
 def _body(
     request: wire.TranscriptionRequest, result: Transcription, model: ServedModel, task: Task
 ) -> tuple[object, str]:
@@ -93,14 +143,16 @@ def _body(
         case "text":
             return f"{result.text}\n".encode(), "text/plain; charset=utf-8"
         case "srt":
-            return wire.srt(transcript.segments).encode(), "application/x-subrip; charset=utf-8"
+            return subtitles.srt(transcript.segments).encode(), "application/x-subrip; charset=utf-8"
         case "vtt":
-            return wire.vtt(transcript.segments).encode(), "text/vtt; charset=utf-8"
+            return subtitles.vtt(transcript.segments).encode(), "text/vtt; charset=utf-8"
         case "verbose_json":
-            language = "english" if task == "translate" else model.info.languages.get(transcript.language, "").lower()
+            heard = model.info.languages.get(next(iter(result.languages), ""), "").lower()
+            language = "english" if task == "translate" else heard
             reply = wire.verbose_json(request, result.text, transcript, result.duration_s, task, language)
         case _:
-            reply = wire.plain_json(request, result.text, transcript, result.duration_s)
+            findings = wire.findings(request, transcript, result.languages)
+            reply = wire.plain_json(result.text, findings, result.duration_s)
     return reply, "application/json"
 
 

@@ -1,6 +1,5 @@
 """The transcription and translation endpoints' request, replies and events."""
 
-import html
 import math
 from typing import Annotated, Literal
 
@@ -8,11 +7,15 @@ from msgspec import Meta, Struct
 
 from gateway.broker.messages import Done, Segment, Transcript
 from gateway.wire.common import InputAudio, Json, token_logprob, token_usage
-from gateway.wire.decoding import invalid, unsupported
+from gateway.wire.decoding import invalid
 
 LIST_FIELDS = frozenset(
     {"languages", "keywords", "include", "timestamp_granularities", "known_speaker_names", "known_speaker_references"}
 )
+
+_MAX_KNOWN_SPEAKERS = 4
+MAX_REFERENCE_S = 10.5
+"""OpenAI's limit of 10 s, and room for the padding that a codec adds."""
 
 
 class TranscriptionRequest(Struct):
@@ -26,36 +29,40 @@ class TranscriptionRequest(Struct):
     stream: bool = False
     include: list[Literal["logprobs"]] = []
     timestamp_granularities: list[Literal["segment", "word"]] = []
-    known_speaker_names: list[str] = []
+    known_speaker_names: list[Annotated[str, Meta(max_length=100)]] = []
     known_speaker_references: list[str] = []
     input_audio: InputAudio | None = None
     """In place of the file, when the request is JSON."""
 
     def check(self) -> None:
-        plain = self.response_format in ("json", "text")
-        if self.response_format == "diarized_json":
-            raise invalid("response_format", "diarized_json needs a model that tells speakers apart; use verbose_json")
-        if self.known_speaker_names or self.known_speaker_references:
-            param = "known_speaker_names" if self.known_speaker_names else "known_speaker_references"
-            raise unsupported(param, "no model here tells speakers apart")
+        names, references = self.known_speaker_names, self.known_speaker_references
+        if (names or references) and self.response_format != "diarized_json":
+            param = "known_speaker_names" if names else "known_speaker_references"
+            raise invalid(param, "speakers are named only in the response_format diarized_json")
+        if len(names) != len(references):
+            raise invalid("known_speaker_references", f"give one for each of the {len(names)} known_speaker_names")
+        if len(names) > _MAX_KNOWN_SPEAKERS:
+            raise invalid("known_speaker_names", f"at most {_MAX_KNOWN_SPEAKERS} speakers can be named")
+        if len(set(names)) < len(names) or not all(name.strip() for name in names):
+            raise invalid("known_speaker_names", "each speaker needs a name of their own")
         if self.language and self.languages:
             raise invalid("languages", "give `language` or `languages`, not both")
-        if self.stream and not plain:
-            raise invalid("stream", f"{self.response_format} cannot be streamed; use json or text")
+        if self.stream and self.response_format not in ("json", "text", "diarized_json"):
+            raise invalid("stream", f"{self.response_format} cannot be streamed; use json, text or diarized_json")
         if "word" in self.timestamp_granularities and self.response_format != "verbose_json":
             raise invalid("timestamp_granularities", "word times need the response_format verbose_json")
-        if self.include and not (self.stream or self.response_format == "json"):
+        if self.include and self.response_format not in (("json", "text") if self.stream else ("json",)):
             raise invalid("include", "logprobs need the response_format json")
 
     @property
     def timestamps(self) -> Literal["none", "segment", "word"]:
         if self.response_format in ("json", "text"):
             return "none"
-        return "word" if "word" in self.timestamp_granularities else "segment"
+        return "word" if "word" in self.timestamp_granularities or self.response_format in ("srt", "vtt") else "segment"
 
 
-def plain_json(request: TranscriptionRequest, text: str, transcript: Transcript, duration_s: float) -> Json:
-    return {"text": text, **_findings(request, transcript), "usage": _duration_usage(duration_s)}
+def plain_json(text: str, findings: Json, duration_s: float) -> Json:
+    return {"text": text, **findings, "usage": _duration_usage(duration_s)}
 
 
 def verbose_json(
@@ -78,27 +85,33 @@ def verbose_json(
     return reply
 
 
-def srt(segments: list[Segment]) -> str:
-    cues = (f"{_span(segment, ',')}\n{_one_line(segment).replace('-->', '->')}\n\n" for segment in segments)
-    return "".join(f"{number}\n{cue}" for number, cue in enumerate(cues, 1))
+def diarized_json(text: str, segments: list[Json], duration_s: float) -> Json:
+    usage = _duration_usage(duration_s)
+    return {"task": "transcribe", "duration": round(duration_s, 3), "text": text, "segments": segments, "usage": usage}
 
 
-def vtt(segments: list[Segment]) -> str:
-    cues = (f"{_span(segment, '.')}\n{html.escape(_one_line(segment), quote=False)}\n\n" for segment in segments)
-    return "WEBVTT\n\n" + "".join(cues)
+def diarized_segment(number: int, speaker: str, segment: Segment) -> Json:
+    """The same in a reply and as an event."""
+    return {
+        "type": "transcript.text.segment",
+        "id": f"seg_{number}",
+        "speaker": speaker,
+        "start": round(segment.start_s, 3),
+        "end": round(segment.end_s, 3),
+        "text": segment.text.strip(),
+    }
 
 
-def text_delta(text: str) -> Json:
-    return {"type": "transcript.text.delta", "delta": text}
+def text_delta(text: str, **fields: str) -> Json:
+    return {"type": "transcript.text.delta", "delta": text, **fields}
 
 
-def text_done(request: TranscriptionRequest, text: str, transcript: Transcript, usage: Done) -> Json:
-    tokens = {"type": "tokens", **token_usage(usage)}
-    return {"type": "transcript.text.done", "text": text, **_findings(request, transcript), "usage": tokens}
+def text_done(text: str, findings: Json, usage: Done) -> Json:
+    return {"type": "transcript.text.done", "text": text, **findings, "usage": {"type": "tokens", **token_usage(usage)}}
 
 
-def _findings(request: TranscriptionRequest, transcript: Transcript) -> Json:
-    found: Json = {"languages": [{"code": transcript.language}] if transcript.language else []}
+def findings(request: TranscriptionRequest, transcript: Transcript, languages: list[str]) -> Json:
+    found: Json = {"languages": [{"code": code} for code in languages]}
     if request.include:
         found["logprobs"] = [token_logprob(each.token, each.logprob) for each in transcript.logprobs]
     return found
@@ -121,16 +134,3 @@ def _segment(index: int, segment: Segment) -> Json:
         "compression_ratio": segment.compression_ratio,
         "no_speech_prob": segment.no_speech_prob,
     }
-
-
-def _one_line(segment: Segment) -> str:
-    """A blank line would end the cue."""
-    return " ".join(segment.text.split())
-
-
-def _span(segment: Segment, decimal_mark: str) -> str:
-    def clock(seconds: float) -> str:
-        ms = round(1000 * seconds)
-        return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{decimal_mark}{ms % 1000:03}"
-
-    return f"{clock(segment.start_s)} --> {clock(segment.end_s)}"

@@ -3,7 +3,7 @@ import pytest
 from tests.servers import serve
 
 STRICT = """
-serve = ["fake-speech", "fake-ears", "fake-chat", "org/fake-eyes", "one-slot", "text-only", "rambler"]
+serve = ["fake-speech", "fake-ears", "fake-chat", "org/fake-eyes", "one-slot", "text-only", "rambler", "narrow"]
 aliases = { narrator = "fake-speech" }
 models.fake-speech = { family = "tests.fakes", task = "speech" }
 models.fake-ears = { family = "tests.fakes", task = "transcription" }
@@ -11,6 +11,7 @@ models.fake-chat = { family = "tests.fakes", task = "chat" }
 models."org/fake-eyes" = { family = "tests.api.fakes", task = "chat" }
 models.one-slot = { family = "tests.fakes", task = "speech", max_jobs = 1 }
 models.text-only = { family = "tests.fakes", task = "chat", info = { media = [], random_weights = true } }
+models.narrow = { family = "tests.fakes", task = "transcription", info = { translates = false, languages = {} } }
 models.rambler = { family = "tests.api.fakes", task = "speech" }
 queue = { max_waiting = 3 }
 fetch = { allowed_networks = ["127.0.0.1/32"], max_mb = 0.1, timeout_s = 2 }

@@ -38,7 +38,7 @@ def test_json_is_the_default_and_can_carry_logprobs(fake, wav):
     ("format", "content_type", "pattern"),
     [
         ("text", "text/plain", r"a --> <b>\n"),
-        ("srt", "application/x-subrip", r"1\n00:00:00,\d{3} --> 00:00:0\d,\d{3}\na -> <b>\n\n"),
+        ("srt", "application/x-subrip", r"1\n00:00:00,\d{3} --> 00:00:0\d,\d{3}\na -> ＜b>\n\n"),
         ("VTT", "text/vtt", r"WEBVTT\n\n00:00:00\.\d{3} --> 00:00:0\d\.\d{3}\na --&gt; &lt;b&gt;\n\n"),
     ],
 )
@@ -172,3 +172,15 @@ def test_a_broken_form_is_refused(fake, wav):
 
 def test_a_recording_over_the_limit_is_refused(strict):
     assert "limit is 20 seconds" in refusal(post(strict, samples.recording(samples.silence(21))))["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "language", "advice"),
+    [
+        (TRANSCRIPTIONS, "de", "Use fake-ears."),
+        (TRANSCRIPTIONS, "ja", "whisper-base knows 99 languages"),
+        ("/v1/audio/translations", "", "not trained to translate. Use fake-ears."),
+    ],
+)
+def test_what_a_model_cannot_do_is_refused_with_one_that_can(strict, wav, path, language, advice):
+    assert advice in refusal(post(strict, wav, path, model="narrow", language=language))["message"]

@@ -1,7 +1,9 @@
 import io
 import tracemalloc
+import wave
 from functools import partial
 
+import av
 import numpy as np
 import pytest
 
@@ -171,3 +173,42 @@ def test_the_padding_after_a_wav_is_not_walked(padding, seconds):
     check_recording(padded, max_seconds=10)
     assert padded.seeks < 30_000
     assert np.array_equal(*(np.concatenate(list(decode_audio(each, max_seconds=10))) for each in (padded, wav)))
+
+
+def stamped(starts_s, muxer="matroska", codec="pcm_s16le"):
+    """A second of tone from each of those timestamps."""
+    file = io.BytesIO()
+    with av.open(file, "w", muxer) as container:
+        stream = container.add_stream(codec, 16000, layout="mono")
+        for start_s in starts_s:
+            frame = av.AudioFrame.from_ndarray(samples.tone(1)[None], format="flt", layout="mono")
+            frame.sample_rate, frame.pts = 16000, round(start_s * 16000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("starts_s", "loud"),
+    [([0, 1.05, 2], "111"), ([0, 3, 4], "10011"), ([500, 502], "101")],
+    ids=["jitter", "gap", "cut"],
+)
+def test_a_gap_in_the_timestamps_is_silence_only_where_times_are_kept(starts_s, loud):
+    kept = np.concatenate(list(decode_audio(stamped(starts_s), max_seconds=9, keep_time=True)))
+    assert "".join(str(int(second.std() > 0.1)) for second in kept.reshape(-1, 16000)) == loud
+    assert sum(map(len, decode_audio(stamped(starts_s), max_seconds=9))) == 16000 * len(starts_s)
+
+
+def test_a_gap_past_the_limit_is_refused_before_it_is_filled():
+    with pytest.raises(MediaError, match="limit"):
+        next(decode_audio(stamped([0, 10**6]), max_seconds=3600, keep_time=True))
+
+
+@pytest.mark.parametrize(("right", "gain"), [(-1, 1), (-0.5, 0.75), (1, 1), (0, 0.5)])
+def test_a_channel_of_the_opposite_sign_adds_to_the_mix(right, gain):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((2, 2, 16000, 0, "NONE", ""))
+        writer.writeframes((32767 * samples.tone(5)[:, None] * [1, right]).astype("<i2").tobytes())
+    mixed = np.concatenate(list(decode_audio(file.getvalue(), max_seconds=9)))
+    assert np.abs(mixed - gain * samples.tone(5)).max() < 1e-3

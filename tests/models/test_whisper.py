@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import openai
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,10 +14,15 @@ from gateway.engine.hub import locate
 from gateway.errors import SetupError
 from gateway.models import whisper
 from gateway.models.whisper.config import random_config
-from gateway.models.whisper.hypothesis import before_repeats
+from gateway.models.whisper.decoding import before_repeats
 from gateway.runners.base import ModelSpec, TaskError
-from tests.media.samples import RATE, hiss, jfk, silence, speech, tone
-from tests.models.whisper_runs import run, run_together, stock_tokens, task, text_of, whisper_of, words_of
+from tests.engine.stand_in import stand_in_gpu
+from tests.engine.tracing import assert_capturable, trace_replays
+from tests.media import human
+from tests.media.samples import RATE, hiss, jfk, recording, silence, speech, tone
+from tests.models.real import needs_real
+from tests.models.whisper_runs import run, run_together, stock_tokens, task, text_of, tokens_of, whisper_of, words_of
+from tests.servers import serve
 
 FIRST, SECOND = "Turn off the kitchen lights.", "Where did I leave the car keys?"
 KENNEDY = "And so my fellow Americans, ask not what your country can do for you, ask what you can do for your country."
@@ -42,10 +48,6 @@ def two_sentences():
     return np.concatenate([silence(1), speech(FIRST), silence(2), speech(SECOND, "john"), silence(0.3)])
 
 
-def tokens_of(events):
-    return [token for segment in events[-2].segments for token in segment.tokens]
-
-
 def partials_of(events):
     return [event.text for event in events if isinstance(event, Partial)]
 
@@ -54,7 +56,7 @@ def partials_of(events):
     ("ours", "theirs"),
     [
         ({}, {}),
-        ({"timestamps": "segment", "language": "en"}, {"return_timestamps": True, "language": "en"}),
+        ({"timestamps": "segment", "language": "en"}, {"language": "en"}),
         ({"translate": True, "language": "de"}, {"task": "translate", "language": "de"}),
         ({"prompt": "Kitchen, Car Keys", "language": "en"}, {"language": "en"}),
     ],
@@ -208,3 +210,52 @@ def test_a_checkpoint_with_a_missing_or_unused_weight_is_refused(tmp_path, key):
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(SetupError, match=key.removeprefix("model.")):
         whisper.load(ModelSpec("whisper", str(tmp_path)))
+
+
+def random_whisper(device="cpu", **options):
+    return whisper.load(ModelSpec("whisper", "", device, "tiny", {"max_jobs": 3, "short_context": True, **options}))
+
+
+def short_tasks():
+    return [task(hiss(seconds, seed=1), speech=b"\xff" * 9, language="en") for seconds in (0.4, 0.7, 0.5)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_captured_steps_on_paged_audio_equal_plain_ones_and_read_nothing_back(device, monkeypatch):
+    expected = run_together(random_whisper(precision="float32"), short_tasks(), steps_apart=2)
+    model = random_whisper(device, precision="float32")
+    model.warm_up(capture=True)
+    traces = trace_replays(monkeypatch) if device == "cpu" else None
+    for plain, captured in zip(expected, run_together(model, short_tasks(), all_prepared=True), strict=True):
+        assert tokens_of(captured) == tokens_of(plain) != []
+    if traces is not None:
+        assert_capturable(traces, stages=1)
+
+
+def test_nothing_mixes_devices_or_types(monkeypatch):
+    # An empty model is on the meta device too, and is built from tensors on the host.
+    empty = whisper._empty_model(ModelSpec("", "", random_weights="tiny"))
+    monkeypatch.setattr(whisper, "_empty_model", lambda spec: empty)
+    with stand_in_gpu():
+        model = random_whisper("meta")
+        model.warm_up(capture=True)
+        assert len(run_together(model, short_tasks(), all_prepared=True)) == 3
+
+
+def test_a_decoder_of_turbos_shape_does_not_translate(monkeypatch):
+    config = random_config("tiny", "")
+    config.encoder_layers, config.decoder_layers = 32, 4
+    monkeypatch.setattr(whisper, "random_config", lambda size, source: config)
+    with pytest.raises(TaskError, match="not trained to translate"):
+        random_whisper().prepare(task(silence(1), translate=True), "")
+
+
+@needs_real("whisper-turbo")
+def test_real_turbo_transcribes_and_refuses_to_translate():
+    samples, said = human.monologue("fr", 8)
+    with serve("--model", "whisper-turbo") as server:
+        heard = server.client.audio.transcriptions.create(model="whisper-turbo", file=recording(samples))
+        with pytest.raises(openai.BadRequestError, match=r"not trained to translate.* whisper-base translates"):
+            server.client.audio.translations.create(model="whisper-turbo", file=recording(samples))
+    errors, count = human.word_errors(said, heard.text, "fr")
+    assert errors <= 0.15 * count and heard.languages[0].code == "fr"

@@ -21,10 +21,16 @@ def task(samples: np.ndarray, **settings) -> Transcribe:
     return Transcribe(to_pcm16(samples), **settings)
 
 
-def run_together(model, tasks: Sequence[Task], *, steps_apart: int = 0) -> list[list[Event]]:
-    """Each task's events. The jobs take turns at being the most urgent."""
+def run_together(model, tasks: Sequence[Task], *, steps_apart: int = 0, all_prepared=False) -> list[list[Event]]:
+    """Each task's events. The jobs take turns at being the most urgent.
+
+    With `all_prepared`, all of them have made their features before the first is encoded.
+    """
     waiting = [model.prepare(each, "") for each in tasks]
     events, running, steps = {slot: [] for slot in waiting}, [], 0
+    while waiting and all_prepared:
+        assert model.admit(waiting[0]) and model.step(waiting[:1])
+        running.append(waiting.pop(0))
     while waiting or running:
         if waiting and steps % (steps_apart + 1) == 0:
             assert model.admit(waiting[0])
@@ -44,6 +50,10 @@ def run(model, samples: np.ndarray, **settings) -> list[Event]:
 
 def text_of(events: Sequence[Event]) -> str:
     return "".join(segment.text for segment in events[-2].segments)
+
+
+def tokens_of(events: Sequence[Event]) -> list[int]:
+    return [token for segment in events[-2].segments for token in segment.tokens]
 
 
 def words_of(text: str) -> list[str]:

@@ -8,16 +8,15 @@ from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 from gateway.engine.linear import compute_dtype
 from gateway.engine.loader import Checkpoint, empty_model
-from gateway.engine.memory import MemoryNeeds, plan_streams, weight_bytes
+from gateway.engine.memory import MemoryNeeds, plan_streams, trim_heap, weight_bytes
 from gateway.models.whisper.config import Options, random_config, random_vocabulary, read_vocabulary
 from gateway.models.whisper.decoding import Whisper
 from gateway.models.whisper.network import Network, stream_bytes
 from gateway.runners.base import ModelSpec
-from gateway.runners.transcription.runner import TranscriptionRunner
+from gateway.runners.transcription.runner import TranscriptionRunner, download
+from gateway.runners.transcription.transcriber import MOST_CLIPS
 
-
-def download(spec: ModelSpec) -> None:
-    Checkpoint(spec.source, spec.random_weights).download()
+__all__ = ["download", "load", "memory_needs"]
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
@@ -31,7 +30,9 @@ def load(spec: ModelSpec) -> TranscriptionRunner:
     vocabulary = checkpoint.read(partial(read_vocabulary, stock.config), lambda size: random_vocabulary(stock.config))
     checkpoint.load(stock, device, compute_dtype(device, options.precision), key_map=_key_map)
     network = Network(stock, options.precision, vocabulary.generation.alignment_heads, max_jobs)
-    runner = TranscriptionRunner(Whisper(network, vocabulary, options), max_jobs, bool(spec.random_weights))
+    trim_heap()
+    whisper = Whisper(network, vocabulary, options)
+    runner = TranscriptionRunner(whisper, checkpoint, max_jobs, fallback=bool(options.fallback))
     runner.warm_up(capture=device.type == "cuda")
     return runner
 
@@ -46,7 +47,7 @@ def _needs(spec: ModelSpec, stock: Any) -> MemoryNeeds:
     options = Options.of(spec)
     dtype = compute_dtype(spec.device, options.precision)
     clip_bytes = stream_bytes(stock.config, dtype)
-    return MemoryNeeds(weight_bytes(stock, dtype), 2 * clip_bytes, clip_bytes, 8, options.max_jobs)
+    return MemoryNeeds(weight_bytes(stock, dtype), 2 * clip_bytes, clip_bytes, MOST_CLIPS, options.max_jobs)
 
 
 def _key_map(stored: str) -> str:

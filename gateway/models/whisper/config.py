@@ -3,17 +3,17 @@
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
-from typing import Annotated, Any
+from typing import Any, Self
 
 import msgspec
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import WhisperConfig
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, WhisperTokenizer
 
-from gateway.engine.linear import Precision
 from gateway.engine.loader import Size
 from gateway.models.whisper.vocabulary import MULTILINGUAL_SIZE, Generation, Vocabulary
 from gateway.runners.base import ModelSpec
+from gateway.runners.transcription.transcriber import TranscriptionOptions
 
 _TIMESTAMPS = 1501
 # Width, encoder layers, decoder layers and mel bands, by a word in the model's name. The first that matches wins.
@@ -28,24 +28,17 @@ _PUBLISHED_SIZES = {
 }
 
 
-class Options(msgspec.Struct, forbid_unknown_fields=True):
-    precision: Precision = "auto"
+class Options(TranscriptionOptions):
     short_context: bool | None = None
     """Whether a short clip is first tried without its padding to 30 s."""
-    fallback: bool | None = None
-    """Whether a doubtful result is decoded again."""
-    max_jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
     @classmethod
-    def of(cls, spec: ModelSpec) -> "Options":
-        """With what was left out chosen to suit the device."""
-        options = spec.read_options(cls)
+    def of(cls, spec: ModelSpec) -> Self:
+        options = super().of(spec)
         if options.short_context is None:
             options.short_context = spec.device == "cpu" and options.precision != "float32"
         if options.precision == "auto" and spec.device != "cpu":
             options.precision = "float16"  # What Whisper was trained in.
-        if options.fallback is None:
-            options.fallback = not spec.random_weights  # Retrying all their results would distort a load test.
         return options
 
 

@@ -1,210 +1,204 @@
-"""Decodes a clip as Whisper's makers do: greedily, and again at higher temperatures if the result looks wrong."""
+"""Decodes a clip as Whisper's makers do: greedily, and again at higher temperatures if the result looks wrong.
 
-import codecs
+It never asks for timestamp tokens. They change the words, and the times come from its attention anyway.
+"""
+
 import math
 from collections.abc import Generator
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import WhisperFeatureExtractor, WhisperTimeStampLogitsProcessor
+from transformers import WhisperFeatureExtractor
 
-from gateway.broker.messages import Done, Logprob, Sampling, Segment, Transcript
+from gateway.broker.messages import Sampling, Transcribe
+from gateway.engine.devices import download, upload
 from gateway.engine.sampler import SampledToken, Sampler, SamplingState
 from gateway.media.vad import RATE
-from gateway.models.whisper.alignment import split_segments, token_edges_s
+from gateway.models.whisper.alignment import align
 from gateway.models.whisper.config import Options
-from gateway.models.whisper.hypothesis import Hypothesis, before_repeats
+from gateway.models.whisper.language import language_changes_s, likeliest_language, passages
 from gateway.models.whisper.network import POSITIONS_PER_S, DecoderSequence, Network
 from gateway.models.whisper.vocabulary import Vocabulary
-from gateway.runners.transcription.runner import has_speech
-from gateway.runners.transcription.transcriber import WINDOW_S, Clip, Decode, Encode, Transcriber, Work
-from gateway.runners.transcription.words import audible_part, timed_words
+from gateway.runners.transcription import transcriber
+from gateway.runners.transcription.transcriber import WINDOW_S, Clip, Decode, Encode, Hypothesis, TimedToken, Work
 
+# The thresholds published with Whisper.
+_MAX_COMPRESSION_RATIO = 2.4
+_MIN_AVG_LOGPROB = -1.0
+_MAX_NO_SPEECH_PROB = 0.6
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # English takes about four tokens a second, but scripts that are spelt in single bytes take five times as many.
 _MAX_TOKENS_PER_S, _SPARE_TOKENS = 20, 16
-# Less than this after the last segment is the end of its last word.
-_MIN_REST_S = 0.5
 # Whisper was not trained to ignore the level, so a clip that is quieter than this is raised.
 _QUIET_PEAK = 0.1
 
-_MIN_SHORT_CONTEXT_S = 8
+_MIN_SHORT_CONTEXT_S, _MAX_SHORT_CONTEXT_S = 8, 20
 _MIN_PADDING_S = 2
 _MIN_SHORT_AVG_LOGPROB = -0.6
 _MIN_SHORT_LANGUAGE_PROB = 0.7
-# A short context's text is held back until it has passed, which a stream can afford only for a short clip.
-_MAX_HELD_S = 8
+# A passage's language can be told from one of every few positions, at that share of the cost.
+_LANGUAGE_STRIDE = 3
 
 
 class _Pass(NamedTuple):
     sequence: DecoderSequence
     sampling: SamplingState
-    written: list[int]
-    timestamps: bool
 
 
-class Whisper(Transcriber):
-    encoder_batch = 1
+@dataclass
+class _Encoded:
+    clip: Clip
+    states: Tensor
+    keys: Tensor
+    """Those of the alignment heads."""
+    language: str = ""
+    language_prob: float = 1.0
+    no_speech_prob: float = 0.0
 
+
+class Whisper(transcriber.Transcriber):
     def __init__(self, network: Network, vocabulary: Vocabulary, options: Options) -> None:
-        self.network, self.vocabulary, self.options = network, vocabulary, options
-        self.languages = vocabulary.languages
-        self.extractor = WhisperFeatureExtractor(network.config.num_mel_bins)
-        self._sampler = Sampler(network.config.vocab_size, network.device)
-        self._suppressed = vocabulary.suppressed(network.config.vocab_size).to(network.device)
-        ids = {"no_timestamps_token_id": vocabulary.no_timestamps, "eos_token_id": vocabulary.end}
-        rules = SimpleNamespace(**ids, max_initial_timestamp_index=vocabulary.generation.max_initial_timestamp_index)
-        self._timestamp_rules = WhisperTimeStampLogitsProcessor(rules, begin_index=0)
+        self._network, self._vocabulary, self._options = network, vocabulary, options
+        config, self.device, self.languages = network.config, network.device, vocabulary.languages
+        # Turbo's decoder was cut down, and then tuned on transcription alone.
+        self.translates = (config.encoder_layers, config.decoder_layers) != (32, 4)
+        self._extractor = WhisperFeatureExtractor(config.num_mel_bins)
+        self._sampler = Sampler(config.vocab_size, self.device)
+        self._suppressed = vocabulary.suppressed(config.vocab_size).to(self.device)
 
-    def transcribe(self, clip: Clip, has_speech: bool) -> Work[None]:
-        return _Transcription(self, clip).run(has_speech)
+    def check(self, task: Transcribe) -> None:
+        self._vocabulary.language_code(task.language)
+
+    def transcribe(self, clip: Clip) -> Work[Hypothesis]:
+        """Tries the cheapest way first."""
+        task, may_retry = clip.task, self._options.fallback and not clip.task.tentative
+        short_s = max(_MIN_SHORT_CONTEXT_S, math.ceil(clip.duration_s + _MIN_PADDING_S))
+        is_short = self._options.short_context and short_s <= _MAX_SHORT_CONTEXT_S
+        encoded = yield from self._encode(clip, short_s if is_short else WINDOW_S)
+        if not may_retry:
+            return (yield from self._write(encoded, task.temperature, stops_at_repeat=task.tentative))
+        if changes_s := (yield from self._language_changes_s(encoded)):
+            return Hypothesis(encoded.language, language_changes_s=changes_s)
+        if is_short:
+            if encoded.language_prob >= _MIN_SHORT_LANGUAGE_PROB:
+                short = yield from self._write(encoded, task.temperature, stops_at_repeat=True)
+                if not _has_failed(short) and short.avg_logprob >= _MIN_SHORT_AVG_LOGPROB:
+                    return short
+            encoded = yield from self._encode(clip, WINDOW_S)
+
+        tried = [(yield from self._write(encoded, task.temperature))]
+        for temperature in _FALLBACK_TEMPERATURES:
+            if temperature > task.temperature and _has_failed(tried[-1]) and not _is_silent(tried[-1]):
+                tried.append((yield from self._write(encoded, temperature)))
+                if _ids(tried[-1]) == _ids(tried[0]) and not tried[0].is_cut:
+                    break  # The speaker really does repeat, or mumble.
+        best = max(tried, key=lambda each: (not _has_failed(each), not each.is_cut, each.avg_logprob))
+        return Hypothesis(best.language) if _is_silent(best) else best
 
     def encode(self, features: list[Tensor]) -> Generator[None, None, list[Tensor]]:
-        return list((yield from self.network.encode(torch.stack(features))))
+        return list((yield from self._network.encode(torch.stack(features))))
 
     def decode(self, states: list[_Pass]) -> list[tuple[SampledToken, Tensor, Tensor]]:
-        """For each: the token drawn, the logits before any rule, and the alignment heads' queries."""
-        logits, queries = self.network.decode([each.sequence for each in states])
-        scores = logits + self._suppressed[[int(not each.written) for each in states]]
-        for row, each in zip(scores.split(1), states, strict=True):
-            if each.timestamps:
-                row.copy_(self._timestamp_rules(torch.tensor([each.written], dtype=torch.int64), row))
-            else:
-                row[:, self.vocabulary.first_timestamp :] = -math.inf
+        """For each: the token drawn, the logits before any was suppressed, and the alignment heads' queries."""
+        logits, queries = self._network.decode([each.sequence for each in states])
+        scores = logits + self._suppressed[upload([each.sampling.position == 0 for each in states], self.device)]
         drawn = self._sampler.sample(scores, [each.sampling for each in states], [None] * len(states))
         return list(zip(drawn, logits, queries, strict=True))
 
     def capture(self) -> None:
-        self.network.capture()
+        self._network.capture()
 
+    def _encode(self, clip: Clip, padded_s: int) -> Work[_Encoded]:
+        gain = max(1.0, _QUIET_PEAK / max(float(np.abs(clip.samples).max()), 1e-5))
+        mel = self._extractor(gain * clip.samples, sampling_rate=RATE, max_length=padded_s * RATE).input_features[0]
+        states = yield Encode(torch.from_numpy(mel))
+        encoded = _Encoded(clip, states, self._network.store_audio(clip.slot, states))
+        languages, encoded.no_speech_prob = yield from self._listen(clip)
+        if given := self._vocabulary.language_code(clip.task.language):
+            encoded.language = given
+        else:
+            encoded.language = likeliest_language(languages, clip)
+            encoded.language_prob = languages[encoded.language]
+        return encoded
 
-class _Transcription:
-    def __init__(self, whisper: Whisper, clip: Clip) -> None:
-        self._whisper, self._network, self._vocabulary = whisper, whisper.network, whisper.vocabulary
-        self._clip, self._task = clip, clip.task
-        self._language = self._vocabulary.language_code(clip.task.language)
-        self._prompt = self._vocabulary.prompt(clip.task.prompt, self._network.config.max_target_positions // 2)
-        self._timestamps = clip.task.timestamps != "none"
-        self._transcript, self._done = Transcript(self._language or "en", []), Done()
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("ignore")
-        self._streamed = 0
-
-    def run(self, has_speech: bool) -> Work[None]:
-        start = 0 if has_speech else None
-        while start is not None:
-            self._streamed, samples = 0, self._clip.samples[start:]
-            best = yield from self._best_hypothesis(samples)
-            self._language = self._transcript.language = best.language
-            if (best.silent or self._echoes(best)) and not self._streamed:
-                break
-            self._stream(best.text_tokens)
-            self._record(best, samples, start / RATE)
-            start = self._unfinished_from(best, start)
-        self._clip.events += [self._transcript, self._done]
-
-    def _best_hypothesis(self, samples: np.ndarray) -> Work[Hypothesis]:
-        """Tries the cheapest way first."""
-        task, options, duration_s = self._task, self._whisper.options, len(samples) / RATE
-        short_s = max(_MIN_SHORT_CONTEXT_S, math.ceil(duration_s + _MIN_PADDING_S))
-        if options.short_context and short_s < WINDOW_S and not (task.stream and duration_s > _MAX_HELD_S):
-            blank, language_prob = yield from self._encode(samples, short_s)
-            if not options.fallback:
-                return (yield from self._write(blank, duration_s, task.temperature))
-            if language_prob >= _MIN_SHORT_LANGUAGE_PROB:
-                short = yield from self._write(blank, duration_s, task.temperature, tentative=True)
-                if not short.failed and short.avg_logprob >= _MIN_SHORT_AVG_LOGPROB:
-                    return short
-
-        blank, _ = yield from self._encode(samples, WINDOW_S)
-        tried = [(yield from self._write(blank, duration_s, task.temperature))]
-        for temperature in _FALLBACK_TEMPERATURES if options.fallback and not task.stream else ():
-            if temperature > task.temperature and tried[-1].failed and not tried[-1].silent:
-                tried.append((yield from self._write(blank, duration_s, temperature)))
-                if tried[-1].tokens == tried[0].tokens and not tried[0].cut:
-                    break  # The speaker really does repeat, or mumble.
-        return max(tried, key=lambda each: (not each.failed, not each.cut, each.avg_logprob))
-
-    def _encode(self, samples: np.ndarray, padded_s: int) -> Work[tuple[Hypothesis, float]]:
-        """Returns a hypothesis with no tokens yet, and how probable its language is."""
-        vocabulary, gain = self._vocabulary, max(1.0, _QUIET_PEAK / max(float(np.abs(samples).max()), 1e-5))
-        mel = self._whisper.extractor(gain * samples, sampling_rate=RATE, max_length=padded_s * RATE).input_features
-        self._network.store_audio(self._clip.slot, (yield Encode(torch.from_numpy(mel[0]))))
-        _, logits, _ = yield Decode(self._begin([vocabulary.start], [], 0))
-        no_speech_prob = float(logits.softmax(0)[vocabulary.no_speech])
-        if self._language:
-            return Hypothesis(vocabulary, self._language, no_speech_prob), 1.0
-        probability, index = logits[list(vocabulary.language_tokens.values())].softmax(0).max(0)
-        return Hypothesis(vocabulary, list(vocabulary.language_tokens)[index], no_speech_prob), float(probability)
-
-    def _begin(self, tokens: list[int], written: list[int], temperature: float) -> _Pass:
-        sampling = SamplingState(Sampling(temperature=temperature, seed=hash(temperature), top_logprobs=0))
-        return _Pass(
-            DecoderSequence(tokens, self._clip.slot, self._network.text_pages), sampling, written, self._timestamps
-        )
-
-    def _write(
-        self, blank: Hypothesis, duration_s: float, temperature: float, tentative: bool = False
-    ) -> Work[Hypothesis]:
-        """A tentative hypothesis is not streamed, and is given up as soon as it repeats itself."""
+    def _listen(self, clip: Clip) -> Work[tuple[dict[str, float], float]]:
+        """The probability of each language in the slot's audio, and that of no speech."""
         vocabulary = self._vocabulary
-        opening = self._prompt + vocabulary.opening(blank.language, self._task.translate, self._timestamps)
-        room = self._network.config.max_target_positions - len(opening)
-        hypothesis = Hypothesis(vocabulary, blank.language, blank.no_speech_prob, temperature)
-        state = self._begin(opening, hypothesis.tokens, temperature)
-        for _ in range(min(room, _SPARE_TOKENS + int(_MAX_TOKENS_PER_S * duration_s))):
-            drawn, _, queries = yield Decode(state, state.sequence.pending)
-            hypothesis.logprobs.append(drawn.logprob)
-            hypothesis.queries.append(queries)
+        _, logits, _ = yield Decode(self._begin([vocabulary.start], clip))
+        logits = torch.from_numpy(download([logits])[0])
+        probabilities = logits[list(vocabulary.language_tokens.values())].softmax(0).tolist()
+        no_speech_prob = float(logits.softmax(0)[vocabulary.no_speech])
+        return dict(zip(vocabulary.language_tokens, probabilities, strict=True)), no_speech_prob
+
+    def _language_changes_s(self, encoded: _Encoded) -> Work[list[float]]:
+        """Whisper writes a clip in one language, and translates or skips what is said in another.
+
+        So it is asked the language of each passage, with the others hidden. It needs the pauses left in to be sure.
+        """
+        clip, heard = encoded.clip, {}
+        if self._vocabulary.language_code(clip.task.language) or len(spans := passages(clip.speech)) < 2:
+            return []
+        states = encoded.states[::_LANGUAGE_STRIDE]
+        times_s = torch.arange(len(states)) * _LANGUAGE_STRIDE / POSITIONS_PER_S
+        inside = {span: (times_s >= span[0]) & (times_s < span[1]) for span in spans}
+        is_pause = ~torch.stack(list(inside.values())).any(0)
+        for span in spans:
+            self._network.store_audio(clip.slot, states[upload((is_pause | inside[span]).nonzero()[:, 0], self.device)])
+            heard[span], _ = yield from self._listen(clip)
+        self._network.store_audio(clip.slot, encoded.states)
+        return language_changes_s(heard)
+
+    def _begin(self, tokens: list[int], clip: Clip, temperature: float = 0) -> _Pass:
+        sampling = Sampling(temperature=temperature, seed=hash(temperature), top_logprobs=0)
+        return _Pass(self._network.sequence(tokens, clip.slot), SamplingState(sampling))
+
+    def _write(self, encoded: _Encoded, temperature: float, *, stops_at_repeat: bool = False) -> Work[Hypothesis]:
+        clip, vocabulary, most_tokens = encoded.clip, self._vocabulary, self._network.config.max_target_positions
+        prompt = vocabulary.prompt(clip.task.prompt, most_tokens // 2)
+        opening = prompt + vocabulary.opening(encoded.language, clip.task.translate)
+        limit = min(most_tokens - len(opening), _SPARE_TOKENS + int(_MAX_TOKENS_PER_S * clip.duration_s))
+        hypothesis = Hypothesis(encoded.language, encoded.no_speech_prob, temperature, prompt_tokens=len(prompt))
+        tokens, queries, state = hypothesis.tokens, [], self._begin(opening, clip, temperature)
+        while len(tokens) < limit and not (stops_at_repeat and before_repeats(_ids(hypothesis)) < len(tokens) - 1):
+            drawn, _, query = yield Decode(state, state.sequence.pending)
+            queries.append(query)
             if drawn.token == vocabulary.end:
-                return hypothesis
-            hypothesis.tokens.append(drawn.token)
+                hypothesis.end_logprob = drawn.logprob
+                break
+            tokens.append(TimedToken(drawn.token, vocabulary.spell(drawn.token), drawn.logprob))
             state.sequence.tokens.append(drawn.token)
             state.sampling.record(drawn.token)
-            text = hypothesis.text_tokens
-            if tentative and before_repeats(text) < len(text) - 1:
-                break
-            if self._task.stream and not tentative and not hypothesis.silent:
-                self._stream(text[: before_repeats(text)])
-        hypothesis.cut = True
-        hypothesis.keep_text(max(self._streamed, before_repeats(hypothesis.text_tokens)))
+        else:
+            hypothesis.is_cut = True
+            del tokens[before_repeats(_ids(hypothesis)) :]
+        rows = torch.stack([*queries, queries[-1]][: len(tokens) + 1])
+        align(tokens, rows, encoded.keys[:, : math.ceil(clip.duration_s * POSITIONS_PER_S)])
         return hypothesis
 
-    def _stream(self, text_tokens: list[int]) -> None:
-        for token in text_tokens[self._streamed :] if self._task.stream else ():
-            self._streamed += 1
-            self._clip.stream(self._vocabulary.spell(token))
 
-    def _record(self, best: Hypothesis, samples: np.ndarray, offset_s: float) -> None:
-        vocabulary, edges_s = self._vocabulary, []
-        places = [place for place, token in enumerate(best.tokens) if token < vocabulary.end]
-        if self._task.timestamps == "word" and places:
-            queries = torch.stack([best.queries[place] for place in [*places, -1]])
-            positions = len(samples) * POSITIONS_PER_S // RATE
-            edges_s = token_edges_s(self._network.attention(self._clip.slot, queries, positions))
-        figures = best.temperature, best.avg_logprob, best.compression_ratio, best.no_speech_prob
-        for tokens, *span_s in split_segments(best.tokens, vocabulary, len(samples) / RATE):
-            pieces = [vocabulary.spell(token) for token in tokens if token < vocabulary.end]
-            words = timed_words(pieces, edges_s, samples, offset_s) if edges_s else []
-            edges_s = edges_s[len(pieces) :]
-            start_s, end_s = (words[0].start_s, words[-1].end_s) if words else audible_part(samples, offset_s, *span_s)
-            text = self._utf8.decode(b"".join(pieces))
-            self._transcript.segments.append(Segment(text, start_s, end_s, tokens, *figures, words))
-        self._transcript.logprobs += [Logprob(vocabulary.spell(best.tokens[at]), best.logprobs[at]) for at in places]
-        self._done.reason = "length" if best.cut else "stop"
-        self._done.input_tokens = len(self._prompt) + math.ceil(len(self._clip.samples) * POSITIONS_PER_S / RATE)
-        self._done.output_tokens += len(places)
+def before_repeats(tokens: list[int]) -> int:
+    """How many tokens are left when a phrase that repeats up to the end is said only once."""
+    keep = len(tokens)
+    for period in range(1, len(tokens) // 2 + 1):
+        start = len(tokens)
+        while start > period and tokens[start - 1] == tokens[start - 1 - period]:
+            start -= 1
+        if len(tokens) - start >= period:
+            keep = min(keep, start)
+    return keep
 
-    def _echoes(self, best: Hypothesis) -> bool:
-        """A segment that was closed a little early leaves its last word to be heard again."""
-        text, segments = self._vocabulary.spell(*best.tokens).decode(errors="ignore"), self._transcript.segments
-        return bool(segments) and segments[-1].text.lower().endswith(text.lower())
 
-    def _unfinished_from(self, best: Hypothesis, start: int) -> int | None:
-        """Whisper leaves out a last segment that it takes to be cut off. This finds the sample where it begins."""
-        if best.cut or not best.text_tokens or best.tokens[-1] < self._vocabulary.first_timestamp:
-            return None
-        closed = start + (best.tokens[-1] - self._vocabulary.first_timestamp) * RATE // POSITIONS_PER_S
-        return closed if has_speech(self._clip.samples[closed + int(_MIN_REST_S * RATE) :]) else None
+def _ids(hypothesis: Hypothesis) -> list[int]:
+    return [token.id for token in hypothesis.tokens]
+
+
+def _has_failed(hypothesis: Hypothesis) -> bool:
+    is_repetitive = hypothesis.is_cut or hypothesis.compression_ratio > _MAX_COMPRESSION_RATIO
+    return is_repetitive or hypothesis.avg_logprob < _MIN_AVG_LOGPROB
+
+
+def _is_silent(hypothesis: Hypothesis) -> bool:
+    return hypothesis.no_speech_prob > _MAX_NO_SPEECH_PROB and hypothesis.avg_logprob < _MIN_AVG_LOGPROB

@@ -1,24 +1,25 @@
 """Whisper's encoder and decoder, on the weights of transformers' model. Each clip has a slot of keys and values."""
 
 from collections.abc import Generator, Sequence
-from itertools import groupby, product
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import gelu
 
 from gateway.engine import batcher
-from gateway.engine.attention import AttentionGroup, AttentionMetadata
+from gateway.engine.attention import AttentionMetadata
 from gateway.engine.batch import embed_tokens, last_rows
 from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import upload
 from gateway.engine.linear import Precision, compact_linears
-from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape, pages_for
+from gateway.engine.pages import KVShape, pages_for
+from gateway.models.whisper.audio_cache import AudioCache, Int8AudioCache, slot_pool
 
 POSITIONS_PER_S = 50
 # About a tenth of a second on two cores.
-_CPU_STEP_FLOPS = 12e9
+_CPU_STEP_FLOPS = 20e9
 
 
 class DecoderSequence(batcher.Sequence):
@@ -45,37 +46,45 @@ class Network:
         self._shape = shape = _kv_shape(config, stock.dtype)
         compact_linears(stock, precision)
         self._encoder, self._decoder, self._head = stock.model.encoder, stock.model.decoder, stock.proj_out
-        self.text_pages, audio_pages = pages_for(config.max_target_positions), pages_for(config.max_source_positions)
-        text, self._audio = (
-            KVPool(shape, ((1 + slots) * pages - 1) * PAGE_TOKENS * shape.token_bytes, self.device)
-            for pages in (self.text_pages, audio_pages)
-        )
-        self._audio_table = torch.arange((1 + slots) * audio_pages, device=self.device).view(1 + slots, -1)
+        self._text_pages = pages_for(config.max_target_positions)
+        self._paged = PagedDecoder(self._decoder_layers, slot_pool(shape, slots, self._text_pages, self.device))
         self._audio_lengths = [1] * (1 + slots)
-        self._paged = PagedDecoder(self._decoder_layers, text)
+        positions = config.max_source_positions
+        self._audio = Int8AudioCache() if precision == "int8" else AudioCache(shape, slots, positions, self.device)
 
     def capture(self) -> None:
         embeddings = torch.zeros(self.slots, self.config.d_model, dtype=self._shape.dtype, device=self.device)
-        self._paged.capture(embeddings, self._audio_table.new_zeros(self.slots, 3), self.config.max_target_positions)
+        positions = embeddings.new_zeros(self.slots, 3, dtype=torch.int64)
+        self._paged.capture(embeddings, positions, self.config.max_target_positions)
 
     def encode(self, mels: Tensor) -> Generator[None, None, Tensor]:
         """From (clips, bands, frames) to (clips, positions, width). A CPU pauses between layers."""
         encoder, width = self._encoder, self.config.d_model
         hidden = gelu(encoder.conv2(gelu(encoder.conv1(mels.to(encoder.conv1.weight))))).mT
-        positions = hidden.shape[1]
+        clips, positions, _ = hidden.shape
         hidden = hidden.contiguous() + encoder.embed_positions.weight[:positions]
-        layer_flops = 4 * positions * width * (2 * width + self.config.encoder_ffn_dim + positions)
+        layer_flops = 4 * clips * positions * width * (2 * width + self.config.encoder_ffn_dim + positions)
         for number, layer in enumerate(encoder.layers, 1):
-            hidden = layer(hidden, None)
+            own, normed = layer.self_attn, layer.self_attn_layer_norm(hidden)
+            parts = (project(normed).unflatten(2, (own.num_heads, -1)) for project in _projections(own))
+            hidden += own.out_proj(self._audio.attend_to_all(*parts).flatten(2))
+            hidden += layer.fc2(gelu(layer.fc1(layer.final_layer_norm(hidden))))
             if hidden.is_cpu and number % max(1, _CPU_STEP_FLOPS // layer_flops) == 0:
                 yield
         return encoder.layer_norm(hidden)
 
-    def store_audio(self, slot: int, encoded: Tensor) -> None:
-        """Keeps the keys and values that the decoder reads of one clip."""
+    def store_audio(self, slot: int, encoded: Tensor) -> Tensor:
+        """Keeps what the decoder reads of one clip. Returns the alignment heads' keys (heads, positions, size)."""
         self._audio_lengths[slot] = len(encoded)
+        aligned: dict[tuple[int, int], Tensor] = {}
         for index, layer in enumerate(self._decoder.layers):
-            self._stored_audio(index, slot).copy_(self._keys_values(layer.encoder_attn, encoded))
+            keys, values = (self._by_head(project(encoded)) for project in _projections(layer.encoder_attn)[1:])
+            self._audio.store(index, slot, keys, values)
+            aligned |= {pair: keys[:, pair[1]] for pair in self._alignment_heads if pair[0] == index}
+        return torch.stack([aligned[pair] for pair in self._alignment_heads])
+
+    def sequence(self, tokens: list[int], slot: int) -> DecoderSequence:
+        return DecoderSequence(tokens, slot, self._text_pages)
 
     def decode(self, sequences: Sequence[DecoderSequence]) -> tuple[Tensor, Tensor]:
         """Reads each one's pending tokens. Returns the logits of its next, and the alignment heads' queries."""
@@ -90,49 +99,28 @@ class Network:
         for each in sequences:
             each.length = len(each.tokens)
         hidden, queries = output.tensor_split([self.config.d_model], 1)
-        return self._head(hidden.contiguous()).float(), queries
-
-    def attention(self, slot: int, queries: Tensor, positions: int) -> Tensor:
-        """(heads, tokens, positions): how each alignment head spreads each token over the start of the audio."""
-        keys = torch.stack([self._stored_audio(layer, slot)[:positions, head] for layer, head in self._alignment_heads])
-        scores = queries.unflatten(1, (len(keys), -1)).transpose(0, 1) @ keys.mT
-        return (scores.float() * self._shape.head_size**-0.5).softmax(-1)
+        return self._head(hidden.contiguous()).float(), self._by_head(queries)
 
     def _decoder_layers(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Each row of `positions` is a token's index, its slot, and the last position of that slot's audio."""
-        indexes, slots, last = positions.T.contiguous()
-        hidden = embeddings + self._decoder.embed_positions.weight[indexes]
-        scale, queries = self._shape.head_size**-0.5, []
+        hidden = embeddings + self._decoder.embed_positions.weight[positions[:, 0]]
+        scale, asked = self._shape.head_size**-0.5, []
         for index, layer in enumerate(self._decoder.layers):
-            own, normed = layer.self_attn, layer.self_attn_layer_norm(hidden)
-            mixed = metadata.attend(index, self._by_head(own.q_proj(normed)), self._keys_values(own, normed), scale)
-            hidden += own.out_proj(mixed.flatten(1))
-            queries.append(self._by_head(layer.encoder_attn.q_proj(layer.encoder_attn_layer_norm(hidden))))
-            hidden += layer.encoder_attn.out_proj(self._attend_to_audio(index, queries[-1], slots, last).flatten(1))
+            own, cross, normed = layer.self_attn, layer.encoder_attn, layer.self_attn_layer_norm(hidden)
+            queries, *keys_values = (self._by_head(project(normed)) for project in _projections(own))
+            hidden += own.out_proj(metadata.attend(index, queries, torch.cat(keys_values, 1), scale).flatten(1))
+            asked.append(self._by_head(cross.q_proj(layer.encoder_attn_layer_norm(hidden))))
+            hidden += cross.out_proj(self._audio.attend(index, asked[-1], positions[:, 1:]).flatten(1))
             hidden += layer.fc2(gelu(layer.fc1(layer.final_layer_norm(hidden))))
-        aligned = [queries[layer][:, head] for layer, head in self._alignment_heads]
+        aligned = [asked[layer][:, head] for layer, head in self._alignment_heads]
         return torch.cat([self._decoder.layer_norm(hidden), *aligned], 1)
-
-    def _attend_to_audio(self, layer: int, queries: Tensor, slots: Tensor, last: Tensor) -> Tensor:
-        if not queries.is_cpu:
-            group = AttentionGroup(slice(None), self._audio_table[slots], last, 1, queries.dtype)
-            return group.attend(queries, self._audio.layers[layer], self._shape.head_size**-0.5)
-        # A CPU would have to gather the pages, so it reads each clip where it lies.
-        counts = [(slot, len(list(run))) for slot, run in groupby(slots.tolist())]
-        mixed = []
-        for (slot, _), part in zip(counts, queries.split([count for _, count in counts]), strict=True):
-            keys, values = self._stored_audio(layer, slot).transpose(0, 1)[None].chunk(2, 1)
-            mixed.append(scaled_dot_product_attention(part.transpose(0, 1)[None], keys, values)[0].transpose(0, 1))
-        return torch.cat(mixed)
-
-    def _stored_audio(self, layer: int, slot: int) -> Tensor:
-        return self._audio.layers[layer].unflatten(0, (1 + self.slots, -1))[slot, : self._audio_lengths[slot]]
-
-    def _keys_values(self, attention: Any, hidden: Tensor) -> Tensor:
-        return self._by_head(torch.cat([attention.k_proj(hidden), attention.v_proj(hidden)], 1))
 
     def _by_head(self, hidden: Tensor) -> Tensor:
         return hidden.unflatten(1, (-1, self._shape.head_size))
+
+
+def _projections(attention: Any) -> tuple[Any, Any, Any]:
+    return attention.q_proj, attention.k_proj, attention.v_proj
 
 
 def _kv_shape(config: Any, dtype: torch.dtype) -> KVShape:

@@ -1,4 +1,4 @@
-"""Whisper's tokens: text, control tokens, languages and timestamps."""
+"""Whisper's tokens: text, control tokens, and languages."""
 
 import re
 
@@ -26,12 +26,11 @@ class Generation(msgspec.Struct):
     suppress_tokens: list[int] | None = None
     begin_suppress_tokens: list[int] | None = None
     alignment_heads: list[tuple[int, int]] | None = None
-    max_initial_timestamp_index: int | None = 50
     is_multilingual: bool | None = None
 
 
 class Vocabulary:
-    """Ids below `end` are text. Ids from `first_timestamp` on are times, 20 ms apart."""
+    """Ids below `end` are text."""
 
     def __init__(self, tokenizer: Tokenizer, generation: Generation) -> None:
         # A tokenizer that knows no added tokens cannot be talked into making one.
@@ -45,7 +44,6 @@ class Vocabulary:
         self.previous = control["startofprev"]
         self.no_timestamps = control["notimestamps"]
         self.no_speech = self.no_timestamps - 1  # Its name differs between checkpoints.
-        self.first_timestamp = self.no_timestamps + 1
         self._translate, self._transcribe = control["translate"], control["transcribe"]
         self.language_tokens = {code: control[code] for code in LANGUAGES if code in control} if multilingual else {}
         self.languages = {code: LANGUAGES[code] for code in self.language_tokens or ["en"]}
@@ -72,20 +70,18 @@ class Vocabulary:
             return []
         return [self.previous, *self._text.encode(" " + text).ids[1 - limit :]]
 
-    def opening(self, language: str, translate: bool, timestamps: bool) -> list[int]:
+    def opening(self, language: str, translate: bool) -> list[int]:
         tokens = [self.start]
         if self.multilingual:
             tokens += [self.language_tokens[language], self._translate if translate else self._transcribe]
-        return tokens if timestamps else [*tokens, self.no_timestamps]
+        return [*tokens, self.no_timestamps]
 
     def suppressed(self, size: int) -> torch.Tensor:
         """What to add to the logits: row 0 for most tokens, and row 1 for the first."""
         bias = torch.zeros(2, size)
-        bias[:, [*(self.generation.suppress_tokens or []), *range(self.end + 1, self.first_timestamp)]] = -torch.inf
+        bias[:, [*(self.generation.suppress_tokens or []), *range(self.end + 1, size)]] = -torch.inf
         bias[1, self.generation.begin_suppress_tokens or []] = -torch.inf
         return bias
 
-    def spell(self, *tokens: int) -> bytes:
-        """The text among these tokens, which may begin or end in the middle of a character."""
-        pieces = (self._text.id_to_token(token) or "" for token in tokens if token < self.end)
-        return bytes(_BYTES[character] for piece in pieces for character in piece)
+    def spell(self, token: int) -> bytes:
+        return bytes(_BYTES[character] for character in self._text.id_to_token(token) or "")

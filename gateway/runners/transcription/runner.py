@@ -2,52 +2,54 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gateway.broker.messages import Event, ModelInfo, Task, Transcribe
-from gateway.engine.slots import SlotAllocator
-from gateway.media.levelling import AutomaticGain
-from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
-from gateway.runners.base import Runner, TaskError
+from gateway.broker.messages import Done, Event, Logprob, ModelInfo, Partial, Task, Transcribe, Transcript
+from gateway.engine.loader import Checkpoint
+from gateway.engine.slots import PADDING_SLOT, SlotAllocator
+from gateway.media.pcm import from_pcm16
+from gateway.media.vad import RATE
+from gateway.media.windows import SpeechDetector
+from gateway.runners.base import ModelSpec, Runner, TaskError
+from gateway.runners.transcription.coverage import MAX_RETRIES, Coverage, speech_spans
+from gateway.runners.transcription.speaker_encoder import SpeakerEncoder, download_weights
 from gateway.runners.transcription.transcriber import WINDOW_S, Clip, Decode, Encode, Transcriber, Work
+from gateway.runners.transcription.words import as_segment, split_segments
 
 # Long prompts that arrive together take turns.
 _MAX_STEP_TOKENS = 256
-_SPEECH_PROBABILITY = 0.35
-_SPEECH_FRAMES = 3
-_DETECTION_SAMPLES = 16 * FRAME_SAMPLES
+# One whole window keeps a CPU busy, so it batches only shorter clips.
+_CPU_ENCODER_FRAMES, _GPU_ENCODER_FRAMES = 3001, 8 * 3001
+# A segment has one speaker, so where speakers matter it ends at any pause in which another might begin.
+_SEGMENT_PAUSE_S, _TURN_PAUSE_S = 1.5, 0.3
+_AUDIO_TOKENS_PER_S = 50
 
 
-def has_speech(samples: np.ndarray) -> bool:
-    """A model's own opinion is not enough: some are sure that they hear words in silence."""
-    gain, detector, frames = AutomaticGain(), VoiceDetector(), 0
-    padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
-    for start in range(0, len(padded), _DETECTION_SAMPLES):
-        probabilities = detector.push(gain.push(padded[start : start + _DETECTION_SAMPLES]))
-        frames += int((probabilities >= _SPEECH_PROBABILITY).sum())
-        if frames >= _SPEECH_FRAMES:
-            return True
-    return False
+def download(spec: ModelSpec) -> None:
+    if not spec.random_weights:
+        Checkpoint(spec.source).download()
+        download_weights()
 
 
 @dataclass(eq=False)
 class _RunningClip:
     clip: Clip
-    work: Work[None]
+    work: Work[list[Event]] | None = None
     request: "Encode | Decode | _EncoderBatch | None" = None
 
     def resume(self, result: Any) -> list[Event]:
+        assert self.work is not None
         self.request = None
-        with suppress(StopIteration):
+        try:
             self.request = self.work.send(result)
-        events, self.clip.events = self.clip.events, []
-        return events
+        except StopIteration as end:
+            return end.value
+        return []
 
 
 class _EncoderBatch:
@@ -68,24 +70,39 @@ class _EncoderBatch:
 
 
 class TranscriptionRunner(Runner[_RunningClip]):
-    def __init__(self, transcriber: Transcriber, max_jobs: int, random_weights: bool) -> None:
-        self.info = ModelInfo("transcription", max_jobs, languages=transcriber.languages, random_weights=random_weights)
+    def __init__(self, transcriber: Transcriber, checkpoint: Checkpoint, max_jobs: int, *, fallback: bool) -> None:
         self.transcriber = transcriber
+        self._speaker_encoder = SpeakerEncoder.load(checkpoint, transcriber.device)
         self._slots = SlotAllocator(max_jobs)
+        self._retries = MAX_RETRIES if fallback else 0
+        self.info = ModelInfo(
+            "transcription",
+            max_jobs,
+            languages=transcriber.languages,
+            random_weights=bool(checkpoint.random),
+            translates=transcriber.translates,
+            voiceprints=self._speaker_encoder is not None,
+        )
 
     def prepare(self, task: Task, tenant: str) -> _RunningClip:
         if not isinstance(task, Transcribe):
             raise TaskError("This model only transcribes and translates audio.", "unsupported_task", "model")
-        clip = Clip(task)
-        if len(clip.samples) > WINDOW_S * RATE:
+        samples = from_pcm16(task.pcm)
+        if len(samples) > WINDOW_S * RATE:
             raise TaskError(f"The model takes at most {WINDOW_S} s of audio at a time.", "audio_too_long", "file")
         if not 0 <= task.temperature < math.inf:
             raise TaskError("The temperature must be a number from 0 up.", "invalid_value", "temperature")
-        return _RunningClip(clip, self.transcriber.transcribe(clip, has_speech(clip.samples)))
+        if task.translate and not self.info.translates:
+            raise TaskError("This model was not trained to translate.", "unsupported_model", "model")
+        if task.voiceprints and not self.info.voiceprints:
+            raise TaskError("This worker has no speaker encoder. Its log says why.", "unsupported_model", "model")
+        self.transcriber.check(task)
+        probabilities = np.frombuffer(task.speech, np.uint8) / 255 if task.speech else SpeechDetector().push(samples)
+        return _RunningClip(Clip(task, samples, speech_spans(probabilities), PADDING_SLOT))
 
     def admit(self, slot: _RunningClip) -> bool:
         if has_room := self._slots.free > 0:
-            slot.clip.slot = self._slots.acquire(slot)
+            slot.work = self._transcribe(replace(slot.clip, slot=self._slots.acquire(slot)))
         return has_room
 
     @torch.inference_mode()
@@ -96,25 +113,54 @@ class TranscriptionRunner(Runner[_RunningClip]):
 
     def release(self, slot: _RunningClip) -> None:
         self._slots.release(slot)
-        slot.work.close()
-        slot.request = None
+        slot.work = slot.request = None
 
     def capture(self) -> None:
         self.transcriber.capture()
 
     def warm_up_jobs(self) -> Iterable[_RunningClip]:
-        clip = Clip(Transcribe(bytes(RATE // 2), language="en", stream=True))
-        has_speech(clip.samples)  # Loads the detector.
-        return [_RunningClip(clip, self.transcriber.transcribe(clip, has_speech=True))]
+        task = Transcribe(bytes(RATE // 2), "en", tentative=True, speech=b"\xff" * 7)
+        return [self.prepare(task, "")]
+
+    def _transcribe(self, clip: Clip) -> Work[list[Event]]:
+        """Text is sent only once the whole clip is done, since missing words may belong before it."""
+        task, coverage = clip.task, Coverage(self.transcriber, 0 if clip.task.tentative else self._retries)
+        # A model's own opinion is not enough: some are sure that they hear words in silence.
+        words = (yield from coverage.words(clip)) if clip.speech else []
+        groups = split_segments(words, _TURN_PAUSE_S if task.voiceprints else _SEGMENT_PAUSE_S)
+        segments = [as_segment(group, with_words=task.timestamps == "word") for group in groups]
+        if task.voiceprints and self._speaker_encoder and segments:
+            phrases = [clip.part(segment.start_s, segment.end_s).samples for segment in segments]
+            for segment, vector in zip(segments, (yield from self._speaker_encoder.embed(phrases)), strict=True):
+                segment.voiceprint = vector.astype("<f4").tobytes()
+
+        tokens = [token for word in words for token in word.tokens]
+        language = segments[0].language if segments else task.language or ""
+        transcript = Transcript(language, segments, [Logprob(token.piece, token.logprob) for token in tokens])
+        done = Done("length" if words and words[-1].hypothesis.is_cut else "stop", output_tokens=len(tokens))
+        if coverage.hypotheses:
+            done.input_tokens = coverage.hypotheses[0].prompt_tokens + math.ceil(clip.duration_s * _AUDIO_TOKENS_PER_S)
+        return [*(Partial(word.text) for word in words if task.stream), transcript, done]
 
     def _encode(self, slots: Sequence[_RunningClip]) -> dict[_RunningClip, list[Event]]:
         batch = slots[0].request
         if not isinstance(batch, _EncoderBatch):
-            waiting = [(each, each.request.features) for each in slots if isinstance(each.request, Encode)]
-            batch = _EncoderBatch(self.transcriber, dict(waiting[: self.transcriber.encoder_batch]))
+            batch = _EncoderBatch(self.transcriber, self._alike(slots))
         batch.advance()
         members = [each for each in slots if each.request is batch]
         return {each: each.resume(batch.outputs[each]) if batch.outputs else [] for each in members}
+
+    def _alike(self, slots: Sequence[_RunningClip]) -> dict[_RunningClip, Tensor]:
+        """The features of the most urgent clip, and of others that are about as long."""
+        most_frames = _CPU_ENCODER_FRAMES if self.transcriber.device.type == "cpu" else _GPU_ENCODER_FRAMES
+        chosen: dict[_RunningClip, Tensor] = {}
+        for each in slots:
+            if isinstance(each.request, Encode):
+                lengths = [features.shape[1] for features in [*chosen.values(), each.request.features]]
+                is_alike = min(lengths) >= self.transcriber.least_fill * max(lengths)
+                if is_alike and len(lengths) * max(lengths) <= most_frames:
+                    chosen[each] = each.request.features
+        return chosen
 
     def _decode(self, slots: Sequence[_RunningClip]) -> dict[_RunningClip, list[Event]]:
         states: dict[_RunningClip, Any] = {}

@@ -4,22 +4,51 @@ It writes one clip's transcription as a generator, which yields wherever the cli
 `Decode`, or None just to end a step. The runner batches those of many clips, and resumes each with its result.
 """
 
-import codecs
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
+import msgspec
+import numpy as np
+import torch
 from torch import Tensor
 
-from gateway.broker.messages import Event, Partial, Transcribe
-from gateway.engine.slots import PADDING_SLOT
-from gateway.media.pcm import from_pcm16
+from gateway.broker.messages import Transcribe
+from gateway.engine.linear import Precision
+from gateway.media.vad import RATE
+from gateway.runners.base import ModelSpec
 
 WINDOW_S = 30
+MOST_CLIPS = 16
+"""More than this many at once make a step longer and no cheaper."""
+
+Span = tuple[float, float]
+"""A start and an end, in seconds."""
+
+
+class TranscriptionOptions(msgspec.Struct, forbid_unknown_fields=True):
+    precision: Precision = "auto"
+    fallback: bool | None = None
+    """Whether a doubtful result, or speech that a result leaves out, is decoded again."""
+    max_jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Self:
+        """With what was left out chosen to suit the device."""
+        options = spec.read_options(cls)
+        has_kernels = spec.device == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        if options.precision == "auto" and has_kernels and spec.random_weights != "tiny":
+            options.precision = "int8"
+        if options.fallback is None:
+            options.fallback = not spec.random_weights  # Retrying all their results would distort a load test.
+        return options
 
 
 class Encode(NamedTuple):
     features: Tensor
+    """(bands, frames), at 100 frames a second."""
 
 
 class Decode(NamedTuple):
@@ -32,30 +61,79 @@ Result = TypeVar("Result")
 Work = Generator[Encode | Decode | None, Any, Result]
 
 
+@dataclass(frozen=True)
 class Clip:
-    """At most `WINDOW_S` of audio, and the events that have yet to be sent for it."""
+    """At most `WINDOW_S` of 16 kHz audio."""
 
-    def __init__(self, task: Transcribe) -> None:
-        self.task = task
-        self.samples = from_pcm16(task.pcm)
-        self.slot = PADDING_SLOT
-        self.events: list[Event] = []
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("ignore")
+    task: Transcribe
+    samples: np.ndarray
+    speech: list[Span]
+    """Where the voice detector hears speech."""
+    slot: int
 
-    def stream(self, piece: bytes) -> None:
-        if text := self._utf8.decode(piece):
-            self.events.append(Partial(text))
+    @property
+    def duration_s(self) -> float:
+        return len(self.samples) / RATE
+
+    def part(self, start_s: float, end_s: float, **changes: Any) -> "Clip":
+        """With its own times, and `changes` to its task."""
+        speech = [(max(start, start_s) - start_s, min(end, end_s) - start_s) for start, end in self.speech]
+        samples = self.samples[round(start_s * RATE) : round(end_s * RATE)]
+        task = msgspec.structs.replace(self.task, **changes)
+        return Clip(task, samples, [(start, end) for start, end in speech if start < end], self.slot)
+
+
+@dataclass
+class TimedToken:
+    id: int
+    piece: bytes
+    """Its text, which may begin or end in the middle of a character."""
+    logprob: float
+    start_s: float = 0.0
+    end_s: float = 0.0
+
+
+@dataclass(eq=False)
+class Hypothesis:
+    """What one pass of a model made of a clip."""
+
+    language: str = ""
+    no_speech_prob: float = 0.0
+    temperature: float = 0.0
+    tokens: list[TimedToken] = field(default_factory=list)
+    prompt_tokens: int = 0
+    end_logprob: float | None = None
+    """For a model that has a token to end its text, and came to it."""
+    is_cut: bool = False
+    """Whether decoding had to be stopped."""
+    language_changes_s: list[float] = field(default_factory=list)
+    """In place of tokens, from a model that writes one language at a time: where the clip has to be divided."""
+
+    @property
+    def avg_logprob(self) -> float:
+        logprobs = [token.logprob for token in self.tokens] + ([] if self.end_logprob is None else [self.end_logprob])
+        return sum(logprobs) / max(1, len(logprobs))
+
+    @property
+    def compression_ratio(self) -> float:
+        text = b"".join(token.piece for token in self.tokens)
+        return len(text) / len(zlib.compress(text))
 
 
 class Transcriber(ABC):
     languages: dict[str, str]
     """English names by code."""
-    encoder_batch: int
-    """How many clips are worth encoding together."""
+    translates = False
+    device: torch.device
+    least_fill = 1.0
+    """Clips are encoded together only if the shortest is this share of the longest."""
+
+    def check(self, task: Transcribe) -> None:  # noqa: B027
+        """Raises `TaskError` for a task that only the family can tell is bad."""
 
     @abstractmethod
-    def transcribe(self, clip: Clip, has_speech: bool) -> Work[None]:
-        """Raises `TaskError` at once for a bad task. The work ends with a `Transcript` and a `Done` event."""
+    def transcribe(self, clip: Clip) -> Work[Hypothesis]:
+        """It may leave speech out. The runner finds that by the tokens' times, and asks again for the rest."""
 
     @abstractmethod
     def encode(self, features: list[Tensor]) -> Generator[None, None, list[Tensor]]:

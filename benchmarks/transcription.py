@@ -1,0 +1,119 @@
+"""Word error rate and speed of a transcriber through the server, beside its peer with the same weights.
+
+    python -m benchmarks.transcription whisper-base [--languages en es] [--seconds 300] [--clip FILE]
+
+The speech is human: Debian's asterisk-core-sounds-LANGUAGE and asterisk-core-sounds-LANGUAGE-g722. A quarter of each
+recording is clean, a quarter has noise, a quarter has echoes, and a quarter is coded as on a telephone line. Both sides
+get the same file and its language. Whisper's peer needs faster-whisper.
+"""
+
+import argparse
+import io
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import cached_assets_path
+
+from gateway.config.catalogue import CATALOGUE
+from gateway.engine.hub import locate
+from gateway.media.windows import speech_windows
+from tests.media import human
+from tests.media.samples import RATE, read_audio, recording
+from tests.servers import serve
+
+Transcribe = Callable[[bytes, str], str]
+"""From a file and its language to its text."""
+
+
+def faster_whisper(name: str) -> Transcribe:
+    from ctranslate2.converters import TransformersConverter
+    from faster_whisper import BatchedInferencePipeline, WhisperModel
+
+    folder = cached_assets_path("omni-gateway", "ctranslate2", name)
+    if not (folder / "tokenizer.json").exists():
+        kept = ["tokenizer.json", "preprocessor_config.json"]
+        converter = TransformersConverter(CATALOGUE[name].source, copy_files=kept)
+        converter.convert(str(folder), quantization="int8", force=True)
+    threads = len(os.sched_getaffinity(0))
+    pipeline = BatchedInferencePipeline(WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=threads))
+
+    def transcribe(file: bytes, language: str) -> str:
+        segments, _ = pipeline.transcribe(io.BytesIO(file), language, beam_size=1, batch_size=8)
+        return "".join(segment.text for segment in segments)
+
+    return transcribe
+
+
+def transformers(name: str) -> Transcribe:
+    """It cannot divide a long recording itself, so it gets the gateway's windows."""
+    from transformers import AutoProcessor, ParakeetForTDT
+
+    folder = locate(CATALOGUE[name].source)
+    model, processor = (
+        ParakeetForTDT.from_pretrained(folder, dtype=torch.float32),
+        AutoProcessor.from_pretrained(folder),
+    )
+
+    def transcribe(file: bytes, language: str) -> str:
+        inputs = (processor(window.samples, sampling_rate=RATE) for window in speech_windows([read_audio(file)]))
+        return " ".join(
+            processor.decode(model.generate(**each).sequences[0], skip_special_tokens=True) for each in inputs
+        )
+
+    return transcribe
+
+
+def mixed_recording(language: str, seconds: float) -> tuple[bytes, str]:
+    samples, text = human.monologue(language, seconds)
+    clean, noisy, echoing, coded = np.array_split(samples, 4)
+    parts = [clean, human.noisy(noisy), human.reverberant(echoing), human.by_telephone(coded)]
+    return recording(np.concatenate(parts)), text
+
+
+def compare(sides: list[Transcribe], file: bytes, language: str, rounds: int) -> list[tuple[float, str]]:
+    """Each side's least time, and its text. The sides take turns."""
+    results: list[list[tuple[float, str]]] = [[] for _ in sides]
+    for _ in range(rounds):
+        for side, result in zip(sides, results, strict=True):
+            started = time.perf_counter()
+            text = side(file, language)
+            result.append((time.perf_counter() - started, text))
+    return [min(result) for result in results]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=[name for name, each in CATALOGUE.items() if each.serves == "transcription"])
+    parser.add_argument("--languages", nargs="*", default=["en"], choices=["en", "es", "fr", "it", "ru"])
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--clip", type=Path, help="a short English recording, which is only timed")
+    options = parser.parse_args()
+    make_peer = faster_whisper if CATALOGUE[options.model].family == "whisper" else transformers
+    peer = make_peer(options.model)
+    with serve("--model", options.model, config=f'models.{options.model}.device = "cpu"') as server:
+        client = server.client.with_options(timeout=3600)
+
+        def ours(file: bytes, language: str) -> str:
+            return client.audio.transcriptions.create(model=options.model, file=file, language=language).text
+
+        compare([ours, peer], recording(next(human.sentences("en"))[0]), "en", 1)
+        print(f"| Recording | Word errors | {make_peer.__name__}'s | Time | {make_peer.__name__}'s | Times as fast |")
+        print("|---|---|---|---|---|---|")
+        cases = [(language, language, *mixed_recording(language, options.seconds)) for language in options.languages]
+        if options.clip:
+            cases.append((options.clip.name, "en", options.clip.read_bytes(), ""))
+        for name, language, file, said in cases:
+            (own_s, own), (peer_s, theirs) = compare([ours, peer], file, language, options.rounds if said else 5)
+            (errors, words), (peer_errors, _) = (human.word_errors(said, text, language) for text in (own, theirs))
+            rates = f"{errors / words:.1%} of {words} | {peer_errors / words:.1%}" if said else " | "
+            length = f"{len(read_audio(file)) / RATE:.0f} s"
+            print(f"| {name}, {length} | {rates} | {own_s:.2f} s | {peer_s:.2f} s | {peer_s / own_s:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

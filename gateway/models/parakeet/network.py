@@ -1,0 +1,168 @@
+"""Parakeet's encoder and decoder, on the weights of transformers' model."""
+
+from collections.abc import Generator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import glu, pad, scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
+
+from gateway.engine.devices import upload
+from gateway.engine.graphs import CUDAGraphRunner
+from gateway.engine.linear import Precision, compact, compact_linears
+from gateway.runners.transcription.transcriber import WINDOW_S
+
+MEL_FRAMES_PER_S = 100
+# So many frames through one layer of the published size take about a tenth of a second on two cores.
+_CPU_STEP_FRAMES = 400
+
+
+def max_frames(config: Any) -> int:
+    return WINDOW_S * MEL_FRAMES_PER_S // config.encoder_config.subsampling_factor + 1
+
+
+def stream_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Mostly the activations of the first convolution, which halves both time and bands."""
+    encoder = config.encoder_config
+    pixels = WINDOW_S * MEL_FRAMES_PER_S * encoder.num_mel_bins // 4
+    return pixels * encoder.subsampling_conv_channels * dtype.itemsize
+
+
+class Encoder:
+    """Takes the layers out of `stock` one by one, so that no weight is held twice."""
+
+    def __init__(self, stock: Any, precision: Precision) -> None:
+        encoder, self._dtype, self.device = stock.encoder, stock.dtype, stock.device
+        self.frame_s: float = encoder.config.subsampling_factor / MEL_FRAMES_PER_S
+        self._subsampled_length = encoder._get_subsampling_output_length
+        distances = encoder.encode_positions(encoder.subsampling.linear.weight.new_empty(1, max_frames(stock.config)))[
+            0
+        ]
+        self._layers = [_Layer(encoder.layers.pop(0), distances, precision) for _ in range(len(encoder.layers))]
+        self._subsampling = encoder.subsampling.to(memory_format=torch.channels_last)
+        self._input_scale = encoder.input_scale
+        compact_linears(self._subsampling, precision)
+        self._projector = compact(stock.encoder_projector, precision)
+
+    def __call__(self, mels: list[Tensor]) -> Generator[None, None, list[Tensor]]:
+        """From (bands, frames) each to (fewer frames, the decoder's width) each. A CPU pauses between layers."""
+        mel_lengths = [mel.shape[1] for mel in mels]
+        lengths = self._subsampled_length(torch.tensor(mel_lengths)).tolist()
+        padded = pad_sequence([mel.T for mel in mels], batch_first=True).to(self.device, self._dtype)
+        hidden = self._subsampling(padded, self._is_real(mel_lengths)) * self._input_scale
+        is_real = self._is_real(lengths)
+        for number, layer in enumerate(self._layers):
+            if hidden.is_cpu and number % max(1, _CPU_STEP_FRAMES // is_real.numel()) == 0:
+                yield
+            hidden = layer(hidden, is_real)
+        return [clip[:length] for clip, length in zip(self._projector(hidden), lengths, strict=True)]
+
+    def _is_real(self, lengths: list[int]) -> Tensor:
+        return torch.arange(max(lengths), device=self.device) < upload(lengths, self.device)[:, None]
+
+
+class _Layer:
+    """A conformer block. Its keys for relative positions depend on no input, and so are computed once."""
+
+    def __init__(self, stock: Any, distances: Tensor, precision: Precision) -> None:
+        attention, convolution, norm = stock.self_attn, stock.conv, stock.conv.norm
+        self._stock, self._heads = stock, len(attention.bias_u)
+        self._position_keys = attention.relative_k_proj(distances).unflatten(1, (self._heads, -1)).permute(1, 2, 0)
+        self._position_keys = self._position_keys.contiguous() * attention.scaling
+        del attention.relative_k_proj
+        for name in ("pointwise_conv1", "pointwise_conv2"):
+            pointwise = getattr(convolution, name)
+            setattr(convolution, name, _linear(pointwise.weight[:, :, 0], pointwise.bias))
+        # The batch norm is folded into the convolution before it.
+        depthwise = convolution.depthwise_conv
+        gain = norm.weight.float() * (norm.running_var.float() + norm.eps).rsqrt()
+        offset = norm.running_mean - (0 if depthwise.bias is None else depthwise.bias)
+        self._taps = (depthwise.weight[:, 0].T * gain).to(distances.dtype).contiguous()
+        self._bias = (norm.bias - offset * gain).to(distances.dtype)
+        compact_linears(stock, precision)
+
+    def __call__(self, hidden: Tensor, is_real: Tensor) -> Tensor:
+        """`hidden` is (clips, frames, width), and `is_real` is False for the frames that pad a clip."""
+        stock = self._stock
+        hidden.add_(stock.feed_forward1(stock.norm_feed_forward1(hidden)), alpha=0.5)
+        hidden.add_(self._attend(stock.norm_self_att(hidden), is_real))
+        hidden.add_(self._convolve(stock.norm_conv(hidden), is_real))
+        hidden.add_(stock.feed_forward2(stock.norm_feed_forward2(hidden)), alpha=0.5)
+        return stock.norm_out(hidden)
+
+    def _attend(self, hidden: Tensor, is_real: Tensor) -> Tensor:
+        attention, frames = self._stock.self_attn, hidden.shape[1]
+        queries, keys, values = (
+            project(hidden).unflatten(2, (self._heads, -1)).transpose(1, 2)
+            for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        middle = self._position_keys.shape[2] // 2
+        position_keys = self._position_keys[:, :, middle - frames + 1 : middle + frames]
+        by_distance = (queries + attention.bias_v[:, None]) @ position_keys
+        # Query i finds key j at column frames - 1 - i + j, so each row starts one column before the last.
+        strides = *by_distance.stride()[:2], 2 * frames - 2, 1
+        bias = by_distance.as_strided((*queries.shape[:3], frames), strides, frames - 1)
+        bias = bias.masked_fill(~is_real[:, None, None], -torch.inf)
+        mixed = scaled_dot_product_attention(queries + attention.bias_u[:, None], keys, values, bias)
+        return attention.o_proj(mixed.transpose(1, 2).flatten(2))
+
+    def _convolve(self, hidden: Tensor, is_real: Tensor) -> Tensor:
+        convolution, frames, reach = self._stock.conv, hidden.shape[1], len(self._taps) // 2
+        gated = pad(glu(convolution.pointwise_conv1(hidden)) * is_real[..., None], (0, 0, reach, reach))
+        mixed = self._bias.expand_as(hidden).clone()
+        for shift, tap in enumerate(self._taps):
+            mixed.addcmul_(gated[:, shift : shift + frames], tap)
+        return convolution.pointwise_conv2(convolution.activation(mixed))
+
+
+class Decoder:
+    """The prediction network and the joint. A slot keeps a clip's encoding, and the state before its last token."""
+
+    def __init__(self, stock: Any, precision: Precision, slots: int) -> None:
+        self.config, self._slots, lstm = stock.config, slots, stock.decoder.lstm
+        self._embedding = stock.decoder.embedding.weight
+        self._gates = [
+            compact(_linear(torch.cat([of_input, of_hidden], 1), input_bias + hidden_bias), precision)
+            for of_input, of_hidden, input_bias, hidden_bias in _lstm_weights(lstm)
+        ]
+        self._projector = compact(stock.decoder.decoder_projector, precision)
+        self._activation, self._head = stock.joint.activation, compact(stock.joint.head, precision)
+        self._audio = self._embedding.new_zeros(1 + slots, max_frames(stock.config), lstm.hidden_size)
+        self._states = self._embedding.new_zeros(1 + slots, lstm.num_layers, 2, lstm.hidden_size)
+        self.step = CUDAGraphRunner(self._step)
+
+    def capture(self) -> None:
+        self.step.capture(self._audio.new_zeros(self._slots, 3, dtype=torch.int64))
+
+    def start(self, slot: int, encoded: Tensor) -> None:
+        self._audio[slot, : len(encoded)] = encoded
+        self._states[slot].zero_()
+
+    def _step(self, rows: Tensor) -> Tensor:
+        """From rows of (slot, frame, last token) to (next token, the number of its duration, its log-probability)."""
+        slots, frames, tokens = rows.T
+        before, hidden, after = self._states[slots], self._embedding[tokens], []
+        for layer, gates in enumerate(self._gates):
+            write, forget, candidate, output = gates(torch.cat([hidden, before[:, layer, 0]], 1)).chunk(4, 1)
+            cell = forget.sigmoid() * before[:, layer, 1] + write.sigmoid() * candidate.tanh()
+            hidden = output.sigmoid() * cell.tanh()
+            after.append(torch.stack([hidden, cell], 1))
+        logits = self._head(self._activation(self._audio[slots, frames] + self._projector(hidden))).float()
+        logprobs, chosen = logits[:, : self.config.vocab_size].log_softmax(1).max(1)
+        is_blank = (chosen == self.config.blank_token_id)[:, None, None, None]
+        self._states.index_copy_(0, slots, torch.where(is_blank, before, torch.stack(after, 1)))
+        return torch.stack([chosen.float(), logits[:, self.config.vocab_size :].argmax(1).float(), logprobs], 1)
+
+
+def _lstm_weights(lstm: nn.LSTM) -> list[list[Tensor]]:
+    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+    return [[getattr(lstm, f"{name}_l{layer}") for name in names] for layer in range(lstm.num_layers)]
+
+
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    linear.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias, requires_grad=False)
+    return linear

@@ -1,0 +1,115 @@
+"""Writes timed words as SubRip or WebVTT cues that a person has time to read."""
+
+import html
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gateway.broker.messages import Segment, Word
+from gateway.text.words import ends_clause, ends_sentence, with_spaces
+
+LINE_CHARS = 42
+CUE_S = 7.0
+# A shorter cue stays up for this long, unless the next one is due.
+_READING_S = 1.0
+# A pause this long is as good a place for a break as a comma.
+_CLEAR_PAUSE_S = 0.4
+# In the search for the best breaks, a break in mid-phrase costs 1.
+_CUE_COST, _CLAUSE_COST = 0.3, 0.1
+_UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
+
+
+class Cue(NamedTuple):
+    start_s: float
+    end_s: float
+    lines: list[str]
+
+
+def srt(segments: list[Segment]) -> str:
+    """SubRip has no escapes, so what a player would take for markup becomes a character that looks the same."""
+
+    def inert(line: str) -> str:
+        return re.sub("-{2,}>", "->", line).replace("<", "＜").replace("{", "｛")
+
+    blocks = ([str(number), _span(cue, ","), *map(inert, cue.lines)] for number, cue in enumerate(cues(segments), 1))
+    return "".join("\n".join(block) + "\n\n" for block in blocks)
+
+
+def vtt(segments: list[Segment]) -> str:
+    blocks = ([_span(cue, "."), *(html.escape(line, quote=False) for line in cue.lines)] for cue in cues(segments))
+    return "WEBVTT\n\n" + "".join("\n".join(block) + "\n\n" for block in blocks)
+
+
+def cues(segments: list[Segment]) -> list[Cue]:
+    """No cue runs from one segment into the next."""
+    made = [cue for segment in segments for cue in _best_cues(list(_short_words(segment)))]
+    next_starts_s = [*(cue.start_s for cue in made[1:]), math.inf]
+    return [
+        cue._replace(end_s=min(max(cue.end_s, cue.start_s + _READING_S), cue.start_s + CUE_S, next_start_s))
+        for cue, next_start_s in zip(made, next_starts_s, strict=False)
+    ]
+
+
+def _short_words(segment: Segment) -> Iterator[Word]:
+    """Each has the space before it, and fits a line. One that does not is cut, and its time shared out."""
+    for word in with_spaces(segment):
+        text = _UNPRINTABLE.sub(" ", word.text).rstrip()
+        pieces = re.findall(rf" ?\S{{1,{LINE_CHARS}}}", text)
+        each_s = (word.end_s - word.start_s) / max(1, len(pieces))
+        for index, piece in enumerate(pieces):
+            yield Word(piece, word.start_s + index * each_s, word.start_s + (index + 1) * each_s)
+
+
+def _best_cues(words: list[Word]) -> list[Cue]:
+    """The division with the fewest and the most natural breaks, and among those the most even."""
+    # For each number of words, the least cost of showing them, and the last cue with the word that it starts at.
+    costs, last_cues = [0.0], {}
+    for end in range(1, len(words) + 1):
+        options = []
+        for start in reversed(range(end)):
+            lines = _lines(words[start:end])
+            if not lines or (end - start > 1 and words[end - 1].end_s - words[start].start_s > CUE_S):
+                break
+            fullness = sum(map(len, lines)) / (2 * LINE_CHARS)
+            cost = costs[start] + _CUE_COST * (1 + fullness**2 / 2) + _break_cost(words, end)
+            options.append((cost, start, Cue(words[start].start_s, words[end - 1].end_s, lines)))
+        cost, start, cue = min(options)
+        costs.append(cost)
+        last_cues[end] = start, cue
+    chosen, end = [], len(words)
+    while end:
+        end, cue = last_cues[end]
+        chosen.append(cue)
+    return chosen[::-1]
+
+
+def _lines(words: list[Word]) -> list[str]:
+    """One or two lines, or none if the words do not fit."""
+    text = "".join(word.text for word in words)
+    if len(text.strip()) <= LINE_CHARS:
+        return [text.strip()]
+    options, cut = [], 0
+    for count, word in enumerate(words[:-1], 1):
+        cut += len(word.text)
+        top, bottom = text[:cut].strip(), text[cut:].strip()
+        if max(len(top), len(bottom)) <= LINE_CHARS:
+            options.append((_break_cost(words, count) + 2 * abs(len(top) - len(bottom)) / LINE_CHARS, [top, bottom]))
+    return min(options)[1] if options else []
+
+
+def _break_cost(words: list[Word], count: int) -> float:
+    """Of a break after the first `count` words."""
+    last = words[count - 1]
+    if count == len(words) or ends_sentence(last.text):
+        return 0
+    pause = (words[count].start_s - last.end_s) / _CLEAR_PAUSE_S
+    return _CLAUSE_COST if ends_clause(last.text) else min(1, max(_CLAUSE_COST, 1 - pause))
+
+
+def _span(cue: Cue, decimal_mark: str) -> str:
+    def clock(seconds: float) -> str:
+        ms = round(1000 * seconds)
+        return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{decimal_mark}{ms % 1000:03}"
+
+    return f"{clock(cue.start_s)} --> {clock(cue.end_s)}"
