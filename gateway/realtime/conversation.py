@@ -82,6 +82,10 @@ class Conversation:
         self._sink.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=self.last_id)
         self.create(item)
 
+    def caption(self, text: str) -> None:
+        """Sends more of the turn that is still being spoken."""
+        self._sink.send(f"{_TRANSCRIPTION}.delta", item_id=self.next_turn_id, content_index=0, delta=text)
+
     def open(self, item: Item, after: Item | None) -> None:
         """Adds an item that is still being written, behind `after` if that is still here, or else last."""
         self._insert(item, self.items.index(after) + 1 if after in self.items else len(self.items))

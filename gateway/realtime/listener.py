@@ -14,6 +14,7 @@ from gateway.media.pcm import from_pcm16, to_pcm16
 from gateway.media.smart_turn import HEARD_SAMPLES
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 from gateway.realtime import endings
+from gateway.realtime.captions import Captions
 from gateway.realtime.context import CallContext
 from gateway.realtime.conversation import Conversation
 from gateway.realtime.formats import InputDecoder
@@ -78,6 +79,7 @@ class Listener:
         """Where the last frame that the VAD judged ended."""
         self._speech_start = self._speech_frames = self._pause_frames = 0
         self._unanswered: Turn | None = None
+        self._captions = Captions(context)
 
     def apply_session(self) -> None:
         before, after = self._session, self._context.session
@@ -122,6 +124,12 @@ class Listener:
         if not self.speaking:
             self._drop_before(self._end - max(_KEPT_QUIET_MS, levels.prefix_padding_ms) * _SAMPLES_PER_MS)
         self._speculate()
+
+    def caption(self) -> None:
+        """Not in a pause, whose transcript has been started from the captions as they stand."""
+        is_heard = self._session.detection is None or (self.speaking and not self.tentative and not self.pause)
+        if self._session.transcription and is_heard and (text := self._captions.update(self._pcm)):
+            self._conversation.caption(text)
 
     async def wait_out_pause(self) -> None:
         """For `semantic_vad`. It goes by the clock, since a client may stop sending after an ordinary pause."""
@@ -239,7 +247,7 @@ class Listener:
         detection = self._session.detection
         is_short = self._position - self._start <= _MAX_SPECULATIVE_TURN_MS * _SAMPLES_PER_MS
         if is_short or (isinstance(detection, SemanticVad) and self._pause_ms >= endings.shortest_wait_ms(detection)):
-            self.pause = Pause(Utterance.start(self._context, bytes(self._pcm)))
+            self.pause = Pause(Utterance.start(self._context, bytes(self._pcm), self._captions.sent))
 
     def _has_died_away(self) -> bool:
         levels = abs(from_pcm16(bytes(self._pcm[-2 * RATE :])))
@@ -252,8 +260,9 @@ class Listener:
 
     def _commit(self, end: int, pause: Pause | None, *, idle: bool = False) -> None:
         pcm = bytes(self._pcm[: 2 * (end - self._start)])
+        utterance = pause.utterance if pause else Utterance.start(self._context, pcm, self._captions.sent)
+        self._end_captions()
         self._drop_before(end)
-        utterance = pause.utterance if pause else Utterance.start(self._context, pcm)
         self._conversation.commit(utterance, idle=idle)
         self._unanswered = None if idle else Turn(utterance, self.spoke_at, time.monotonic())
 
@@ -268,6 +277,13 @@ class Listener:
         if position > self._start:
             self._pcm[: 2 * (position - self._start)] = b""
             self._start = position
+            if self._captions.sent.text:  # They were for audio that is now gone, so the next turn is another item.
+                self._conversation.next_turn_id = new_id("item_")
+            self._end_captions()
+
+    def _end_captions(self) -> None:
+        self._captions.cancel()
+        self._captions = Captions(self._context)
 
     def _send(self, kind: str, **positions: int) -> None:
         """Clients stop their playback when the caller speaks, which a duplex model decides for itself."""

@@ -55,6 +55,7 @@ class TurnTaking:
         pause = self._listener.pause
         for trigger in self._listener.detect(probabilities, over_reply=self._reply_is_playing()):
             self._react(trigger)
+        self._listener.caption()
         if self._listener.pause is not pause:
             self.reconcile()
 

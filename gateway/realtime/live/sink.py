@@ -59,7 +59,7 @@ class LiveSink(PacedSink):
             self._turn_ms = max(start_ms, end_ms), self.now_ms
         elif kind == f"{_TRANSCRIPTION}.delta":
             start_ms, end_ms = self._turn_ms
-            self._transcript("input", fields["item_id"], fields["delta"], start_ms, max(start_ms, end_ms))
+            self._transcript("input", fields["item_id"], fields["delta"], start_ms, end_ms or self.now_ms)
         elif kind == "output_audio_buffer.started":
             self._spoken_ms = self.now_ms
         elif kind == "response.output_audio_transcript.delta":

@@ -29,6 +29,7 @@ export class Transcript {
         return;
       }
       case `${HEARD}.delta`:
+        return this.#message(id, "user").add(event.delta);
       case "response.output_audio_transcript.delta":
       case "response.output_text.delta":
         return this.#messages.get(id).add(event.delta);
