@@ -6,13 +6,16 @@ from gateway.media.pcm import to_pcm16
 from gateway.pipelines.transcribe import Transcription
 from gateway.realtime.captions import Captioned
 from tests.media import human
+from tests.models.real import needs_real
 from tests.realtime.phone import RATE, dial, quiet, voice
 from tests.realtime.referee import of
 from tests.servers import wait_until
 
 
 @pytest.mark.parametrize(
-    "detection", [{"type": "server_vad", "silence_duration_ms": 2000}, None], ids=["vad", "manual"]
+    "detection",
+    [{"type": "server_vad", "silence_duration_ms": 2000}, pytest.param(None, marks=needs_real("whisper-base"))],
+    ids=["vad", "manual"],
 )
 def test_words_come_while_the_caller_speaks_and_are_never_taken_back(starter, detection):
     """The caller goes on until a sentence has been captioned, however slow the machine is."""
