@@ -61,7 +61,8 @@ def transformers(name: str) -> Transcribe:
     def transcribe(file: bytes, language: str) -> str:
         inputs = (processor(window.samples, sampling_rate=RATE) for window in speech_windows([read_audio(file)]))
         return " ".join(
-            processor.decode(model.generate(**each, max_new_tokens=4000).sequences[0], skip_special_tokens=True) for each in inputs
+            processor.decode(model.generate(**each, max_new_tokens=4000).sequences[0], skip_special_tokens=True)
+            for each in inputs
         )
 
     return transcribe

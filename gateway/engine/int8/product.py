@@ -13,7 +13,7 @@ from gateway.engine.int8.compiling import kernel
 from gateway.engine.int8.tile import PANEL_OUTPUTS, tile
 
 # This many rows stay in the cache while all the weights pass.
-_BLOCK_ROWS = 64
+_BLOCK_ROWS = 192
 
 
 class Int8Linear(nn.Module):
@@ -22,7 +22,8 @@ class Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self._threads)
         torch.set_num_threads(threads)  # Starting numba's threads can overwrite it.
         weights, self._outputs = linear.weight.detach().numpy(), linear.out_features
         biases = np.zeros(len(weights), np.float32) if linear.bias is None else linear.bias.detach().numpy()
@@ -39,17 +40,23 @@ class Int8Linear(nn.Module):
         return torch.from_numpy(self.apply_to(rows).reshape(*inputs.shape[:-1], self._outputs))
 
     def apply_to(self, rows: np.ndarray) -> np.ndarray:
-        outputs = _multiply(rows, self._panels, self._scales, self._biases)
+        outputs = _multiply(rows, self._panels, self._scales, self._biases, self._threads)
         return outputs if len(self._scales) == self._outputs else outputs[:, : self._outputs].copy()
 
 
 @kernel(parallel=True)
-def _multiply(inputs: np.ndarray, panels: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> np.ndarray:
+def _multiply(
+    inputs: np.ndarray, panels: np.ndarray, scales: np.ndarray, biases: np.ndarray, shares: int
+) -> np.ndarray:
+    """A task is a block of rows and one of `shares` of the outputs. It rounds its own rows, so no thread waits."""
     outputs = np.empty((len(inputs), len(scales)), np.float32)
-    for start in range(0, len(inputs), _BLOCK_ROWS):
-        rounded, row_scales = _round(inputs[start : start + _BLOCK_ROWS], 2 * panels.shape[1])
-        block = outputs[start : start + _BLOCK_ROWS]
-        for panel in prange(len(panels)):
+    blocks = -(-len(inputs) // _BLOCK_ROWS)
+    for task in prange(blocks * shares):
+        number, share = divmod(np.intp(task), shares)
+        start, end = number * len(inputs) // blocks, (number + 1) * len(inputs) // blocks
+        rounded, row_scales = _round(inputs[start:end], 2 * panels.shape[1])
+        block = outputs[start:end]
+        for panel in range(share * len(panels) // shares, (share + 1) * len(panels) // shares):
             arrays, row = (rounded, row_scales, panels, scales, biases, block), 0
             while row + 4 <= len(rounded):
                 tile(4, arrays, row, panel)
