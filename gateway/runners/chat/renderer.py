@@ -56,6 +56,8 @@ class PromptRenderer:
                 messages = _instructed(messages, describe(tools))
         elif template.call_format is LLAMA:
             messages = _one_call_at_a_time(messages)
+        if tools and template.lists_tools_in_first_turn:
+            messages = _opened_by_user(messages)
         if task.json_schema is not None and task.tool_choice != "required":
             schema = to_json(task.json_schema)
             messages = _instructed(messages, f"Give your answer as JSON that fits this schema:\n{schema}")
@@ -152,6 +154,14 @@ def _instructed(messages: list[Message], instruction: str) -> list[Message]:
     return [Message("system", _joined(messages[0].parts, [instruction], "\n\n")), *messages[1:]]
 
 
+def _opened_by_user(messages: list[Message]) -> list[Message]:
+    """With an empty turn of the user's, unless a user speaks first."""
+    systems = len(leading_system(messages))
+    if messages[systems:] and messages[systems].role == "user":
+        return messages
+    return [*messages[:systems], Message("user", [""]), *messages[systems:]]
+
+
 def _with_calls_as_text(messages: list[Message]) -> list[Message]:
     """Writes calls and results in the Hermes form, for a template that would drop them."""
     written = []
@@ -188,9 +198,7 @@ def _alternating(messages: list[Message], takes_system: bool) -> list[Message]:
     for index, message in enumerate(messages):
         if message.role == "system" and index >= systems:
             message = replace(message, role="user")
-        if index == systems and message.role == "assistant":
-            folded.append(Message("user", [""]))
         if folded and folded[-1].role == message.role != "tool" and not (folded[-1].tool_calls or message.tool_calls):
             message = replace(message, parts=_joined(folded.pop().parts, message.parts, "\n\n"))
         folded.append(message)
-    return folded
+    return _opened_by_user(folded)

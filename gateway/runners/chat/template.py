@@ -46,6 +46,11 @@ class ChatTemplate:
         """False too for a template whose calls are in a format that is not read here."""
         self.call_format = own[0] if own else HERMES
 
+        greeting = self._probe([{"role": "assistant", "content": _FIRST}, _USER], [declaration(Tool(_SECOND))])
+        question = self._probe([{"role": "user", "content": _FIRST}, _USER], [declaration(Tool(_SECOND))])
+        self.lists_tools_in_first_turn = self.takes_tools and greeting == question
+        """Llama's do, and take that turn for a user's, whoever spoke it."""
+
         self.opens_thought = {
             think: self._probe([_USER], think=think).rstrip().endswith(THINK) for think in (False, True)
         }
