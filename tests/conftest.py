@@ -23,6 +23,15 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI, a test that skips for want of ../shared fails, so that the parity tests cannot lapse unnoticed."""
+    report = yield
+    if os.environ.get("GATEWAY_TEST_NEEDS_SHARED") and report.skipped and "../shared" in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"It may not skip here: {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def starter():
     """The starter models on real weights."""
