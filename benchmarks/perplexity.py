@@ -2,13 +2,15 @@
 
     python -m benchmarks.perplexity [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--precision auto] [--device cpu]
 
-The text is the start of Python's own help topics. Exits with 1 if the default precision costs more than 3%.
+The text is the start of Python's own help topics. The precision `gpu-int8` rounds the weights as a GPU's `int8` does,
+on any device. Exits with 1 if `int4` costs more than 10%, or another precision more than 3%.
 """
 
 import argparse
 import math
 import os
 from pydoc_data.topics import topics
+from unittest.mock import patch
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As in a worker. It is read when torch is imported.
 
@@ -19,13 +21,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.batcher import Batcher
 from gateway.engine.hub import locate
+from gateway.engine.quantization import decoder_rules
 from gateway.models import causal_lm
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.runner import ChatRunner
 from tests.models.chat_runs import ask
 
 PASSAGE_TOKENS = 256
-MAX_DEFAULT_COST = 0.03
+MAX_COST, MAX_INT4_COST = 0.03, 0.1
+
+
+def load(source: str, device: str, precision: str) -> ChatRunner:
+    options = {"precision": precision, "context_tokens": PASSAGE_TOKENS, "prefill_tokens": PASSAGE_TOKENS}
+    if precision != "gpu-int8":
+        return causal_lm.load(ModelSpec("chat", source, device, options=options))
+    with patch("gateway.runners.chat.loading.layer_rules", lambda _, __, layers: decoder_rules("int8", layers)):
+        return load(source, device, "float32")
 
 
 def our_loss(model: ChatRunner, passage: list[int]) -> float:
@@ -65,11 +76,12 @@ def main() -> None:
 
     costs = {}
     for precision in arguments.precision:
-        model = causal_lm.load(ModelSpec("chat", arguments.model, arguments.device, options={"precision": precision}))
+        model = load(arguments.model, arguments.device, precision)
         perplexity = math.exp(sum(our_loss(model, passage) for passage in passages) / len(passages))
         costs[precision] = perplexity / baseline - 1
-        print(f"{precision:24}{perplexity:8.3f}{costs[precision]:+9.2%}")
-    raise SystemExit(costs.get("auto", 0) > MAX_DEFAULT_COST)
+        print(f"{precision:24}{perplexity:8.3f}{costs[precision]:+9.2%}", flush=True)
+        del model
+    raise SystemExit(any(cost > (MAX_INT4_COST if name == "int4" else MAX_COST) for name, cost in costs.items()))
 
 
 if __name__ == "__main__":

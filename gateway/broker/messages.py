@@ -105,6 +105,8 @@ class Sampling(_Plain):
     stop: list[str] = []
     top_logprobs: int | None = None
     """None for no log-probabilities, 0 for those of the chosen tokens only."""
+    unset: list[str] = []
+    """The fields above that the request left out, which a checkpoint's own defaults may replace."""
 
 
 class Chat(_Tagged, tag="Chat"):

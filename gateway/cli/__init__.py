@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import uvloop
-
 from gateway import __version__
 from gateway.cli.bench.options import add_options
-from gateway.cli.process import run_to_exit, set_up_process
+from gateway.cli.process import new_event_loop, run_to_exit, set_up_process
 from gateway.config import complete, read_config
 from gateway.config.catalogue import CATALOGUE
+from gateway.config.presets import PRESETS
 from gateway.errors import SetupError
+from gateway.text.table import format_table
 
 _MODEL_HELP = "a name from `omni-gateway models`, a hub id or a folder"
 
@@ -44,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     pull = commands.add_parser("pull", help="download models")
     for command, function in ((serve, _serve), (api, _api), (worker, _worker), (models, _models), (pull, _pull)):
         command.set_defaults(command=function)
+    doctor = commands.add_parser("doctor", help="check this machine; with --model, try that model's real weights")
+    doctor.set_defaults(command=_doctor)
     bench = commands.add_parser("bench", help="load-test any OpenAI-compatible URL")
     bench.set_defaults(command=_bench)
     add_options(bench)
@@ -52,17 +54,24 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
         command.add_argument("--port", type=_port, default=8000, help="default: %(default)s; 0 picks a free one")
         command.add_argument("--allow-anonymous", action="store_true", help="listen beyond loopback with no API key")
-    for command in (serve, api, worker, pull):
+    for command in (serve, api, worker, pull, doctor):
         config = os.environ.get("GATEWAY_CONFIG") or None
         command.add_argument("--config", type=Path, default=config, metavar="FILE", help="TOML; or GATEWAY_CONFIG")
-    for command in (serve, api, worker):
+    for command in (serve, api, worker, doctor):
         url = os.environ.get("GATEWAY_REDIS_URL") or None
-        required = command is not serve and not url
+        required = command in (api, worker) and not url
         command.add_argument("--redis", default=url, required=required, metavar="URL", help="or GATEWAY_REDIS_URL")
-    for command in (serve, worker):
+    for command in (serve, pull, doctor):
+        command.add_argument(
+            "--preset", choices=PRESETS, help="a set of models; default: starter, if no model is named"
+        )
+    for command in (serve, worker, pull, doctor):
+        command.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    for command in (serve, worker, doctor):
         command.add_argument(
             "--model", nargs="+", action="extend", default=[], required=command is worker, metavar="M", help=_MODEL_HELP
         )
+    for command in (serve, worker):
         command.add_argument(
             "--random-weights", choices=["tiny", "full"], help="download nothing; for tests and capacity planning"
         )
@@ -73,7 +82,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="for custom voices; or GATEWAY_DATA_DIR; default: omni-gateway in $XDG_DATA_HOME or ~/.local/share",
     )
-    worker.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     worker.add_argument("--metrics-port", type=_port, metavar="P", help="serve Prometheus metrics on all addresses")
     pull.add_argument("model", nargs="*", metavar="M", help=f"{_MODEL_HELP}; by default, what `serve` would load")
     return parser
@@ -86,12 +94,16 @@ def _port(text: str) -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
+    from gateway.cli.selection import select, survey_for
     from gateway.cli.supervisor import Supervisor
     from gateway.http.server import listen
+    from gateway.workers.device import warn_if_unusable
 
-    config = complete(read_config(arguments.config), arguments.model)
-    listener = listen(config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
-    supervisor = Supervisor(config, arguments.config, arguments.random_weights, arguments.data_dir)
+    survey = survey_for(arguments)
+    selection = select(arguments, survey)
+    warn_if_unusable(survey)
+    listener = listen(selection.config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
+    supervisor = Supervisor(selection, arguments.config, arguments.random_weights, arguments.data_dir)
     run_to_exit(lambda drain: supervisor.run(listener, arguments.redis, drain))
 
 
@@ -136,23 +148,31 @@ def _models(arguments: argparse.Namespace) -> None:
     rows = [("NAME", "SERVES", "SOURCE", "LICENCE")]
     rows += [(name, entry.serves, entry.source, entry.licence) for name, entry in CATALOGUE.items()]
     rows.append(("assistant", "chat and calls", "a cascade of the models that are served", ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(format_table(rows))
 
 
 def _pull(arguments: argparse.Namespace) -> None:
+    from gateway.cli.selection import select, survey_for
     from gateway.workers.loader import model_loaders
 
     config = read_config(arguments.config)
-    for loader in model_loaders(arguments.model or complete(config).serve, config):
+    names = select(arguments, survey_for(arguments)).config.serve if arguments.preset else arguments.model
+    for loader in model_loaders(names or complete(config).serve, config):
         loader.download()
         print(f"{loader.name} is ready to serve.")
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from gateway.cli.doctor import run_doctor
+
+    if not run_doctor(arguments):
+        sys.exit(1)
 
 
 def _bench(arguments: argparse.Namespace) -> None:
     from gateway.cli.bench.command import run_bench
 
-    results = uvloop.run(run_bench(arguments))
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        results = runner.run(run_bench(arguments))
     if not arguments.search and any(result.errors for result in results):
         sys.exit(1)

@@ -52,7 +52,7 @@ async def child(
             task.cancel()
     finally:
         # By now no request is left for it, and it holds nothing that lasts.
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGINT)
         try:
             process.wait(3)
         except subprocess.TimeoutExpired:

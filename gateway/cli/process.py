@@ -6,10 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
-import uvloop
-
+from gateway.config.cpus import usable_cpus, visible_cpus
 from gateway.errors import SetupError
 from gateway.telemetry.logs import set_up_logging
 
@@ -33,10 +32,23 @@ logger = logging.getLogger(__name__)
 def set_up_process() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if (cpus := usable_cpus()) < visible_cpus():
+        for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS"):
+            os.environ.setdefault(name, str(cpus))
+    # transformers imports torchao if it can, which takes seconds and prints warnings. Quantising undoes this.
+    sys.modules.setdefault("torchao", cast(Any, None))
     try:
         set_up_logging()
     except SetupError as error:
         sys.exit(f"omni-gateway: {error}")
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
 
 
 def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]]) -> NoReturn:
@@ -51,17 +63,20 @@ def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]]) -> NoReturn:
             if not task.cancelling():
                 task.cancel()
 
-        loop.add_signal_handler(signal.SIGTERM, lambda: stop() if drain.is_set() else drain.set())
-        loop.add_signal_handler(signal.SIGINT, stop)
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-            loop.add_signal_handler(signal.SIGHUP, stop)
+        if sys.platform == "win32":  # Its loop takes no signal handlers, and only Ctrl-C can be caught.
+            signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stop))
+        else:
+            loop.add_signal_handler(signal.SIGTERM, lambda: stop() if drain.is_set() else drain.set())
+            loop.add_signal_handler(signal.SIGINT, stop)
+            if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+                loop.add_signal_handler(signal.SIGHUP, stop)
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
     status = 0
     try:
-        uvloop.new_event_loop().run_until_complete(supervised())
+        new_event_loop().run_until_complete(supervised())
     except* SetupError as errors:
         print(f"omni-gateway: {_first(errors)}", file=sys.stderr)
         status = 1

@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -18,15 +17,16 @@ from gateway.broker.base import Broker
 from gateway.broker.memory import MemoryBroker
 from gateway.broker.redis import RedisBroker
 from gateway.cli.children import child
-from gateway.config import Config
+from gateway.cli.selection import Selection
 from gateway.config.keys import read_keys
 from gateway.http.server import run_api, url_of
 from gateway.pipelines.context import Services
 from gateway.routes import ROUTES
 from gateway.storage.backends import FolderVoiceStorage
-from gateway.workers.device import has_gpu_driver
 from gateway.workers.launch import run_worker
-from gateway.workers.loader import RandomWeights, model_loaders
+from gateway.workers.loader import RandomWeights
+
+LEAST_REDIS = 7
 
 _POLL_S = 0.1
 # A Unix socket's whole path must fit in about 100 bytes.
@@ -37,9 +37,10 @@ logger = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(
-        self, config: Config, config_path: Path | None, random_weights: RandomWeights, data_dir: Path | None
+        self, selection: Selection, config_path: Path | None, random_weights: RandomWeights, data_dir: Path | None
     ) -> None:
-        self._config = config
+        self._selection = selection
+        self._config = selection.config
         self._config_path = config_path
         self._random_weights = random_weights
         self._data_dir = data_dir
@@ -51,7 +52,8 @@ class Supervisor:
             broker: Broker = RedisBroker(redis_url) if redis_url else MemoryBroker()
             services = Services(self._config, broker, FolderVoiceStorage(self._data_dir))
             helpers = [group.create_task(self._greet(services, url_of(listener)))]
-            for device, names in self._workers():
+            for device, loaders in self._selection.workers:
+                names = [loader.name for loader in loaders]
                 if redis_url:
                     helpers.append(group.create_task(self._keep_worker(redis_url, device, names)))
                 else:
@@ -62,15 +64,6 @@ class Supervisor:
             await run_api(services, ROUTES, listener, drain)
             for task in helpers:
                 task.cancel()
-
-    def _workers(self) -> list[tuple[str, list[str]]]:
-        """The device and models of each. Models that run elsewhere have their own, where no step holds them up."""
-        same_as = {"auto": "auto" if has_gpu_driver() else "cpu", "cuda": "cuda:0"}
-        groups = defaultdict(list)
-        for loader in model_loaders(self._config.serve, self._config):
-            device = "cpu" if loader.is_remote else loader.common.device or "auto"
-            groups[same_as.get(device, device), loader.is_remote].append(loader.name)
-        return [(device, names) for (device, _), names in groups.items()]
 
     async def _keep_worker(self, redis_url: str, device: str, names: list[str]) -> None:
         # -P keeps a folder named `gateway` in the working directory from being imported.
@@ -84,7 +77,7 @@ class Supervisor:
             await asyncio.Future()
 
     async def _start_redis(self, stack: AsyncExitStack) -> str | None:
-        program = _find_redis()
+        program = find_redis()
         if program is None:
             logger.info("No redis-server 7 or valkey-server is on PATH, so the queue and workers run in this process.")
             return None
@@ -103,18 +96,22 @@ class Supervisor:
             await asyncio.sleep(_POLL_S)
             await services.dispatcher.refresh()
         self._was_ready = True
-        print(f"\nomni-gateway is ready at {url}\n\n{_examples(services, url)}\n", flush=True)
+        print(
+            f"\nomni-gateway is ready at {url}\n\n{_examples(services, url, self._selection.best_preset)}\n", flush=True
+        )
 
 
-def _find_redis() -> str | None:
+def find_redis() -> str | None:
+    if sys.platform == "win32":  # A private one listens on a Unix socket.
+        return None
     for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
         found = re.search(r"v=(\d+)", subprocess.run([program, "--version"], capture_output=True, text=True).stdout)
-        if found and int(found[1]) >= 7:
+        if found and int(found[1]) >= LEAST_REDIS:
             return program
     return None
 
 
-def _examples(services: Services, url: str) -> str:
+def _examples(services: Services, url: str, best_preset: str) -> str:
     registry = services.registry
     by_task = {info.task: name for name, info in reversed(registry.models().items()) if info}
 
@@ -132,6 +129,7 @@ def _examples(services: Services, url: str) -> str:
     key = ' -H "Authorization: Bearer $OPENAI_API_KEY"' if read_keys(services.config) else ""
     return (
         f"  Models:   {', '.join([*registry.models(), *registry.cascades()])}\n"
-        f"  base_url: {url}/v1\n\n"
+        f"  base_url: {url}/v1\n"
+        f"  The best preset that this machine can hold: --preset {best_preset}\n\n"
         f"  curl{key} {url}/v1/{call}"
     )

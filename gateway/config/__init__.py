@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Annotated, Any
@@ -165,22 +165,26 @@ def read_config(path: Path | None) -> Config:
         raise SetupError(f"Cannot use the configuration file {path}: {error}") from None
 
 
-def complete(config: Config, models: Sequence[str] = ()) -> Config:
-    """Fills in the served models and the `assistant` cascade. `models`, from the command line, replaces `serve`."""
+def complete(config: Config, models: Sequence[str] = (), preset: Mapping[str, str] | None = None) -> Config:
+    """Fills in the served models and the `assistant` cascade. `models`, from the command line, replaces `serve`.
+
+    `preset` has a model for each part of the assistant that the configuration leaves out. With no model named, it is
+    the starter set.
+    """
     cascades = {ASSISTANT: Cascade(), **config.cascades}
     parts = [part for cascade in cascades.values() for part in astuple(cascade) if part]
+    named = {f"aliases.{alias}": target for alias, target in config.aliases.items()}
+    named |= {f"defaults.{key}": name for key, name in asdict(config.defaults).items() if name}
     served = list(models or config.serve)
-    if not set(served) - set(cascades):
-        served = [*STARTER.values(), *config.models]
-        assistant = cascades[ASSISTANT]
-        starters = {part: name for part, name in STARTER.items() if not getattr(assistant, part)}
-        cascades[ASSISTANT] = replace(assistant, **starters)
+    names_none = not set(served) - set(cascades)
+    if preset := preset or (STARTER if names_none else None):
+        chosen = {part: getattr(cascades[ASSISTANT], part) or name for part, name in preset.items()}
+        cascades[ASSISTANT] = replace(cascades[ASSISTANT], **chosen)
+        still_named = [name for name in preset.values() if name in named.values()]
+        served = [*chosen.values(), *still_named, *(config.models if names_none else served)]
     if nested := [part for part in parts if part in cascades]:
         raise SetupError(f"A cascade's parts must be models, but {nested[0]!r} is a cascade.")
     served = [name for name in dict.fromkeys([*served, *parts]) if name not in cascades]
-
-    named = {f"aliases.{alias}": target for alias, target in config.aliases.items()}
-    named |= {f"defaults.{key}": name for key, name in asdict(config.defaults).items() if name}
     for key, name in named.items():
         if name not in served and name not in cascades:
             raise SetupError(f"`{key}` names {name!r}, which is not served. Served: {', '.join([*served, *cascades])}.")

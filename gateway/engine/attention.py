@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from gateway.engine.devices import upload
+from gateway.engine.kernels import CheckedKernel, random_like, runs_kernels
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 
 # Rows gathered together are padded to the longest. Below this length, padding costs less than another call.
@@ -37,10 +39,13 @@ class AttentionGroup:
     dtype: torch.dtype
 
     def attend(self, queries: Tensor, layer: Tensor, scale: float) -> Tensor:
-        if self.count == 1 and layer.is_cuda:
-            from gateway.engine.paged_kernel import attend_in_place  # Only CUDA builds of torch come with Triton.
+        if self.count == 1 and runs_kernels(layer) and not PAGED_ATTENTION.has_failed:
+            variant = queries.shape[1:], layer.shape[1:], layer.dtype
+            return PAGED_ATTENTION(variant, queries, layer, self.table, self.past, scale)
+        return self.attend_gathered(queries, layer, scale)
 
-            return attend_in_place(queries, layer, self.table, self.past, scale)
+    def attend_gathered(self, queries: Tensor, layer: Tensor, scale: float) -> Tensor:
+        """Copies the rows' pages out of the pool."""
         rows, (_, both_heads, size) = self.table.shape[0], layer.shape
         pages = layer.view(-1, PAGE_TOKENS * both_heads * size).index_select(0, self._pages)
         keys, values = pages.view(rows, -1, 2, both_heads // 2, size).permute(2, 0, 3, 1, 4).unbind()
@@ -66,6 +71,21 @@ class AttentionGroup:
         last_seen = self.past[:, None, None, None] + torch.arange(self.count, device=device)[:, None]
         unseen = torch.arange(self.table.shape[1] * PAGE_TOKENS, device=device) > last_seen
         return torch.zeros_like(unseen, dtype=self.dtype).masked_fill_(unseen, -torch.inf)
+
+
+def attend_one_token(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> Tensor:
+    return AttentionGroup(slice(None), table, past, 1, layer.dtype).attend_gathered(queries, layer, scale)
+
+
+def _example(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> tuple[Any, ...]:
+    """A short row and a long one, on scattered pages."""
+    pages = torch.arange(20, device=layer.device).view(10, 2).T.contiguous()
+    pool = random_like(layer, pages.numel() * PAGE_TOKENS, *layer.shape[1:])
+    two_queries = random_like(queries, 2, queries[0].numel()).view(2, *queries.shape[1:])
+    return two_queries, pool, pages, upload([2, 150], layer.device), scale
+
+
+PAGED_ATTENTION = CheckedKernel("the attention kernel", "gateway.engine.paged_kernel", attend_one_token, _example)
 
 
 @dataclass

@@ -1,14 +1,16 @@
 """Runs the layers of a transformers decoder (the model without its head) on the KV pool."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.experts import Experts
-from gateway.engine.linear import Precision, compact, fuse
+from gateway.engine.linear import Precision, compact, fuse, fuse_quantized
+from gateway.engine.quantization import QuantizedLinear
 from gateway.errors import SetupError
 
 
@@ -73,8 +75,13 @@ class _Norm:
         return torch.rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
 
 
-def joined(precision: Precision, *linears: nn.Linear) -> Callable[[Tensor], Tensor]:
-    return compact(fuse(*linears), precision).forward
+def joined(precision: Precision, *linears: Any) -> Callable[[Tensor], Tensor]:
+    """Their outputs side by side, from one product for each run of layers whose weights are stored alike."""
+    runs = groupby(linears, lambda each: isinstance(each, QuantizedLinear) and (each.weight.bits, each.weight.group))
+    products = [(fuse_quantized(*run) if scheme else compact(fuse(*run), precision)).forward for scheme, run in runs]
+    if len(products) == 1:
+        return products[0]
+    return lambda inputs: torch.cat([product(inputs) for product in products], -1)
 
 
 def fused_mlp(stock: Any, precision: Precision) -> Callable[[Tensor], Tensor]:

@@ -1,12 +1,18 @@
 """Mixture-of-experts layers whose shapes do not depend on the routing, so that they can be captured."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, linear, silu
 
+from gateway.engine.kernels import CheckedKernel, random_like
+from gateway.engine.quantization import QuantizedWeight, multiply
 from gateway.errors import SetupError
+
+Weights = Tensor | QuantizedWeight
+"""(experts, outputs, inputs)."""
 
 
 class Experts:
@@ -19,6 +25,8 @@ class Experts:
             )
         self._router, self._per_token = stock.gate.weight, stock.gate.top_k
         self._gate_up, self._down = stock.experts.gate_up_proj, stock.experts.down_proj
+        quantized = [(each.bits, each.group) for each in (self._gate_up, self._down) if not isinstance(each, Tensor)]
+        self._variant = self._down.shape, self._router.dtype, *quantized
         self._numbers = torch.arange(len(self._router), device=self._router.device)
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -26,21 +34,39 @@ class Experts:
         shares = scores.softmax(1, dtype=torch.float32).flatten()
         ranked, order = chosen.flatten().sort()
         ends = torch.searchsorted(ranked, self._numbers, right=True, out_int32=True)
-        if hidden.is_cuda:
-            # torch's grouped product waits for the host, except in bfloat16 on the largest cards.
-            from gateway.engine.experts_kernel import apply_experts as apply
-        else:
-            apply = apply_experts
-        outputs = apply(hidden, self._gate_up, self._down, order, ends, shares)
+        outputs = EXPERTS(self._variant, hidden, self._gate_up, self._down, order, ends, shares)
         return outputs.unflatten(0, (-1, self._per_token)).sum(1)
 
 
-def apply_experts(hidden: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, ends: Tensor, shares: Tensor) -> Tensor:
+def apply_experts(
+    hidden: Tensor, gate_up: Weights, down: Weights, order: Tensor, ends: Tensor, shares: Tensor
+) -> Tensor:
     """One row for each pair of a token and an expert that it chose, scaled by the pair's share.
 
     Each token's pairs are adjacent. `order` lists the pairs expert by expert, and expert e's part ends at `ends[e]`.
     """
     inputs = hidden[order // (len(order) // len(hidden))]
-    gate, up = grouped_mm(inputs, gate_up.mT, offs=ends).chunk(2, 1)
-    outputs = grouped_mm(silu(gate).mul_(up), down.mT, offs=ends)
+    gate, up = _by_expert(inputs, gate_up, ends).chunk(2, 1)
+    outputs = _by_expert(silu(gate).mul_(up), down, ends)
     return torch.empty_like(outputs).index_copy_(0, order, outputs).mul_(shares[:, None])
+
+
+def _by_expert(inputs: Tensor, weights: Weights, ends: Tensor) -> Tensor:
+    if isinstance(weights, Tensor):
+        return grouped_mm(inputs, weights.mT, offs=ends)
+    parts = enumerate(pairwise([0, *ends.tolist()]))
+    return torch.cat([multiply(inputs[start:end], weights[expert]) for expert, (start, end) in parts if start < end])
+
+
+def _example(
+    hidden: Tensor, gate_up: Weights, down: Weights, order: Tensor, ends: Tensor, _: Tensor
+) -> tuple[Any, ...]:
+    """Three tokens, which choose experts all over the layer."""
+    pairs = 3 * len(order) // len(hidden)
+    ranked, order = (torch.arange(pairs, device=ends.device) * 37 % len(ends)).sort()
+    ends = torch.searchsorted(ranked, torch.arange(len(ends), device=ends.device), right=True, out_int32=True)
+    return random_like(hidden, 3, hidden.shape[1]), gate_up, down, order, ends, (1 + order) / pairs
+
+
+# The plain path waits for the host, and so cannot be captured, except in bfloat16 on the largest cards.
+EXPERTS = CheckedKernel("the experts' kernel", "gateway.engine.experts_kernel", apply_experts, _example)

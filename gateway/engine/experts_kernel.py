@@ -9,34 +9,78 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gateway.engine.experts import Weights
+from gateway.engine.quantization import BLOCK_INPUTS
+from gateway.engine.quantized_kernel import expand_block
+
 _FEW_PAIRS, _MANY_PAIRS = 16, 64
 _BLOCK_OUTPUTS = 64
 _BLOCK_INPUT_BYTES = 128
 
 
-def apply_experts(hidden: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, ends: Tensor, shares: Tensor) -> Tensor:
+def apply_experts(
+    hidden: Tensor, gate_up: Weights, down: Weights, order: Tensor, ends: Tensor, shares: Tensor
+) -> Tensor:
     """Equals `experts.apply_experts`. Every tensor is contiguous."""
     (experts, width, inner), pairs = down.shape, len(order)
-    blocks = {
-        "BLOCK_PAIRS": _FEW_PAIRS if pairs <= _FEW_PAIRS * experts else _MANY_PAIRS,
-        "BLOCK_OUTPUTS": _BLOCK_OUTPUTS,
-        "BLOCK_INPUTS": _BLOCK_INPUT_BYTES // hidden.element_size(),
-    }
-    activations, outputs = hidden.new_empty(pairs, inner), hidden.new_empty(pairs, width)
+
+    def multiply(inputs: Tensor, weights: Weights, count: int, gated: bool) -> Tensor:
+        if isinstance(weights, Tensor):
+            tensors, bits, group, block_inputs = (weights,) * 3, 0, 0, _BLOCK_INPUT_BYTES // hidden.element_size()
+        else:
+            tensors, bits, group, block_inputs = weights.tensors, weights.bits, weights.group, BLOCK_INPUTS
+        outputs = hidden.new_empty(pairs, count)
+        _multiply[triton.cdiv(count, _BLOCK_OUTPUTS), experts](
+            inputs,
+            *tensors,
+            outputs,
+            order,
+            ends,
+            shares,
+            PAIRS_PER_INPUT=pairs // len(inputs),
+            INPUTS=inputs.shape[1],
+            OUTPUTS=count,
+            GATED=gated,
+            BITS=bits,
+            GROUP=group,
+            BLOCK_PAIRS=_FEW_PAIRS if pairs <= _FEW_PAIRS * experts else _MANY_PAIRS,
+            BLOCK_OUTPUTS=_BLOCK_OUTPUTS,
+            BLOCK_INPUTS=block_inputs,
+        )
+        return outputs
+
     with torch.cuda.device_of(hidden):
-        _multiply[triton.cdiv(inner, _BLOCK_OUTPUTS), experts](
-            hidden, gate_up, activations, order, ends, shares, pairs // len(hidden), width, inner, True, **blocks
-        )
-        _multiply[triton.cdiv(width, _BLOCK_OUTPUTS), experts](
-            activations, down, outputs, order, ends, shares, 1, inner, width, False, **blocks
-        )
-    return outputs
+        return multiply(multiply(hidden, gate_up, inner, gated=True), down, width, gated=False)
+
+
+@triton.jit
+def _load_block(
+    weights,
+    scales,
+    zeros,
+    lines,
+    wanted,
+    offset,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+):
+    """`BITS` is 0 for weights that are not quantised."""
+    if BITS:
+        block = expand_block(weights, scales, zeros, lines, wanted, offset, INPUTS, BITS, GROUP, BLOCK_INPUTS)
+    else:
+        dims = (offset + tl.arange(0, BLOCK_INPUTS))[:, None]
+        block = tl.load(weights + lines[None, :] * INPUTS + dims, (dims < INPUTS) & wanted[None, :], 0.0)
+    return block
 
 
 @triton.jit
 def _multiply(
     inputs,
     weights,
+    scales,
+    zeros,
     outputs,
     order,
     ends,
@@ -45,6 +89,8 @@ def _multiply(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -52,7 +98,7 @@ def _multiply(
     """The first product is `GATED`, and has twice `OUTPUTS` rows of weights. The second is scaled by the shares."""
     expert = tl.program_id(1)
     columns = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    own_weights = weights + expert.to(tl.int64) * ((1 + GATED) * OUTPUTS * INPUTS) + columns[None, :] * INPUTS
+    lines, wanted = expert.to(tl.int64) * ((1 + GATED) * OUTPUTS) + columns, columns < OUTPUTS
     first, end = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
     for start in range(first, end, BLOCK_PAIRS):
         ranks = start + tl.arange(0, BLOCK_PAIRS)
@@ -64,13 +110,15 @@ def _multiply(
         for offset in range(0, INPUTS, BLOCK_INPUTS):
             dims = offset + tl.arange(0, BLOCK_INPUTS)
             values = tl.load(own_inputs + dims[None, :], real[:, None] & (dims < INPUTS)[None, :], 0.0)
-            addresses, wanted = own_weights + dims[:, None], (dims < INPUTS)[:, None] & (columns < OUTPUTS)[None, :]
-            product = tl.dot(values, tl.load(addresses, wanted, 0.0), product, input_precision="ieee")
+            block = _load_block(weights, scales, zeros, lines, wanted, offset, INPUTS, BITS, GROUP, BLOCK_INPUTS)
+            product = tl.dot(values, block.to(values.dtype), product, input_precision="ieee")
             if GATED:
-                up = tl.dot(values, tl.load(addresses + OUTPUTS * INPUTS, wanted, 0.0), up, input_precision="ieee")
+                later = lines + OUTPUTS
+                block = _load_block(weights, scales, zeros, later, wanted, offset, INPUTS, BITS, GROUP, BLOCK_INPUTS)
+                up = tl.dot(values, block.to(values.dtype), up, input_precision="ieee")
         if GATED:
             product *= tl.sigmoid(product) * up
         else:
             product *= tl.load(shares + pairs, real, 0.0)[:, None]
-        places, kept = pairs[:, None] * OUTPUTS + columns[None, :], real[:, None] & (columns < OUTPUTS)[None, :]
+        places, kept = pairs[:, None] * OUTPUTS + columns[None, :], real[:, None] & wanted[None, :]
         tl.store(outputs + places, product.to(outputs.dtype.element_ty), kept)

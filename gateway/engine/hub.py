@@ -37,14 +37,22 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
             return snapshot(cached=True)
         return snapshot(cached=False)
     except GatedRepoError:
-        raise SetupError(
-            f"{source} is gated. Accept its licence at https://huggingface.co/{source}, then set HF_TOKEN to a token "
-            "of that account."
-        ) from None
+        raise SetupError(gated_message(source)) from None
     except (HFValidationError, RepositoryNotFoundError):
-        raise SetupError(
-            f"{source!r} is not a name from `omni-gateway models`, a folder, or a repository that the hub shows to "
-            "you. For a private one, set HF_TOKEN."
-        ) from None
+        raise SetupError(unknown_message(source)) from None
     except OSError as error:
         raise SetupError(f"Could not download {source}: {error}") from None
+
+
+def gated_message(source: str) -> str:
+    return (
+        f"{source} is gated. Accept its licence at https://huggingface.co/{source}, then set HF_TOKEN to a token of "
+        "that account."
+    )
+
+
+def unknown_message(source: str) -> str:
+    return (
+        f"{source!r} is not a name from `omni-gateway models`, a folder, or a repository that the hub shows to you. "
+        "For a private one, set HF_TOKEN."
+    )

@@ -5,21 +5,28 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from gateway.engine.quantization import QuantizedLinear, QuantizedWeight, Rules, decoder_rules
 from gateway.errors import SetupError
 
-Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
-"""On a CPU, "float16" and "int8" are how the weights of linear layers are stored; all else stays float32."""
+Precision = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
+"""Integers, and on a CPU "float16", are how the weights of linear layers are stored. All else is as for "auto"."""
 
 _BLOCK_OUTPUTS = 4096
 
 
-def compute_dtype(device: str | torch.device, precision: Precision) -> torch.dtype:
-    """The type to load a model in, which is also that of its activations."""
-    if torch.device(device).type == "cpu":
+def layer_rules(device: str | torch.device, precision: Precision, layers: str) -> Rules:
+    """What the loader quantises, for a family that passes its layers to `compact`, which makes a CPU's int8 ones."""
+    return {} if torch.device(device).type == "cpu" and precision == "int8" else decoder_rules(precision, layers)
+
+
+def compute_dtype(device: str | torch.device, precision: Precision, *, quantizes: bool = False) -> torch.dtype:
+    """The type to load a model in, and that of its activations. `quantizes` is whether its family can be quantised."""
+    is_cpu = torch.device(device).type == "cpu"
+    if not quantizes and (precision == "int4" or (precision == "int8" and not is_cpu)):
+        raise SetupError(f'This model has no precision "{precision}" on {device}. Use "auto".')
+    if is_cpu:
         return torch.bfloat16 if precision == "bfloat16" else torch.float32
-    if precision == "int8":
-        raise SetupError(f'Precision "int8" is for CPUs. On {device}, use "auto", "bfloat16", "float16" or "float32".')
-    if precision == "auto":
+    if precision in ("auto", "int8", "int4"):
         emulated = torch.device(device).type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
         return torch.float16 if emulated else torch.bfloat16
     dtype: torch.dtype = getattr(torch, precision)
@@ -37,6 +44,8 @@ def compact_linears(module: nn.Module, precision: Precision) -> None:
 
 def compact(linear: nn.Linear, precision: Precision) -> nn.Module:
     """The layer itself, unless it is float32 on a CPU and `precision` asks for less."""
+    if isinstance(linear, QuantizedLinear):
+        return linear
     if linear.weight.device.type != "cpu" or linear.weight.dtype != torch.float32 or precision == "float32":
         return linear
     if precision == "int8":
@@ -48,6 +57,13 @@ def compact(linear: nn.Linear, precision: Precision) -> nn.Module:
     if precision == "float16":
         raise SetupError('Precision "float16" needs an x86 processor with AVX2. Use "auto", "float32" or "int8".')
     return linear
+
+
+def fuse_quantized(*linears: QuantizedLinear) -> QuantizedLinear:
+    biases = [linear.bias for linear in linears if linear.bias is not None]
+    return QuantizedLinear(
+        QuantizedWeight.join([each.weight for each in linears]), torch.cat(biases) if biases else None
+    )
 
 
 def fuse(*linears: nn.Linear) -> nn.Linear:

@@ -18,8 +18,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.initialization import no_init_weights
 
+from gateway.engine import awq
 from gateway.engine.hub import ACCESSORIES, CHECKPOINT, locate
+from gateway.engine.quantization import QuantizedLinear, QuantizedWeight, Rules, choose_schemes, quantize
 from gateway.errors import SetupError
 
 Part = TypeVar("Part")
@@ -61,20 +64,34 @@ class Checkpoint:
         key_map: KeyMap = str,
         file: str | None = None,
         adjust_random: Callable[[str, Tensor], object] = lambda name, weight: None,
+        rules: Rules | None = None,
     ) -> None:
         """Fills an empty network. Fails, before it reads a weight, unless the keys and shapes are exactly its own.
 
         With no `dtype`, weights keep their stored type. `file` replaces model.safetensors and its shards.
         `adjust_random` may change a random weight in place, as to keep a codec's noise from clipping.
+        `rules` quantise weights as they arrive. Those that were published quantised stay so, except on a CPU.
         """
+        weights: Iterator[tuple[str, Tensor | QuantizedWeight]]
         if self.random:
             weights = _random_weights(network, device, dtype, adjust_random)
         else:
-            weights = _stored_weights(network, locate(self.source, self.files), file, key_map)
-        names_of = _tied_names(network)
+            weights = _stored_weights(network, locate(self.source, self.files), file, key_map, device)
+        names_of, schemes = _tied_names(network), choose_schemes(network, rules or {})
+        quantized: dict[str, QuantizedWeight] = {}
         for name, weight in weights:
-            weight = weight.to(device, dtype if weight.is_floating_point() else None)
-            _assign(network, name, names_of.get(name, []), weight)
+            if isinstance(weight, QuantizedWeight) and device.type == "cpu":
+                weight = weight.expand(torch.float16)
+            if isinstance(weight, QuantizedWeight):
+                quantized[name] = weight
+            elif name in schemes:
+                quantized[name] = quantize(weight, schemes[name])
+            else:
+                _assign(
+                    network, name, names_of.get(name, []), weight.to(dtype) if weight.is_floating_point() else weight
+                )
+        for name, weight in quantized.items():
+            _assign_quantized(network, name, weight)
         network.to(device).eval().requires_grad_(False)
 
 
@@ -98,11 +115,12 @@ class _EmptyOnMeta(TorchFunctionMode):
 
 def empty_model(architecture: Any, config: Any) -> Any:
     """A transformers model or auto class, built with empty weights."""
-    if getattr(config, "quantization_config", None):
-        raise SetupError("The checkpoint is quantised, which is not supported. Use the original.")
+    awq.group_size(config)  # Refuses other forms of quantisation.
     build = getattr(architecture, "from_config", None) or architecture._from_config
-    with empty_weights():
-        return build(config, dtype=torch.float32)
+    with empty_weights(), no_init_weights():
+        model = build(config, dtype=torch.float32)
+    model.tie_weights()
+    return model
 
 
 def decoder_sizes(width: int, mlp_width: int, layers: int, heads: int, kv_heads: int, tokens: int) -> dict[str, Any]:
@@ -153,8 +171,8 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def _stored_weights(
-    network: nn.Module, folder: Path, file: str | None, key_map: KeyMap
-) -> Iterator[tuple[str, Tensor]]:
+    network: nn.Module, folder: Path, file: str | None, key_map: KeyMap, device: torch.device
+) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
     stored = _list_tensors(folder, file, key_map)
     own = network.state_dict()
     # Of weights that are tied, a checkpoint need hold only one.
@@ -162,6 +180,10 @@ def _stored_weights(
         for absent in [name for name in names if name not in stored and stored.keys() & set(names)]:
             own.pop(absent, None)
     layout = {name: _stored_parts(name, weight.shape, name in stored) for name, weight in own.items()}
+    if group := awq.group_size(getattr(network, "config", None)):
+        for name, weight in own.items():
+            if f"{(layer := name.removesuffix('.weight'))}.qweight" in stored:
+                layout[name] = awq.stored_parts(layer, weight.shape, group)
     shapes = {key: shape for parts in layout.values() for key, shape in parts.items()}
     faults = {
         "lacks": shapes.keys() - stored,
@@ -172,8 +194,13 @@ def _stored_weights(
         if keys:
             raise SetupError(f"The checkpoint in {folder} {fault} weights: {min(keys)} ({len(keys)} in all).")
     for name, parts in layout.items():
-        tensors = [stored[key].read() for key in parts]
-        yield name, tensors[0] if name in parts else torch.cat(tensors).view(own[name].shape)
+        tensors = (stored[key].read().to(device) for key in parts)
+        if name in parts:
+            yield name, next(tensors)
+        elif name.endswith(".weight"):
+            yield name, awq.unpack(*tensors)
+        else:
+            yield name, torch.cat(list(tensors)).view(own[name].shape)
 
 
 def _list_tensors(folder: Path, file: str | None, key_map: KeyMap) -> dict[str, _Stored]:
@@ -232,3 +259,13 @@ def _assign(network: nn.Module, name: str, tied_names: list[str], weight: Tensor
     for each in tied_names if earlier.is_meta else [name]:
         path, _, leaf = each.rpartition(".")
         network.get_submodule(path).register_parameter(leaf, parameter)
+
+
+def _assign_quantized(network: nn.Module, name: str, weight: QuantizedWeight) -> None:
+    path, _, leaf = name.rpartition(".")
+    module = network.get_submodule(path)
+    if isinstance(module, nn.Linear):
+        network.set_submodule(path, QuantizedLinear(weight, module.bias))
+    else:
+        delattr(module, leaf)
+        setattr(module, leaf, weight)

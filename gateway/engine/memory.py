@@ -1,47 +1,36 @@
-"""How much memory a device has left, so that a model which will not fit fails at its start and not in a request."""
+"""What models need of a device's memory, what it has, and how that is shared out. Imports torch only for a GPU."""
 
 import ctypes
+import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
-import torch
-from torch import nn
 
 from gateway.errors import SetupError
 
+if TYPE_CHECKING:
+    import torch
+
+    from gateway.engine.quantization import Rules
+
+MB = 10**6
+
 _CGROUP = Path("/sys/fs/cgroup")
+# Of what the least needs leave free. The rest covers errors in the estimates and, on a CPU, other programs.
+_GPU_SHARE, _CPU_SHARE = 0.9, 0.5
 
 
-def trim_heap() -> None:
-    """Converting weights leaves holes in the heap, which glibc would hold on to."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+class KVCacheNeeds(NamedTuple):
+    """A cache that all of a model's streams share, and whose size is the setting `kv_cache_mb`."""
 
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    free: int = psutil.virtual_memory().available
-    # A container sees all of its host's memory. Without a limit, the file is missing or says "max".
-    with suppress(OSError, ValueError, KeyError):
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
-    return free
-
-
-def require_memory(device: torch.device, needed_bytes: int, subject: str, advice: str) -> None:
-    if needed_bytes > (free := free_bytes(device)):
-        raise SetupError(
-            f"{subject} needs {needed_bytes / 1e9:,.2f} GB, and {device} has {free / 1e9:,.2f} GB free. {advice}"
-        )
-
-
-def weight_bytes(network: nn.Module, dtype: torch.dtype) -> int:
-    """What a network, which may still be empty, takes once it is loaded in `dtype`."""
-    return sum(parameter.numel() for parameter in network.parameters()) * dtype.itemsize
+    least_bytes: int
+    most_bytes: int
+    overhead: float = 0
+    """What else grows with it, for each of its bytes."""
 
 
 @dataclass(frozen=True)
@@ -57,18 +46,85 @@ class MemoryNeeds:
     """The most that the device is fast enough for."""
     fixed_streams: int | None = None
     """The setting `max_jobs`."""
-    advice: str = "Use a lower precision or another device."
-    """Which settings make the least need smaller."""
+    kv_cache: KVCacheNeeds | None = None
+    """Counted apart from `least_state_bytes`."""
+    least_streams: int = 1
 
-    def total_bytes(self, streams: int) -> int:
-        return self.weight_bytes + self.least_state_bytes + (streams - 1) * self.stream_bytes
+    def allocation(self, share: float) -> "Allocation":
+        """From the least that works, at a `share` of 0, to the most that it can use, at 1."""
+        streams = self.fixed_streams or self.least_streams + int(share * (self.most_streams - self.least_streams))
+        least, most, overhead = self.kv_cache or KVCacheNeeds(0, 0)
+        kv_bytes = least + int(share * (most - least))
+        state_bytes = self.least_state_bytes + (streams - 1) * self.stream_bytes + int(kv_bytes * (1 + overhead))
+        return Allocation(streams, kv_bytes, self.weight_bytes, state_bytes)
 
 
-def plan_streams(name: str, needs: MemoryNeeds, device: torch.device, share: float = 0.5) -> int:
-    """How many streams the model holds, in `share` of the memory that one would leave free. Fails if it has no room."""
-    spare_bytes = free_bytes(device) - needs.total_bytes(1)
-    affordable = 1 + int(share * max(0, spare_bytes) / max(1, needs.stream_bytes))
-    streams = needs.fixed_streams or min(needs.most_streams, affordable)
-    advice = needs.advice if spare_bytes < 0 else f"Each job takes {needs.stream_bytes / 1e9:.2f} GB. Lower max_jobs."
-    require_memory(device, needs.total_bytes(streams), f"{name} with max_jobs = {streams}", advice)
-    return streams
+class Allocation(NamedTuple):
+    streams: int
+    kv_cache_bytes: int
+    weight_bytes: int
+    state_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.state_bytes
+
+
+def least_bytes(needs: Mapping[str, MemoryNeeds]) -> int:
+    return sum(each.allocation(0).total_bytes for each in needs.values())
+
+
+def share_memory(needs: Mapping[str, MemoryNeeds], free: int, device: "str | torch.device") -> dict[str, Allocation]:
+    """Each model gets its least. The rest goes to them in equal parts, and what one cannot use goes to the others."""
+    spare = max(0, free - least_bytes(needs)) * (_CPU_SHARE if str(device) == "cpu" else _GPU_SHARE)
+    wanted = {name: each.allocation(1).total_bytes - each.allocation(0).total_bytes for name, each in needs.items()}
+    shares: dict[str, float] = {}
+    for name in sorted(needs, key=wanted.__getitem__):
+        granted = min(wanted[name], spare / (len(needs) - len(shares)))
+        shares[name] = granted / wanted[name] if wanted[name] else 1
+        spare -= granted
+    return {name: each.allocation(shares[name]) for name, each in needs.items()}
+
+
+def allocate(name: str, needs: MemoryNeeds, device: "str | torch.device") -> Allocation:
+    """For one model that is about to load. In a worker, its settings already hold its part of the device's plan."""
+    free, least = free_bytes(device), needs.allocation(0)
+    if least.total_bytes > free:
+        raise SetupError(
+            f"{name} with max_jobs = {least.streams} needs {least.total_bytes / 1e9:,.2f} GB, and {device} has "
+            f"{free / 1e9:,.2f} GB free."
+        )
+    return share_memory({name: needs}, free, device)[name]
+
+
+def plan_streams(name: str, needs: MemoryNeeds, device: "str | torch.device") -> int:
+    return allocate(name, needs, device).streams
+
+
+def weight_bytes(network: "torch.nn.Module", dtype: "torch.dtype", rules: "Rules | None" = None) -> int:
+    """What a network, which may still be empty, takes once it is loaded in `dtype` and quantised by `rules`."""
+    from gateway.engine.quantization import choose_schemes
+
+    sizes = {name: scheme.bytes_per_weight for name, scheme in choose_schemes(network, rules or {}).items()}
+    return int(sum(weight.numel() * sizes.get(name, dtype.itemsize) for name, weight in network.named_parameters()))
+
+
+def free_bytes(device: "str | torch.device") -> int:
+    if str(device).startswith("cuda"):
+        import torch
+
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    # A container sees all of its host's memory. Without a limit, the file is missing or says "max".
+    with suppress(OSError, ValueError, KeyError):
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
+    return free
+
+
+def trim_heap() -> None:
+    """Converting weights leaves holes in the heap, which glibc would hold on to."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

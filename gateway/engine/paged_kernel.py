@@ -21,7 +21,7 @@ _MIN_DOT_SIDE = 16
 _BLOCK_BYTES = 16384
 
 
-def attend_in_place(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> Tensor:
+def attend_one_token(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> Tensor:
     """Row r of `queries` (rows, heads, head size) attends to the first `past[r]` + 1 places of pages `table[r]`."""
     rows, heads, size = queries.shape
     kv_heads = layer.shape[1] // 2

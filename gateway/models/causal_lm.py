@@ -40,6 +40,7 @@ SMOLLM2_SIZES = {
         "tie_word_embeddings": True,
     },
 }
+_MEASURED = {CATALOGUE[name].source for name in ("smollm2", "smollm2-360m", "smollm2-1.7b")}
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
@@ -64,8 +65,8 @@ def _loader(spec: ModelSpec, options: ChatOptions) -> ChatLoader:
 
 def _suits_int8(spec: ModelSpec) -> bool:
     """Only where its speed and its cost in perplexity have been measured."""
-    is_starter = spec.source == CATALOGUE["smollm2"].source and spec.random_weights != "tiny"
-    return is_starter and spec.device == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    is_measured = spec.source in _MEASURED and spec.random_weights != "tiny"
+    return is_measured and spec.device == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def random_config(size: Size, source: str) -> Any:

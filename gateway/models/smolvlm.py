@@ -15,7 +15,7 @@ from gateway.broker.messages import Media
 from gateway.engine.features import Encode
 from gateway.engine.linear import Precision
 from gateway.engine.loader import Size
-from gateway.engine.memory import MemoryNeeds
+from gateway.engine.memory import MB, MemoryNeeds
 from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
 from gateway.models.causal_lm import SMOLLM2_SIZES
@@ -23,7 +23,7 @@ from gateway.runners.base import ModelSpec
 from gateway.runners.chat.language_model import LanguageModel
 from gateway.runners.chat.loading import ChatLoader, download
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
-from gateway.runners.chat.options import MB, ChatOptions, Count
+from gateway.runners.chat.options import ChatOptions, Count
 from gateway.runners.chat.renderer import PromptRenderer
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.tokenizer import ChatTokenizer

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
@@ -18,6 +17,7 @@ from prometheus_client import Histogram
 from gateway.broker.base import Broker
 from gateway.broker.dispatcher import Dispatcher
 from gateway.config import Config
+from gateway.config.cpus import usable_cpus
 from gateway.config.keys import ANONYMOUS, ApiKey
 from gateway.errors import ApiError, MediaError
 from gateway.media import vad
@@ -38,7 +38,7 @@ class ThreadPool:
     """Threads for work that would hold up the event loop. Bad media comes out as an `ApiError`."""
 
     def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 1)), name)
+        self._threads = ThreadPoolExecutor(max(2, min(8, usable_cpus())), name)
 
     async def run(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:

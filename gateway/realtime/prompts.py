@@ -177,7 +177,7 @@ def _chat(session: Session, messages: list[Message]) -> Chat:
     max_tokens = None if settings.max_output_tokens == "inf" else settings.max_output_tokens
     return Chat(
         messages or [Message("user", [""])],
-        Sampling(max_tokens, settings.temperature, _TOP_P, seed=secrets.randbits(48)),
+        Sampling(max_tokens, settings.temperature, _TOP_P, seed=secrets.randbits(48), unset=["top_p", "top_k"]),
         [Tool(tool.name, tool.description, tool.parameters) for tool in settings.tools],
         "required" if isinstance(choice, NamedFunction) else choice,
         only_tool=choice.name if isinstance(choice, NamedFunction) else None,

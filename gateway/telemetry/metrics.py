@@ -76,6 +76,8 @@ class WorkerMetrics(_Metrics):
         self.kv_total = self._gauge("kv_total_bytes", "Size of the KV pool", "model")
         self.gpu_used = self._gauge("gpu_memory_used_bytes", "GPU memory held by any process", "device")
         self.gpu_total = self._gauge("gpu_memory_total_bytes", "Size of the GPU's memory", "device")
+        self.fallbacks = self._gauge("fallbacks", "1 for each fast path that gave way to the plain one", "path")
+        self.out_of_memory = self._counter("out_of_memory", "Steps that ran out of memory", "model")
         self.cache_hits = self._counter("cache_hits", "Prefix tokens or files found", "model", "cache")
         self.cache_misses = self._counter("cache_misses", "Prefix tokens or files computed", "model", "cache")
 

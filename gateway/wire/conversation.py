@@ -58,9 +58,9 @@ class SamplingFields(Struct, kw_only=True):
 
     model: str = ""
     stream: bool = False
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
     seed: int | None = None
     presence_penalty: Penalty = 0.0
@@ -79,13 +79,14 @@ class SamplingFields(Struct, kw_only=True):
     def base_task(self, max_tokens: int | None, logprobs: bool, effort: Effort | None) -> Chat:
         sampling = Sampling(
             max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k if self.top_k > 0 else None,
+            temperature=1.0 if self.temperature is None else self.temperature,
+            top_p=1.0 if self.top_p is None else self.top_p,
+            top_k=self.top_k if self.top_k and self.top_k > 0 else None,
             seed=secrets.randbits(48) if self.seed is None else self.seed,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             top_logprobs=self.top_logprobs if logprobs else None,
+            unset=[name for name in ("temperature", "top_p", "top_k") if getattr(self, name) is None],
         )
         think = effort not in (None, "none", "minimal")
         return Chat([], sampling, parallel_tool_calls=self.parallel_tool_calls, think=think)

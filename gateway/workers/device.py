@@ -1,45 +1,53 @@
 """The device that a worker drives. torch is imported only where there is an NVIDIA driver."""
 
-import ctypes
+import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 from gateway.errors import SetupError
+from gateway.workers.gpus import GpuSurvey, survey_gpus
+
+logger = logging.getLogger(__name__)
 
 
-def has_gpu_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
+def gpu_index(wanted: str) -> int:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", wanted):
+        raise SetupError(f"The device {wanted!r} is not one of auto, cpu, cuda and cuda:N.")
+    return int(wanted.partition(":")[2] or 0)
+
+
+def resolve_device(wanted: str, survey: GpuSurvey) -> str:
+    """Either "cpu" or "cuda:N", so that each device has one name."""
+    index = gpu_index(wanted)
+    if wanted.startswith("cuda") and index >= len(survey.gpus):
+        message = f"The device {wanted!r} was asked for, but torch sees {len(survey.gpus)} GPUs. {survey.problem or ''}"
+        raise SetupError(message.strip())
+    return f"cuda:{index}" if survey.gpus and wanted != "cpu" else "cpu"
+
+
+def warn_if_unusable(survey: GpuSurvey) -> None:
+    if survey.problem:
+        logger.warning("The GPU cannot be used, so models run on the CPU. %s", survey.problem)
 
 
 class Device:
     def __init__(self, wanted: str) -> None:
         """`wanted` is "auto", "cpu", "cuda" or "cuda:N"."""
-        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", wanted):
-            raise SetupError(f"The device {wanted!r} is not one of auto, cpu, cuda and cuda:N.")
-        gpus = 0
-        if wanted != "cpu" and has_gpu_driver():
-            import torch
-
-            gpus = torch.cuda.device_count()
-        index = int(wanted.partition(":")[2] or 0)
-        if wanted.startswith("cuda") and index >= gpus:
-            raise SetupError(f"The device {wanted!r} was asked for, but torch sees {gpus} GPUs.")
-        self.name = f"cuda:{index}" if gpus else "cpu"
+        survey = GpuSurvey() if wanted == "cpu" else survey_gpus(gpu_index(wanted))
+        self.name = resolve_device(wanted, survey)
+        warn_if_unusable(survey)
         self._select()
 
     def threads(self, count: int, purpose: str) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(count, purpose, initializer=self._select)
 
     def check(self) -> None:
-        """Raises if an error has left the GPU unusable for this process, which must then end."""
+        """Raises if an error has left the GPU unusable for this process, which must then end. Frees cached memory."""
         if self.name != "cpu":
             import torch
 
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
     def gpu_memory_bytes(self) -> tuple[int, int] | None:
         """How much is used and how much there is, over the whole card, which other workers may share."""

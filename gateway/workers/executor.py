@@ -23,6 +23,8 @@ from gateway.workers.ticker import Ticker
 
 # For each model, so that a few long videos do not hold up another model's short jobs.
 _PREPARE_THREADS = 4
+# After running out of memory, a model's limit on jobs doubles this often until it is back.
+_RECOVERY_S = 60
 
 logger = logging.getLogger(__name__)
 job_logger = logging.getLogger("gateway.jobs")
@@ -52,6 +54,7 @@ class Executor:
         self._to_release: list[RunningJob] = []
         self._unreported: defaultdict[str, list[Chunk]] = defaultdict(list)
         self._work = asyncio.Event()
+        self._recoveries: dict[str, asyncio.TimerHandle] = {}
         self._ticker = Ticker(metrics, self._fail)
 
     def jobs(self) -> list[Job]:
@@ -138,7 +141,7 @@ class Executor:
         standard = Counter(each.model for each in self._jobs.values() if each.admitted and not each.job.live)
         full: set[str] = set()
         for running in sorted(waiting, key=lambda each: each.deadline):
-            model, max_jobs = running.model, running.runner.info.max_jobs
+            model, max_jobs = running.model, self.scheduler.max_jobs[running.model]
             if model in full and not running.is_call:
                 continue
             # The lanes claim at the same time, so together they can take a job or two too many.
@@ -162,7 +165,11 @@ class Executor:
         try:
             made = await asyncio.get_running_loop().run_in_executor(thread, runner.step, [each.slot for each in batch])
         except Exception as error:
-            self._fail(batch, error)
+            if _is_out_of_memory(error):
+                self._shed(batch)
+            else:
+                self._fail(batch, error)
+            error.__traceback__ = None  # Its frames hold the step's tensors.
             self._device.check()
             return
         finally:
@@ -179,6 +186,26 @@ class Executor:
         self._ticker.stepped(batch, now - started, now)
         for running, events in stepped.items():
             self._record(running, events, now)
+
+    def _shed(self, batch: list[RunningJob]) -> None:
+        """A step that stopped half way has spoilt its jobs, so they start again, and fewer run at once for a while."""
+        name, limits = batch[0].model, self.scheduler.max_jobs
+        limits[name] = max(1, min(limits[name], len(batch)) // 2)
+        logger.warning("A step of %s ran out of memory with %d jobs. It now takes %d.", name, len(batch), limits[name])
+        self._metrics.out_of_memory.labels(name).inc()
+        if earlier := self._recoveries.get(name):
+            earlier.cancel()
+        self._recoveries[name] = asyncio.get_running_loop().call_later(_RECOVERY_S, self._recover, name)
+        for running in batch:
+            self._emit(running, [Failed("The worker ran out of memory.", "out_of_memory", "worker")])
+
+    def _recover(self, name: str) -> None:
+        limits, most = self.scheduler.max_jobs, self._runners[name].info.max_jobs
+        limits[name] = min(most, 2 * limits[name])
+        if limits[name] < most:
+            self._recoveries[name] = asyncio.get_running_loop().call_later(_RECOVERY_S, self._recover, name)
+        self.changed.set()
+        self._work.set()
 
     def _record(self, running: RunningJob, events: list[Event], now: float) -> None:
         if not running.started:
@@ -226,3 +253,10 @@ class Executor:
     def _flush(self) -> None:
         while self._unreported:
             self._report(*self._unreported.popitem())
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """By its message, since torch has a class for only one of the ways in which it reports that."""
+    signs = "can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+    is_torchs = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_torchs or isinstance(error, MemoryError)

@@ -2,17 +2,22 @@
 
 import asyncio
 import gc
+import logging
 from collections.abc import Sequence
 
 from prometheus_client import start_http_server
 
 from gateway.broker.base import Broker
 from gateway.config import Config
+from gateway.engine.memory import free_bytes
 from gateway.errors import SetupError
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.loader import RandomWeights, model_loaders
+from gateway.workers.plan import make_plan
 from gateway.workers.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 
 async def run_worker(
@@ -33,8 +38,12 @@ async def run_worker(
         except OSError as error:
             raise SetupError(f"Cannot serve metrics on port {metrics_port}: {error.strerror}.") from None
     loop, thread = asyncio.get_running_loop(), place.threads(1, "step")
+    loaders = model_loaders(names, config)
+    plan = await loop.run_in_executor(thread, make_plan, loaders, place.name, free_bytes(place.name), random_weights)
+    if plan.allocations:
+        logger.info("%s", plan)
     models = {}
-    for loader in model_loaders(names, config):
+    for loader in map(plan.apply, loaders):
         models[loader.name] = await loop.run_in_executor(thread, loader.load, place.name, random_weights)
         if drain.is_set():
             return

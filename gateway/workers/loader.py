@@ -16,9 +16,12 @@ from gateway.broker.messages import ModelInfo
 from gateway.config import ASSISTANT, Config, complete
 from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, OPENAI_VOICES, PIPER_VOICE, REMOTE_FAMILY
 from gateway.engine.hub import locate
+from gateway.engine.memory import MemoryNeeds
 from gateway.errors import SetupError
 from gateway.runners.base import ModelSpec, Runner
 from gateway.telemetry.logs import nothing_private
+from gateway.workers.device import resolve_device
+from gateway.workers.gpus import GpuSurvey
 
 RandomWeights = Literal["tiny", "full"] | None
 
@@ -60,8 +63,22 @@ class ModelLoader:
     def is_remote(self) -> bool:
         return self.common.family == REMOTE_FAMILY
 
+    @property
+    def source(self) -> str:
+        return self.common.source or self.name
+
+    @property
+    def is_built_in(self) -> bool:
+        return "." not in (self.common.family or "")
+
     def download(self) -> None:
         self._family().download(self._spec("cpu", None))
+
+    def memory_needs(self, device: str, random_weights: RandomWeights) -> MemoryNeeds | None:
+        """None for a family that states none. Downloads only small files."""
+        with nothing_private():
+            state = getattr(self._family(), "memory_needs", None)
+            return state(self._spec(device, random_weights)) if state else None
 
     def load(self, device: str, random_weights: RandomWeights) -> Runner[Any]:
         started = time.monotonic()
@@ -74,7 +91,7 @@ class ModelLoader:
         return model
 
     def _spec(self, device: str, random_weights: RandomWeights) -> ModelSpec:
-        return ModelSpec(self.name, self.common.source or self.name, device, random_weights, self.options)
+        return ModelSpec(self.name, self.source, device, random_weights, self.options)
 
     def _family(self) -> ModuleType:
         family = self.common.family or self._detect_family()
@@ -91,7 +108,7 @@ class ModelLoader:
         return found
 
     def _detect_family(self) -> str:
-        source = self.common.source or self.name
+        source = self.source
         try:
             model_type = json.loads((locate(source, ["config.json"], []) / "config.json").read_bytes())["model_type"]
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -125,3 +142,12 @@ def model_loaders(names: Sequence[str], config: Config) -> list[ModelLoader]:
         is_cascade = name == ASSISTANT or name in config.cascades
         models += filter(None, msgspec.structs.astuple(complete(config).cascades[name])) if is_cascade else [name]
     return [ModelLoader.of(name, config) for name in dict.fromkeys(models)]
+
+
+def by_device(loaders: Sequence[ModelLoader], default: str, survey: GpuSurvey) -> list[tuple[str, list[ModelLoader]]]:
+    """One worker's models for each device. Those that run elsewhere are kept apart, where no step holds them up."""
+    groups: dict[tuple[str, bool], list[ModelLoader]] = {}
+    for loader in loaders:
+        device = "cpu" if loader.is_remote else resolve_device(loader.common.device or default, survey)
+        groups.setdefault((device, loader.is_remote), []).append(loader)
+    return [(device, group) for (device, _), group in groups.items()]

@@ -48,7 +48,7 @@ Entry = TypeVar("Entry", bound=SchedulerEntry)
 
 class Scheduler(Generic[Entry]):
     def __init__(self, max_jobs: dict[str, int]) -> None:
-        self._max_jobs = max_jobs
+        self.max_jobs = max_jobs
         self._entries: dict[str, dict[Entry, None]] = {model: {} for model in max_jobs}
 
     def held(self, model: str) -> int:
@@ -56,7 +56,7 @@ class Scheduler(Generic[Entry]):
 
     def has_room(self, model: str, lane: Priority) -> bool:
         """Some places are kept for live calls, and jobs yet to start leave some for requests that are under way."""
-        entries, places = self._entries[model], self._max_jobs[model]
+        entries, places = self._entries[model], self.max_jobs[model]
         standard, allowed = [entry for entry in entries if entry.lane != "live"], standard_places(places)
         # A standard job that was claimed beyond its share waits without a place.
         taken = len(entries) - max(0, len(standard) - allowed)

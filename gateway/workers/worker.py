@@ -14,6 +14,7 @@ from gateway.broker.base import PRIORITIES, Broker, BrokerError, Priority, queue
 from gateway.broker.client import BLOCK_S, RECONNECT_S, BrokerClient
 from gateway.broker.messages import Cancel, Chunk, Control, Credit, Hosted, Job, Lease, Results
 from gateway.config import Queue
+from gateway.engine.fallbacks import FALLBACKS
 from gateway.runners.base import Runner, RunnerStats
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
@@ -110,6 +111,8 @@ class Worker(BrokerClient):
         held = {name: self._executor.scheduler.held(name) for name in self._runners}
         for name, count in held.items():
             self._measure(name, count)
+        for path in list(FALLBACKS):
+            self._metrics.fallbacks.labels(path).set(1)
         if memory := self._device.gpu_memory_bytes():
             for gauge, size in zip((self._metrics.gpu_used, self._metrics.gpu_total), memory, strict=True):
                 gauge.labels(self._device.name).set(size)
@@ -126,10 +129,11 @@ class Worker(BrokerClient):
         metrics, runner = self._metrics, self._runners[name]
         stats, counted = runner.stats(), self._counted[name]
         metrics.jobs.labels(name).set(held)
-        metrics.max_jobs.labels(name).set(runner.info.max_jobs)
+        max_jobs = self._executor.scheduler.max_jobs[name]
+        metrics.max_jobs.labels(name).set(max_jobs)
         if runner.info.task == "duplex":
             metrics.calls.labels(name).set(self._executor.calls(name))
-            metrics.free_slots.labels(name).set(max(0, runner.info.max_jobs - held))
+            metrics.free_slots.labels(name).set(max(0, max_jobs - held))
         metrics.kv_used.labels(name).set(stats.kv_used_bytes)
         metrics.kv_total.labels(name).set(stats.kv_total_bytes)
         for counter, totals, before in (

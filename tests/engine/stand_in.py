@@ -35,13 +35,14 @@ def stand_in_gpu():
     """Models load on "meta" meanwhile. The experts' kernel is replaced by the shape of its result."""
 
     def apply_experts(hidden, gate_up, down, order, ends, shares):
-        assert all(each.is_meta and each.is_contiguous() for each in (hidden, gate_up, down, order, ends, shares))
-        assert hidden.dtype == gate_up.dtype == down.dtype
+        weights = [tensor for each in (gate_up, down) for tensor in getattr(each, "tensors", [each])]
+        assert all(each.is_meta and each.is_contiguous() for each in (hidden, *weights, order, ends, shares))
+        assert all(each.dtype == hidden.dtype for each in (gate_up, down) if isinstance(each, torch.Tensor))
         return hidden.new_empty(len(order), down.shape[1])
 
     generator = torch.Generator()
     with (
-        patch.object(experts, "apply_experts", apply_experts),
+        patch.object(experts.EXPERTS, "_plain", apply_experts),
         patch.object(torch, "Generator", lambda _: generator),
         _Strict(),
     ):

@@ -18,6 +18,7 @@ from gateway.runners.base import ModelSpec, TaskError
 from gateway.runners.chat.reply import ReplyParser
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
+from gateway.wire.conversation import SamplingFields
 from tests.models.chat_runs import answer, ask, assert_equals_generate, random_model, run
 
 SMOLLM2 = CATALOGUE["smollm2"].source
@@ -232,7 +233,8 @@ def test_full_size_has_the_published_number_of_parameters():
     ("options", "cause"),
     [
         ({"context_tokens": 9000}, "9,000.* 8,192"),
-        ({"kv_cache_mb": 1}, r"8,192 tokens needs 4\.2 MB"),
+        ({"kv_cache_mb": 1, "context_tokens": 8192}, r"8,192 tokens needs 4\.2 MB"),
+        ({"kv_cache_mb": 1}, r"2,048 tokens needs 1\.0 MB"),
         ({"kv_cache_mb": 1e9}, r"needs 1,000,000\.00 GB, and cpu has [\d.,]+ GB free"),
         ({"contxt": 1}, "contxt"),
     ],
@@ -258,7 +260,7 @@ def edit_weights(folder, change):
         (lambda folder: edit_config(folder, intermediate_size=2**36), r"needs [\d,.]+ GB, and cpu has"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), "lacks weights: model.layers.2"),
         (lambda folder: edit_config(folder, model_type="granite"), "'granite', and not a Llama"),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "quantised"),
         (lambda folder: edit_weights(folder, lambda old: old | {"extra": torch.ones(1)}), "unused weights: extra"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Could not read the checkpoint"),
         (lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
@@ -269,3 +271,17 @@ def test_a_checkpoint_that_cannot_be_served_fails_at_start(tmp_path, damage, cau
     damage(tmp_path)
     with pytest.raises(SetupError, match=cause):
         load(tmp_path)
+
+
+def test_a_checkpoints_generation_config_supplies_what_a_request_leaves_out(tmp_path):
+    save(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_k": 20, "eos_token_id": EOS}))
+    model = load(tmp_path, precision="float32")
+
+    def settings(**fields):
+        task = SamplingFields(**fields).base_task(None, False, None)
+        used = model.prepare(replace(task, messages=ask("Hi").messages), "").sampling.settings
+        return used.temperature, used.top_p, used.top_k
+
+    assert settings() == (0.6, 1, 20)
+    assert settings(temperature=1, top_p=0.5, top_k=-1) == (1, 0.5, None)

@@ -25,6 +25,8 @@ from gateway.runners.sentence.runner import SentenceRunner
 _GRAPH = "onnx/model.onnx"
 _TINY = Sizes(width=32, bert_width=24, bert_inner=32, bert_layers=2, decoder_width=48)
 _GPU_BATCH = 16
+# A small card that holds few jobs gets a small batch too.
+_GPU_JOBS_PER_ROW = 16
 # A row of the longest sentence while it is planned, and a stream's features and spectra while it is decoded.
 _ROW_BYTES, _STREAM_BYTES = 120_000_000, 20_000_000
 
@@ -44,7 +46,8 @@ def download(spec: ModelSpec) -> None:
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
     weights, max_jobs = weight_bytes(_network(spec), torch.float32), spec.read_options(Options).max_jobs
     most = 32 if spec.device == "cpu" else 256
-    return MemoryNeeds(weights, _max_batch(spec) * _ROW_BYTES, _STREAM_BYTES, most, max_jobs, "Lower max_batch.")
+    row_share = _ROW_BYTES // _GPU_JOBS_PER_ROW if _max_batch(spec, most) > _max_batch(spec, 1) else 0
+    return MemoryNeeds(weights, _max_batch(spec, 1) * _ROW_BYTES, _STREAM_BYTES + row_share, most, max_jobs)
 
 
 def load(spec: ModelSpec) -> SentenceRunner:
@@ -55,7 +58,7 @@ def load(spec: ModelSpec) -> SentenceRunner:
     if device.type == "cpu":
         compact_linears(network.planner.bert, "auto")
         speed_up_convolutions(network.vocoder)
-    runner = SentenceRunner(Kokoro(network.planner, network.vocoder, voices, max_jobs, _max_batch(spec)))
+    runner = SentenceRunner(Kokoro(network.planner, network.vocoder, voices, max_jobs, _max_batch(spec, max_jobs)))
     runner.info.random_weights = bool(spec.random_weights)
     runner.warm_up()
     trim_heap()
@@ -86,8 +89,10 @@ def _fill(network: _Network, checkpoint: Checkpoint, device: torch.device) -> No
     network.to(device).eval().requires_grad_(False)
 
 
-def _max_batch(spec: ModelSpec) -> int:
-    return spec.read_options(Options).max_batch or (1 if spec.device == "cpu" else _GPU_BATCH)
+def _max_batch(spec: ModelSpec, jobs: int) -> int:
+    return spec.read_options(Options).max_batch or (
+        1 if spec.device == "cpu" else min(_GPU_BATCH, 1 + (jobs - 1) // _GPU_JOBS_PER_ROW)
+    )
 
 
 def _voices(spec: ModelSpec) -> Voices:

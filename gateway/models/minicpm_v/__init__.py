@@ -36,7 +36,7 @@ def load(spec: ModelSpec) -> HybridRunner:
     kind = MiniCPMV4_6ImageProcessorPil
     processor = loader.checkpoint.read(kind.from_pretrained, lambda size: kind())
     processor.downsample_mode = options.downsample or loader.config.downsample_mode
-    stock = loader.load(_state_bytes(loader.config))
+    stock = loader.load(loader.memory_needs(_state_bytes(loader.config)))
     encoder = CropEncoder(stock.model, processor, options.precision)
     encoder.warm_up()
     network = HybridLanguageModel(stock.model.language_model, stock.lm_head, options)

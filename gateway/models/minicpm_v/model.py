@@ -5,13 +5,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gateway.broker.messages import Chat, Token
 from gateway.engine.devices import upload
 from gateway.engine.linear import compute_dtype
 from gateway.engine.recurrent import RecurrentState
 from gateway.engine.slots import PADDING_SLOT, SlotAllocator
 from gateway.models.minicpm_v.backbone import HybridBackbone
+from gateway.models.minicpm_v.line_breaks import LineBreaks
 from gateway.runners.chat.language_model import Counts, LanguageModel, take_ends
 from gateway.runners.chat.options import ChatLimits, ChatOptions, kv_shape
+from gateway.runners.chat.prompt_builder import Prompt
+from gateway.runners.chat.reply import ReplyParsers
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.sequence import ChatSequence
 
@@ -20,12 +24,22 @@ class HybridSequence(ChatSequence):
     shared_tokens = 0
     """Another job's pages are of no use without the recurrent state at their end, which is not kept."""
 
+    def __init__(self, task: Chat, tenant: str, prompt: Prompt, parsers: ReplyParsers, context_tokens: int) -> None:
+        self._line_breaks = LineBreaks() if task.json_schema is None else None
+        super().__init__(task, tenant, prompt, parsers, context_tokens)
+
+    def _append(self, token_id: int) -> Token:
+        token = super()._append(token_id)
+        if self._line_breaks:
+            token.text = self._line_breaks.feed(token.text, last=bool(self.ending or token.calls))
+        return token
+
 
 class HybridLanguageModel(LanguageModel):
     def __init__(self, model: Any, head: nn.Linear, options: ChatOptions) -> None:
         """Takes apart the backbone of a Qwen3.5, which may still be in its checkpoint's type."""
-        config, device = model.config, head.weight.device
-        dtype = compute_dtype(device, options.precision)
+        config, device = model.config, model.embed_tokens.weight.device
+        dtype = compute_dtype(device, options.precision, quantizes=True)
         backbone = HybridBackbone(model, options.precision, dtype)
         embedding, project = take_ends(model, head, options.precision)
         shape = kv_shape(config, dtype)
@@ -33,6 +47,9 @@ class HybridLanguageModel(LanguageModel):
         self.state = RecurrentState(config, limits.max_jobs, device)
         self.slots = SlotAllocator(limits.max_jobs)
         super().__init__(embedding, partial(backbone, self.state), project, shape, limits)
+
+    def reset_padding(self) -> None:
+        self.state.clear(PADDING_SLOT)
 
     def hidden(self, counts: Counts) -> Tensor:
         for sequence in counts:

@@ -8,12 +8,12 @@ from PIL import Image
 
 from gateway.broker.messages import Media
 from gateway.engine.features import Encode
+from gateway.engine.memory import MB
 from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
 from gateway.models.minicpm_v.config import Options
 from gateway.models.minicpm_v.encoder import CropEncoder
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
-from gateway.runners.chat.options import MB
 from gateway.runners.chat.renderer import PromptRenderer
 from gateway.runners.chat.vision import FRAMES_PER_S
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from gateway.broker.messages import ModelInfo
-from gateway.engine.linear import compute_dtype
+from gateway.engine.linear import compute_dtype, layer_rules
 from gateway.engine.loader import Checkpoint, empty_weights
 from gateway.engine.memory import MemoryNeeds, plan_streams, trim_heap, weight_bytes
 from gateway.engine.pages import KVShape
@@ -33,6 +33,7 @@ _PIECE_CHARS = 500
 _GPU_STREAMS, _CPU_STREAMS = 220, 8
 # For graphs and a step's activations.
 _GPU_SCRATCH_BYTES = 10**9
+_LAYERS = r"language_model\.layers"
 
 
 def download(spec: ModelSpec) -> None:
@@ -50,7 +51,8 @@ def memory_needs(spec: ModelSpec) -> MemoryNeeds:
     # Padding rows have rings of their own.
     least_bytes = 2 * ring_bytes + MossNetwork.context_tokens * token_bytes
     return MemoryNeeds(
-        weight_bytes=weight_bytes(language, stored) + weight_bytes(codec, torch.float32),
+        weight_bytes=weight_bytes(language, stored, layer_rules(spec.device, options.precision, _LAYERS))
+        + weight_bytes(codec, torch.float32),
         least_state_bytes=least_bytes + (0 if on_cpu else _GPU_SCRATCH_BYTES),
         stream_bytes=ring_bytes + TOKENS_PER_STREAM * token_bytes,
         most_streams=_CPU_STREAMS if on_cpu else _GPU_STREAMS,
@@ -66,7 +68,8 @@ def load(spec: ModelSpec) -> FrameSpeechRunner[MossStream]:
     tokenizer = checkpoint.read(read_tokenizer, lambda size: toy_tokenizer(), "tokenizer.json")
     prompter = Prompter(tokenizer, language.config)
     # A CPU converts a layer at a time, so that it never holds them all in float32.
-    checkpoint.load(language, device, None if device.type == "cpu" else dtype)
+    rules = layer_rules(device, options.precision, _LAYERS)
+    checkpoint.load(language, device, None if device.type == "cpu" else dtype, rules=rules)
     codec_checkpoint.load(codec, device, torch.float32, key_map=codec_key, adjust_random=adjust_random)
     network = MossNetwork(language, Codec(codec, language.config.n_vq, streams, options.precision), options, dtype)
     del language  # Frees the whole text head, of which the network keeps two rows.
@@ -94,7 +97,7 @@ def _checkpoints(spec: ModelSpec) -> tuple[Checkpoint, Checkpoint]:
 
 def _compute_dtype(spec: ModelSpec) -> torch.dtype:
     precision = spec.read_options(Options).precision
-    dtype = compute_dtype(spec.device, precision)
+    dtype = compute_dtype(spec.device, precision, quantizes=True)
     if dtype == torch.float16 and precision == "float16":
         raise SetupError('MOSS overflows in precision "float16" on a GPU. Use "auto", "bfloat16" or "float32".')
     return torch.float32 if dtype == torch.float16 else dtype

@@ -9,6 +9,7 @@ from gateway.broker.messages import ModelInfo
 from gateway.engine.linear import compute_dtype
 from gateway.engine.loader import Checkpoint, empty_weights
 from gateway.engine.memory import MemoryNeeds, plan_streams, weight_bytes
+from gateway.engine.quantization import Rules, decoder_rules
 from gateway.models.personaplex.config import CODEBOOKS, FULL, TINY, Options, Sizes
 from gateway.models.personaplex.network import PersonaPlex
 from gateway.models.personaplex.prompt import PersonaPlexSequence
@@ -25,10 +26,10 @@ FILES = _LANGUAGE, _MIMI, _TOKENIZER, _VOICES = (
     "voices.tgz",
 )
 _GPU_CALLS, _CPU_CALLS = 128, 8
-# For loading, activations and graphs, as a share of the weights.
-_SCRATCH_SHARE = 0.2
-# Of the memory that the model could take for calls, it leaves the rest to a transcriber.
-_SHARE_OF_SPARE = 0.9
+# For activations and graphs, and while loading for the depformer's steps that are never run. As a share of the weights
+# at 16 bits.
+_SCRATCH_SHARE = 0.06
+_TEMPORAL_LAYERS = r"^transformer\.layers"
 
 
 def download(spec: ModelSpec) -> None:
@@ -40,16 +41,18 @@ def memory_needs(spec: ModelSpec) -> MemoryNeeds:
     options, sizes, device, dtype = _settings(spec)
     with empty_weights():
         language, mimi = language_weights(sizes, CODEBOOKS), mimi_weights(sizes)
-    weights = weight_bytes(language, dtype) + weight_bytes(mimi, torch.float32)
+    weights = weight_bytes(language, dtype, decoder_rules(options.precision, _TEMPORAL_LAYERS)) + weight_bytes(
+        mimi, torch.float32
+    )
     call_bytes = options.window_frames * sizes.kv_shape(dtype).token_bytes + 2 * sizes.codec.slot_bytes
     most = _CPU_CALLS if device.type == "cpu" else _GPU_CALLS
-    advice = "Lower the setting context_s, or use another device."
-    return MemoryNeeds(weights, int(_SCRATCH_SHARE * weights) + call_bytes, call_bytes, most, options.max_jobs, advice)
+    scratch_bytes = int(_SCRATCH_SHARE * weight_bytes(language, torch.bfloat16))
+    return MemoryNeeds(weights, scratch_bytes + call_bytes, call_bytes, most, options.max_jobs)
 
 
 def load(spec: ModelSpec) -> DuplexRunner[PersonaPlexSequence]:
     options, sizes, device, dtype = _settings(spec)
-    calls = plan_streams("PersonaPlex", memory_needs(spec), device, _SHARE_OF_SPARE)
+    calls = plan_streams("PersonaPlex", memory_needs(spec), device)
     checkpoint, words = Checkpoint(spec.source, spec.random_weights, FILES), sizes.text_vocabulary
     tokenizer = checkpoint.read(
         lambda folder: Tokenizer.read(folder / _TOKENIZER, words), lambda _: Tokenizer.made_up(words), _TOKENIZER
@@ -57,7 +60,7 @@ def load(spec: ModelSpec) -> DuplexRunner[PersonaPlexSequence]:
     voices = checkpoint.read(
         lambda folder: read_voices(folder / _VOICES, sizes, device, dtype), lambda _: made_up_voices(sizes), _VOICES
     )
-    weights = load_weights(checkpoint, sizes, device, dtype)
+    weights = load_weights(checkpoint, sizes, device, dtype, decoder_rules(options.precision, _TEMPORAL_LAYERS))
     model = PersonaPlex(sizes, *weights, tokenizer, voices, calls, options.window_frames)
     named, is_random = [describe(name) for name in voices], bool(spec.random_weights)
     runner = DuplexRunner(model, ModelInfo("duplex", calls, ["audio"], named, random_weights=is_random, clones=True))
@@ -65,18 +68,25 @@ def load(spec: ModelSpec) -> DuplexRunner[PersonaPlexSequence]:
     return runner
 
 
-def load_weights(checkpoint: Checkpoint, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> tuple[Group, Group]:
+def load_weights(
+    checkpoint: Checkpoint, sizes: Sizes, device: torch.device, dtype: torch.dtype, rules: Rules | None = None
+) -> tuple[Group, Group]:
     steps = checkpoint.read(_depformer_steps, lambda _: CODEBOOKS, _LANGUAGE)
     with empty_weights():
         language, mimi = language_weights(sizes, steps), mimi_weights(sizes)
     checkpoint.load(mimi, device, torch.float32, key_map=own_key, file=_MIMI, adjust_random=adjust_random)
-    checkpoint.load(language, device, dtype, key_map=own_key, file=_LANGUAGE, adjust_random=adjust_random)
+    checkpoint.load(language, device, dtype, key_map=own_key, file=_LANGUAGE, adjust_random=adjust_random, rules=rules)
     return language, mimi
 
 
 def _settings(spec: ModelSpec) -> tuple[Options, Sizes, torch.device, torch.dtype]:
     options, device = spec.read_options(Options), torch.device(spec.device)
-    return options, TINY if spec.random_weights == "tiny" else FULL, device, compute_dtype(device, options.precision)
+    return (
+        options,
+        TINY if spec.random_weights == "tiny" else FULL,
+        device,
+        compute_dtype(device, options.precision, quantizes=True),
+    )
 
 
 def _depformer_steps(folder: Path) -> int:

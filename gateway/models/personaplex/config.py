@@ -23,7 +23,7 @@ _SINE = (430, 1268, 381, 1611, 1095, 1495, 56, 472)
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "int8", "int4"] = "auto"
     context_s: Annotated[float, msgspec.Meta(ge=20, le=WINDOW_FRAMES * FRAME_S)] = 240
     """How much of a call the model attends to, its prompt included. Memory for each call is in proportion."""
     max_jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None

@@ -9,6 +9,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.noise import uniform
+from gateway.engine.quantization import QuantizedWeight
 from gateway.models.personaplex.config import CODEBOOKS, STREAMS, Sizes
 
 _NORM_EPSILON = 1e-8
@@ -29,12 +30,23 @@ class _Layer:
         self._gate_in, self._gate_out = gate.linear_in.weight, gate.linear_out.weight
 
     def project(self, hidden: Tensor) -> Tensor:
-        return linear(_norm(hidden, self._norm1), self._qkv)
+        return _product(_norm(hidden, self._norm1), self._qkv)
 
     def finish(self, hidden: Tensor, mixed: Tensor) -> None:
-        hidden.addmm_(mixed.flatten(1), self._out.T)
-        gate, values = linear(_norm(hidden, self._norm2), self._gate_in).chunk(2, 1)
-        hidden.addmm_(silu(gate).mul_(values), self._gate_out.T)
+        _add_product(hidden, mixed.flatten(1), self._out)
+        gate, values = _product(_norm(hidden, self._norm2), self._gate_in).chunk(2, 1)
+        _add_product(hidden, silu(gate).mul_(values), self._gate_out)
+
+
+def _product(inputs: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
+    return linear(inputs, weight) if isinstance(weight, Tensor) else weight.multiply(inputs)
+
+
+def _add_product(hidden: Tensor, inputs: Tensor, weight: Tensor | QuantizedWeight) -> None:
+    if isinstance(weight, Tensor):
+        hidden.addmm_(inputs, weight.T)
+    else:
+        hidden.add_(weight.multiply(inputs))
 
 
 def _norm(hidden: Tensor, alpha: Tensor) -> Tensor:

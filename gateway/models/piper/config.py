@@ -27,7 +27,7 @@ class Options(Struct, forbid_unknown_fields=True):
     max_jobs: Annotated[int, Meta(ge=1)] = 32
 
 
-_DEFAULTS = {
+DEFAULT_VOICES = {
     "ljspeech": VoiceSetting("en_US-ljspeech-medium", gender="female"),
     "john": VoiceSetting("en_US-john-medium", gender="male"),
 }
@@ -42,7 +42,7 @@ def find_voices(spec: ModelSpec) -> dict[str, VoiceSetting]:
         )
     options = spec.read_options(Options)
     added, voices = options.voices, {}
-    for name, default in _DEFAULTS.items() if options.stock_voices or not added else ():
+    for name, default in DEFAULT_VOICES.items() if options.stock_voices or not added else ():
         # Someone's own collection need not hold the default voices.
         with suppress(*([SetupError] if added and spec.source != _PUBLISHED else [])):
             voices[name] = _located(spec.source, default)

@@ -1,16 +1,16 @@
 """onnxruntime sessions, and the streaming of a signal through convolutional ones."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 import onnxruntime
 
+from gateway.config.cpus import usable_cpus
 from gateway.models.piper.graph import StageGraph
 
 # The windows are too small to keep more than four threads busy.
-THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+THREADS = min(4, usable_cpus())
 
 _threads = ThreadPoolExecutor(max(1, THREADS - 1), "piper")
 # One arena for all sessions. With one each, they would all keep the most memory that they have ever needed.

@@ -1,9 +1,10 @@
 """The family's settings, and for random weights its architecture at the published size and at a tiny one."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
+import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3OmniMoeConfig
 
@@ -16,19 +17,23 @@ MIN_VIDEO_TOKENS = 64
 
 
 class Options(ChatOptions):
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_video_tokens: Annotated[int, msgspec.Meta(ge=MIN_VIDEO_TOKENS)] | None = None
-    feature_cache_mb: Annotated[float, msgspec.Meta(ge=0)] = 1000
+    feature_cache_mb: Annotated[float, msgspec.Meta(ge=0)] = 250
     talker_temperature: Annotated[float, msgspec.Meta(ge=0)] = 0.9
+
+    @property
+    def is_compacted(self) -> bool:
+        return False
+
+    def choose_max_jobs(self, device: torch.device) -> int:
+        return self.max_jobs or (16 if device.type == "cpu" else 64)
 
     @classmethod
     def read(cls, spec: ModelSpec) -> "Options":
         options = spec.read_options(cls)
         if spec.device != "cpu":
             # A step that reads prompts also makes everyone's next frame, so it has to last under 80 ms.
-            options.max_jobs, options.prefill_tokens = options.max_jobs or 64, options.prefill_tokens or 1024
-        elif options.precision != "bfloat16":
-            options.precision = "float32"
+            options.prefill_tokens = options.prefill_tokens or 1024
         return options
 
 

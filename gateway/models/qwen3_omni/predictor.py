@@ -13,7 +13,7 @@ from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape
 # The maker's values.
 _TOP_K = 50
 _REPETITION_PENALTY = 1.05
-_LATER_TOP_P = 0.8
+_FIRST_TOP_P, _LATER_TOP_P = 1, 0.8
 # The thinker draws at stage 0.
 _NOISE_STAGE = 1
 
@@ -51,7 +51,7 @@ class Predictor:
         drawn, scores = self._drawn[slots] & (frames > 0)[:, None], self._heads[0](hidden).float()
         penalised = torch.minimum(scores * _REPETITION_PENALTY, scores / _REPETITION_PENALTY)
         scores = torch.where(drawn, penalised, scores).masked_fill_(self._forbidden, -torch.inf)
-        code = pick(scores, delays, self._temperature, top_p=1)
+        code = pick(scores, delays, self._temperature, _FIRST_TOP_P)
         self._drawn.index_copy_(0, slots, drawn.scatter_(1, code, True))
         return code
 

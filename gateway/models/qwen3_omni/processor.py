@@ -16,6 +16,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from gateway.broker.messages import Media
 from gateway.engine.devices import upload
 from gateway.engine.features import Encode
+from gateway.engine.memory import MB
 from gateway.media.audio import decode_audio
 from gateway.media.containers import declared_seconds, elapsed_seconds, open_container
 from gateway.media.images import decode_image
@@ -24,7 +25,7 @@ from gateway.models.qwen3_omni.config import MIN_VIDEO_TOKENS, Options
 from gateway.models.qwen3_omni.positions import grid_offsets, line_offsets
 from gateway.models.qwen3_omni.towers import RATE, TOKENS_PER_S, AudioTower, VisionTower
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
-from gateway.runners.chat.options import MB, ChatLimits
+from gateway.runners.chat.options import ChatLimits
 from gateway.runners.chat.renderer import PromptRenderer
 
 _IMAGE_TOKENS = {"low": 256, "auto": 1024, "high": 4096}

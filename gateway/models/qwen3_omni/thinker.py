@@ -23,15 +23,16 @@ class Thinker(LanguageModel):
 
     def __init__(self, stock: Any, options: Options) -> None:
         model, head = stock.thinker.model.language_model, stock.thinker.lm_head
+        table = model.embed_tokens.weight
         self._width: int = model.config.hidden_size
         self._deeper = len(stock.config.thinker_config.vision_config.deepstack_visual_indexes)
         self._tapped_layer: int = stock.config.talker_config.accept_hidden_layer - 1
         self._layers = DenseBackbone(model, "float32")
-        shape = KVShape.of(model.config, head.weight.dtype)
-        limits = ChatLimits.choose(options, shape, model.config.max_position_embeddings, head.weight.device)
-        super().__init__(model.embed_tokens.weight, self._run_layers, head, shape, limits)
+        shape = KVShape.of(model.config, table.dtype)
+        limits = ChatLimits.choose(options, shape, model.config.max_position_embeddings, table.device)
+        super().__init__(table, self._run_layers, head, shape, limits)
         # One row for each place of the pool, so that a prefix which is reused brings its states along.
-        self._taps = head.weight.new_empty(len(self.pool.layers[0]), self._width)
+        self._taps = table.new_empty(len(self.pool.layers[0]), self._width)
 
     def embed(self, counts: Counts) -> Tensor:
         ids = [

@@ -8,10 +8,11 @@ import torch
 from transformers import VibeVoiceForConditionalGeneration
 
 from gateway.broker.messages import ModelInfo
-from gateway.engine.linear import compute_dtype
+from gateway.engine.linear import compute_dtype, layer_rules
 from gateway.engine.loader import Checkpoint, empty_model, transformers_key_map
 from gateway.engine.memory import MemoryNeeds, plan_streams, trim_heap, weight_bytes
 from gateway.engine.pages import KVShape
+from gateway.engine.quantization import Rules
 from gateway.errors import SetupError
 from gateway.models import piper
 from gateway.models.vibevoice import config, voices
@@ -48,11 +49,11 @@ def download(spec: ModelSpec) -> None:
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
     options, stock = spec.read_options(Options), empty_stock(spec)
     text, audio = stock.config.text_config, stock.config.audio_config
-    dtype = compute_dtype(spec.device, options.precision)
+    dtype = compute_dtype(spec.device, options.precision, quantizes=True)
     token_bytes = KVShape.of(text, dtype).token_bytes
     frame_bytes = _FRAME_SIGNALS * audio.hop_length * audio.num_filters * dtype.itemsize
     return MemoryNeeds(
-        weight_bytes=weight_bytes(stock, dtype),
+        weight_bytes=weight_bytes(stock, dtype, _rules(spec)),
         least_state_bytes=pool_tokens(1) * token_bytes + (1 + _SCRATCH_FRAMES) * frame_bytes,
         stream_bytes=TOKENS_PER_STREAM * token_bytes + frame_bytes,
         most_streams=_CPU_STREAMS if spec.device == "cpu" else _GPU_STREAMS,
@@ -96,8 +97,12 @@ def empty_stock(spec: ModelSpec) -> Any:
 def load_stock(spec: ModelSpec) -> Any:
     """The model as transformers builds it."""
     stock, device = empty_stock(spec), torch.device(spec.device)
-    dtype = compute_dtype(device, spec.read_options(Options).precision)
+    dtype = compute_dtype(device, spec.read_options(Options).precision, quantizes=True)
     key_map = transformers_key_map(stock, config.renames(stock.config))
     checkpoint = Checkpoint(spec.source, spec.random_weights)
-    checkpoint.load(stock, device, dtype, key_map=key_map, adjust_random=config.adjust_random)
+    checkpoint.load(stock, device, dtype, key_map=key_map, adjust_random=config.adjust_random, rules=_rules(spec))
     return stock
+
+
+def _rules(spec: ModelSpec) -> Rules:
+    return layer_rules(spec.device, spec.read_options(Options).precision, r"language_model\.layers")

@@ -53,7 +53,7 @@ class VibeVoiceNetwork(FrameNetwork[VibeVoiceStream]):
         self._scaling, self._bias = model.latent_scaling_factor, model.latent_bias_factor
         self._acoustic_connector, self._semantic_connector = model.multi_modal_projector, model.semantic_connector
         # Rounding the signal itself to eight bits would be heard.
-        precision = "auto" if precision == "int8" else precision
+        precision = "auto" if precision in ("int8", "int4") else precision
         self._solver = Solver(model.diffusion_head, precision)
         self._voice_encoder = Codec(model.audio_tower.encoder, precision)
         self._decoder = Codec(model.audio_tower.decoder, precision)

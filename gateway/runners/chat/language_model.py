@@ -23,7 +23,7 @@ Counts = Mapping[ChatSequence, int]
 def take_ends(model: Any, head: nn.Linear, precision: Precision) -> tuple[Tensor, nn.Module]:
     """The embedding table and the head, once a backbone has taken the layers between them."""
     embedding = model.embed_tokens.weight.detach()
-    project = compact(head.to(compute_dtype(embedding.device, precision)), precision)
+    project = compact(head.to(compute_dtype(embedding.device, precision, quantizes=True)), precision)
     trim_heap()
     return embedding, project
 
@@ -56,10 +56,10 @@ class LanguageModel:
         """Takes apart the backbone of a Llama, Qwen2 or Qwen3, which may still be in its checkpoint's type."""
         if model.config.model_type not in ("llama", "qwen2", "qwen3"):
             raise SetupError(f"The text model is a {model.config.model_type!r}, and not a Llama, Qwen2 or Qwen3.")
-        device = head.weight.device
-        dtype = compute_dtype(device, options.precision)
+        device = model.embed_tokens.weight.device
+        dtype = compute_dtype(device, options.precision, quantizes=True)
         backbone: Backbone
-        if options.precision == "int8" and model.config.hidden_act == "silu":
+        if options.precision == "int8" and device.type == "cpu" and model.config.hidden_act == "silu":
             from gateway.engine.int8.backbone import Int8Backbone
 
             backbone = Int8Backbone(model)
@@ -76,7 +76,10 @@ class LanguageModel:
             each.new_zeros(self.limits.max_jobs, *each.shape[1:])
             for each in (self.embed({example: 1}), self.positions({example: 1}))
         )
-        self.decoder.capture(embeddings, positions, self.limits.context_tokens)
+        self.decoder.capture(embeddings, positions, self.limits.context_tokens, self.reset_padding)
+
+    def reset_padding(self) -> None:
+        """Clears the state, other than keys and values, that padding rows have written."""
 
     def logits(self, counts: Counts) -> Tensor | None:
         """One row for each sequence whose pending tokens are all among `counts`, or None if there is no such row."""

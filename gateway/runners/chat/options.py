@@ -7,16 +7,13 @@ import msgspec
 import torch
 
 from gateway.engine.linear import Precision
-from gateway.engine.memory import free_bytes
+from gateway.engine.memory import MB
 from gateway.engine.pages import PAGE_TOKENS, KVShape, pages_for
 from gateway.errors import SetupError
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
-MB = 10**6
-_CPU_KV_BYTES = 400 * MB
-# The rest is for activations, graphs, and the models that load afterwards.
-_GPU_KV_SHARE = 0.3
+LEAST_CONTEXT_TOKENS = 2048
 
 
 class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,8 +26,16 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
     prefill_tokens: Count | None = None
     """How much of the waiting prompts one step reads. More reads them sooner, and holds other replies up for longer."""
 
+    @property
+    def is_compacted(self) -> bool:
+        """Whether, on a CPU, the family converts its layers itself once they are loaded."""
+        return self.precision not in ("float32", "bfloat16")
+
     def choose_max_jobs(self, device: torch.device) -> int:
         return self.max_jobs or (16 if device.type == "cpu" else 128)
+
+    def choose_prefill(self, device: torch.device) -> int:
+        return self.prefill_tokens or (64 if device.type == "cpu" else 2048)
 
     def choose_context(self, trained_tokens: int, device: torch.device) -> int:
         context = self.context_tokens or min(trained_tokens, 8192 if device.type == "cpu" else 32768)
@@ -54,19 +59,15 @@ class ChatLimits:
 
     @classmethod
     def choose(cls, options: ChatOptions, shape: KVShape, trained_tokens: int, device: torch.device) -> "ChatLimits":
-        """For a model whose weights are already on the device. The pool always holds one whole context."""
-        on_cpu = device.type == "cpu"
-        max_jobs, context = options.choose_max_jobs(device), options.choose_context(trained_tokens, device)
+        """From settings that the memory plan has filled in. The default context is no longer than the cache holds."""
+        assert options.kv_cache_mb is not None
+        kv_bytes, context = round(options.kv_cache_mb * MB), options.choose_context(trained_tokens, device)
         page_bytes = shape.token_bytes * PAGE_TOKENS
-        context_bytes = pages_for(context) * page_bytes
-        if options.kv_cache_mb is None:
-            affordable = _CPU_KV_BYTES if on_cpu else int(free_bytes(device) * _GPU_KV_SHARE)
-            kv_bytes = max(context_bytes, min(affordable, max_jobs * context_bytes))
-        else:
-            kv_bytes = int(options.kv_cache_mb * MB)
-        if kv_bytes < context_bytes:
+        if not options.context_tokens:
+            context = min(context, max(LEAST_CONTEXT_TOKENS, kv_bytes // page_bytes * PAGE_TOKENS))
+        if kv_bytes < (context_bytes := pages_for(context) * page_bytes):
             raise SetupError(
                 f"A context of {context:,} tokens needs {context_bytes / MB:,.1f} MB of KV cache, and kv_cache_mb is "
                 f"{options.kv_cache_mb:g}. Raise it, or lower context_tokens."
             )
-        return cls(max_jobs, context, kv_bytes, options.prefill_tokens or (64 if on_cpu else 2048))
+        return cls(options.choose_max_jobs(device), context, kv_bytes, options.choose_prefill(device))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+from msgspec.structs import replace
 
 from gateway.broker.messages import Chat, Event, Message, ModelInfo, Sampling, Task
 from gateway.engine.batcher import Batcher
@@ -26,6 +27,7 @@ class ChatRunner(Runner[ChatSequence]):
         self.info = ModelInfo("chat", limits.max_jobs, media, random_weights=tokenizer.is_toy)
         self.network = network
         self._parsers = tokenizer.parsers
+        self._sampling_defaults = tokenizer.sampling_defaults
         self._processor = processor
         self._prompt_builder = PromptBuilder(tokenizer.renderer, processor, limits.context_tokens)
         self._batcher = Batcher(network.pool, limits.prefill_tokens)
@@ -46,6 +48,8 @@ class ChatRunner(Runner[ChatSequence]):
         if unknown := [token for token in task.sampling.logit_bias if not 0 <= token < size]:
             message = f"logit_bias names token {unknown[0]}, and this model's tokens are 0 to {size - 1}."
             raise TaskError(message, "invalid_value", "logit_bias")
+        defaults = {name: value for name, value in self._sampling_defaults.items() if name in task.sampling.unset}
+        task = replace(task, sampling=replace(task.sampling, **defaults))
         return self._start(task, tenant, self._prompt_builder.build(task, tenant))
 
     def admit(self, slot: ChatSequence) -> bool:

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from gateway.engine.loader import Checkpoint, Size
@@ -15,8 +16,20 @@ from gateway.runners.chat.toy_tokenizer import ToyVocabulary, toy_tokenizer
 from gateway.runners.chat.vocabulary import Vocabulary
 
 
+class _Generation(msgspec.Struct):
+    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    top_k: int | None = None
+
+
 class ChatTokenizer:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        vocabulary: Vocabulary,
+        sampling_defaults: dict[str, Any] | None = None,
+    ) -> None:
+        self.sampling_defaults = sampling_defaults or {}
         self.is_toy = isinstance(vocabulary, ToyVocabulary)
         self.renderer = PromptRenderer(tokenizer)
         self.parsers = ReplyParsers(tokenizer, vocabulary)
@@ -39,7 +52,11 @@ class ChatTokenizer:
         def read(folder: Path) -> ChatTokenizer:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             tokenizer.chat_template = template_prefix + _template(folder, tokenizer)
-            return cls(tokenizer, Vocabulary(tokenizer, _eos_ids(folder, config, tokenizer, end_tokens), size))
+            return cls(
+                tokenizer,
+                Vocabulary(tokenizer, _eos_ids(folder, config, tokenizer, end_tokens), size),
+                _sampling_defaults(folder),
+            )
 
         def make_up(_: Size) -> ChatTokenizer:
             tokenizer = toy()
@@ -69,3 +86,10 @@ def _eos_ids(folder: Path, config: Any, tokenizer: PreTrainedTokenizerFast, end_
     if not eos_ids:
         raise SetupError(f"The checkpoint in {folder} does not say which token ends a reply (eos_token_id).")
     return eos_ids
+
+
+def _sampling_defaults(folder: Path) -> dict[str, Any]:
+    """From the file itself, since transformers would add defaults of its own, such as a top_k of 50."""
+    file = folder / "generation_config.json"
+    settings = msgspec.json.decode(file.read_bytes(), type=_Generation) if file.exists() else _Generation()
+    return {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}

@@ -24,7 +24,7 @@ class VisionEncoder(ABC):
     def __init__(self, tower: Any, mergers: list[nn.Module], settings: Any, precision: Precision) -> None:
         """`mergers` join patches into tokens, inside the tower or after it. `settings` is the image processor."""
         self.device: torch.device = tower.device
-        self._dtype = compute_dtype(self.device, precision)
+        self._dtype = compute_dtype(self.device, precision, quantizes=True)
         # A layer at a time, so that the whole tower is never held in float32.
         for part in (*tower.encoder.layers, *mergers):
             compact_linears(part.to(self._dtype), precision)

@@ -71,9 +71,9 @@ def test_a_missing_or_unused_key_is_refused(checkpoint, tmp_path, change, cause)
 
 def test_what_does_not_fit_the_device_is_refused_with_the_numbers(checkpoint, monkeypatch):
     monkeypatch.setattr("gateway.engine.memory.free_bytes", lambda device: 2 * 10**9)
-    with pytest.raises(SetupError, match=r"needs 5\.42 GB, and cpu has 2\.00 GB free"):
+    with pytest.raises(SetupError, match=r"needs 5\.54 GB, and cpu has 2\.00 GB free"):
         minicpm_v.load(ModelSpec("", "", random_weights="full"))
-    with pytest.raises(SetupError, match=r"max_jobs = 1000000 needs 6\.41 GB, and cpu has 2\.00"):
+    with pytest.raises(SetupError, match=r"max_jobs = 1000000 needs 16\.\d\d GB, and cpu has 2\.00"):
         load(checkpoint[0], max_jobs=10**6)
 
 

@@ -95,9 +95,9 @@ def test_a_voice_of_another_model_is_refused(load, published, cases):
 
 def plan(monkeypatch, free_gb, context_s):
     monkeypatch.setattr(memory, "free_bytes", lambda device: free_gb * 1e9)
-    monkeypatch.setattr(personaplex, "compute_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr(personaplex, "compute_dtype", lambda *_, **__: torch.bfloat16)
     needs = personaplex.memory_needs(ModelSpec("personaplex", "", "cuda", options={"context_s": context_s}))
-    return memory.plan_streams("PersonaPlex", needs, torch.device("cuda"), personaplex._SHARE_OF_SPARE), needs
+    return memory.plan_streams("PersonaPlex", needs, torch.device("cuda")), needs
 
 
 def test_80_gb_holds_32_whole_windows_or_128_short_ones(monkeypatch):
@@ -108,7 +108,7 @@ def test_80_gb_holds_32_whole_windows_or_128_short_ones(monkeypatch):
 
 
 def test_a_device_that_is_too_small_is_told_what_it_needs(monkeypatch):
-    with pytest.raises(SetupError, match=r"max_jobs = 1 needs 20\.\d\d GB, and cuda has 16\.00 GB free"):
+    with pytest.raises(SetupError, match=r"max_jobs = 1 needs 18\.\d\d GB, and cuda has 16\.00 GB free"):
         plan(monkeypatch, 16, 240)
 
 

@@ -112,7 +112,7 @@ def test_full_size_has_the_published_number_of_parameters():
 def test_a_device_that_is_too_small_is_refused_with_the_numbers_before_any_weight_is_made(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 24 * 10**9)
     monkeypatch.setattr("gateway.engine.loader.Checkpoint.load", None)
-    with pytest.raises(SetupError, match=r"needs 72\.32 GB, and cpu has 24\.00 GB free"):
+    with pytest.raises(SetupError, match=r"needs 71\.07 GB, and cpu has 24\.00 GB free"):
         qwen3_omni.load(ModelSpec("omni", "unused", "cpu", "full", {"precision": "bfloat16"}))
 
 

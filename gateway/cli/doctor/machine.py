@@ -1,0 +1,115 @@
+"""The checks that load no weights."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import redis
+from huggingface_hub import auth_check, constants, scan_cache_dir
+from huggingface_hub.errors import CacheNotFound, GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+from gateway.cli.selection import Selection
+from gateway.cli.supervisor import LEAST_REDIS, find_redis
+from gateway.config.catalogue import CATALOGUE
+from gateway.engine.hub import gated_message, unknown_message
+from gateway.engine.memory import free_bytes
+from gateway.errors import SetupError
+from gateway.workers.gpus import GpuSurvey, driver_cuda_version
+from gateway.workers.loader import ModelLoader
+from gateway.workers.plan import make_plan
+
+_TIMEOUT_S = 5
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "note", "FAIL"]
+    """A note is something that could be better, and does not stop the server."""
+    subject: str
+    text: str
+
+    def __str__(self) -> str:
+        label = f"{self.status:6}{self.subject:9} "
+        return label + textwrap.indent(self.text, " " * len(label)).lstrip()
+
+
+def check_device(survey: GpuSurvey) -> Iterator[Finding]:
+    if survey.problem:
+        yield Finding(
+            "FAIL", "Device", f"The GPU cannot be used. {survey.problem} To do without it, pass --device cpu."
+        )
+    for index, gpu in enumerate(survey.gpus):
+        yield Finding("ok", "Device", f"cuda:{index} is {gpu.name}, with {gpu.total_bytes / 1e9:.1f} GB.")
+    yield Finding("ok", "Device", f"The CPU has {free_bytes('cpu') / 1e9:.1f} GB of memory free.")
+    driver = driver_cuda_version()
+    yield Finding(
+        "ok", "Driver", f"NVIDIA's, for CUDA up to {driver}." if driver else "None of NVIDIA's. A CPU needs none."
+    )
+
+
+def check_redis(url: str | None) -> Finding:
+    """The URL may hold a password, so it is never shown."""
+    if url is None:
+        if program := find_redis():
+            return Finding("ok", "Redis", f"`serve` will start {program}.")
+        remedy = f"Install redis-server {LEAST_REDIS} or valkey-server to give the workers processes of their own."
+        return Finding("note", "Redis", f"None is on PATH, so everything will run in one process. {remedy}")
+    try:
+        with redis.Redis.from_url(url, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S) as client:
+            release = str(client.info("server")["redis_version"])
+    except (redis.RedisError, ValueError) as error:
+        remedy = "Start it, or correct --redis or GATEWAY_REDIS_URL."
+        # A URL that cannot be parsed may be quoted in the error, password and all.
+        cause = "The URL is not valid." if isinstance(error, ValueError) else str(error)
+        return Finding("FAIL", "Redis", f"It cannot be used. {cause} {remedy}")
+    if int(release.partition(".")[0]) < LEAST_REDIS:
+        return Finding("FAIL", "Redis", f"It is version {release}. Upgrade it to {LEAST_REDIS} or later.")
+    return Finding("ok", "Redis", f"Version {release} answers.")
+
+
+def check_hub(loaders: Sequence[ModelLoader]) -> Iterator[Finding]:
+    """Asks about the served models, and about the catalogue's gated ones."""
+    served = [each.source for each in loaders if each.is_built_in and not Path(each.source).expanduser().is_dir()]
+    gated = [entry.source for entry in CATALOGUE.values() if "gated" in entry.licence]
+    missing = [source for source in served if source not in _downloaded()]
+    for source in dict.fromkeys([*served, *gated]):
+        status: Literal["note", "FAIL"] = "FAIL" if source in missing else "note"
+        try:
+            auth_check(source)
+            if source in gated:
+                yield Finding("ok", "Gated", f"You have access to {source}.")
+        except GatedRepoError:
+            yield Finding(status, "Gated", gated_message(source))
+        except (RepositoryNotFoundError, HFValidationError):
+            yield Finding(status, "Hub", unknown_message(source))
+        except Exception as error:  # The hub's client passes on those of its HTTP library.
+            remedy = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the model."
+            need = f"{', '.join(missing)} must be downloaded. {remedy}" if missing else "Nothing needs downloading."
+            if source in served:
+                yield Finding(
+                    "FAIL" if missing else "note", "Hub", f"It does not answer ({type(error).__name__}). {need}"
+                )
+                return
+            yield Finding("note", "Gated", f"Access to {source} could not be checked ({type(error).__name__}).")
+    if served:
+        need = f"Still to download: {', '.join(missing)}." if missing else "Every model has files in the cache."
+        yield Finding("ok", "Hub", f"It answers. {need}")
+
+
+def _downloaded() -> set[str]:
+    """The repositories with weights in the cache. Planning memory fetches only the small files."""
+    try:
+        repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
+    except CacheNotFound:
+        return set()
+    files = ((repo, file) for repo in repos for revision in repo.revisions for file in revision.files)
+    return {repo.repo_id for repo, file in files if file.file_name.endswith((".safetensors", ".onnx"))}
+
+
+def check_plans(selection: Selection) -> Iterator[Finding]:
+    for device, loaders in selection.workers:
+        try:
+            if (plan := make_plan(loaders, device, free_bytes(device), None)).allocations:
+                yield Finding("ok", "Memory", str(plan))
+        except SetupError as error:
+            yield Finding("FAIL", "Memory", str(error))

@@ -1,0 +1,95 @@
+"""One memory plan for all the models of a device, made before any of their weights load."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from gateway.engine.memory import MB, Allocation, MemoryNeeds, least_bytes, share_memory
+from gateway.errors import SetupError
+from gateway.text.table import format_table
+from gateway.workers.loader import ModelLoader, RandomWeights
+
+# What a refusal may suggest, the least harmful first. None leaves a setting to the plan.
+_SAVINGS: list[tuple[str, Any]] = [
+    ("max_jobs", None),
+    ("max_batch", 1),
+    ("kv_cache_mb", None),
+    ("context_tokens", None),
+    ("feature_cache_mb", 64),
+    ("precision", "auto"),
+    ("precision", "int8"),
+    ("context_s", 60),
+    ("precision", "int4"),
+]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    device: str
+    free_bytes: int
+    allocations: dict[str, Allocation]
+    """Leaves out the models that state no needs, such as those on other servers."""
+
+    def apply(self, loader: ModelLoader) -> ModelLoader:
+        """With the settings that hold the model to its part."""
+        if (allocation := self.allocations.get(loader.name)) is None:
+            return loader
+        cache = {"kv_cache_mb": allocation.kv_cache_bytes / MB} if allocation.kv_cache_bytes else {}
+        return replace(loader, options=loader.options | {"max_jobs": allocation.streams} | cache)
+
+    def __str__(self) -> str:
+        used = sum(each.total_bytes for each in self.allocations.values())
+        heading = f"Memory plan for {self.device}: {_gb(used)} of {_gb(self.free_bytes)} free"
+        return f"{heading}\n{_table(self.allocations)}"
+
+
+def make_plan(loaders: Sequence[ModelLoader], device: str, free: int, random_weights: RandomWeights) -> MemoryPlan:
+    """Raises `SetupError` if the models cannot fit in `free` bytes."""
+    needs = {each.name: stated for each in loaders if (stated := each.memory_needs(device, random_weights))}
+    if least_bytes(needs) > free:
+        least = _table({name: each.allocation(0) for name, each in needs.items()})
+        advice = _advice([each for each in loaders if each.name in needs], needs, device, free, random_weights)
+        raise SetupError(
+            f"The models need at least {_gb(least_bytes(needs))}, and {device} has {_gb(free)} free.\n{least}\n{advice}"
+        )
+    return MemoryPlan(device, free, share_memory(needs, free, device))
+
+
+def _advice(
+    loaders: list[ModelLoader], needs: dict[str, MemoryNeeds], device: str, free: int, random_weights: RandomWeights
+) -> str:
+    """Tries each saving on the largest models first, and keeps those that help until the set fits."""
+    needs, changes = dict(needs), {}
+    current = sorted(loaders, key=lambda each: -needs[each.name].weight_bytes)
+    for key, value in _SAVINGS:
+        for index, loader in enumerate(current):
+            options = {name: each for name, each in (loader.options | {key: value}).items() if each is not None}
+            changed, before = replace(loader, options=options), least_bytes(needs)
+            with suppress(SetupError):  # Its family has no such setting.
+                stated = options != loader.options and changed.memory_needs(device, random_weights)
+                if stated and least_bytes(needs | {loader.name: stated}) < before:
+                    needs[loader.name], current[index], changes[loader.name, key] = stated, changed, value
+            if least_bytes(needs) <= free:
+                lines = "\n".join(_setting(*setting, each) for setting, each in changes.items())
+                return f"With these changes to the configuration file they need {_gb(least_bytes(needs))}:\n{lines}"
+    remedy = "Serve fewer or smaller models, or move some to another device."
+    return f"No setting brings them below {_gb(least_bytes(needs))}. {remedy}"
+
+
+def _setting(model: str, key: str, value: Any) -> str:
+    path = f"models.{msgspec.json.encode(model).decode()}.{key}"
+    return f"  # remove {path}" if value is None else f"  {path} = {msgspec.json.encode(value).decode()}"
+
+
+def _table(allocations: dict[str, Allocation]) -> str:
+    rows = [
+        (name, _gb(each.weight_bytes), _gb(each.state_bytes), str(each.streams)) for name, each in allocations.items()
+    ]
+    return format_table([("MODEL", "WEIGHTS", "STATE", "JOBS"), *rows], indent="  ")
+
+
+def _gb(size_bytes: int) -> str:
+    return f"{size_bytes / 1e9:,.2f} GB"

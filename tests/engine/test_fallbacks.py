@@ -1,0 +1,112 @@
+"""Each way in which a fast path can fail, injected. A CPU poses as a GPU, with plain functions for its kernels."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gateway.engine import attention, experts, kernels, quantization
+from gateway.engine.fallbacks import FALLBACKS
+from gateway.engine.graphs import CUDAGraphRunner
+from tests.models.chat_runs import answer, ask
+from tests.models.qwen3_omni.runs import load_tiny as load_omni
+from tests.models.test_causal_lm import ENDLESS, STORY, load
+
+KERNELS = [attention.PAGED_ATTENTION, experts.EXPERTS, quantization.PRODUCT]
+TASK = ask(STORY, max_tokens=5, logit_bias=ENDLESS, top_logprobs=0)
+
+
+@pytest.fixture(autouse=True)
+def no_fallbacks():
+    FALLBACKS.clear()
+    yield
+    FALLBACKS.clear()
+
+
+def pose_as_gpu(monkeypatch, broken=None, fault=None):
+    for module in (kernels, attention):
+        monkeypatch.setattr(module, "runs_kernels", lambda tensor: True)
+    for kernel in KERNELS:
+        function = fault(kernel._plain) if kernel is broken else kernel._plain
+        module = function and SimpleNamespace(**{kernel._plain.__name__: function})
+        monkeypatch.setitem(sys.modules, kernel._module, module)
+        monkeypatch.setattr(kernel, "_checked", set())
+
+
+def fails_to_compile(plain):
+    def kernel(*_):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify via CC environment variable.")
+
+    return kernel
+
+
+FAULTS = {
+    "ModuleNotFoundError": lambda plain: None,
+    "RuntimeError: Failed to find C compiler": fails_to_compile,
+    "MismatchError: its result is off by": lambda plain: lambda *arguments: 1.2 * plain(*arguments),
+    "off by nan": lambda plain: lambda *arguments: plain(*arguments) * torch.nan,
+}
+
+
+def model_with(kernel):
+    if kernel is experts.EXPERTS:
+        return load_omni(max_jobs=2, context_tokens=256)
+    return load(random_weights="tiny", precision="int4", max_jobs=2, context_tokens=256)
+
+
+@pytest.fixture(scope="module", params=KERNELS, ids=lambda kernel: kernel.name)
+def case(request):
+    model = model_with(request.param)
+    return request.param, model, answer(model, TASK)
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_kernel_that_fails_gives_way_with_one_line_and_the_same_reply(case, cause, monkeypatch, caplog):
+    kernel, model, expected = case
+    pose_as_gpu(monkeypatch, kernel, FAULTS[cause])
+    assert answer(model, TASK, tenant=cause).logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    (line,) = caplog.messages
+    assert kernel.name in line and cause in line and "\n" not in line
+    assert {kernel.name} == FALLBACKS
+
+
+def test_a_sound_kernel_is_kept_and_checked_once_for_each_variant(case, monkeypatch):
+    kernel, model, _ = case
+    pose_as_gpu(monkeypatch)
+    checks, compare = [], kernels.compare
+    monkeypatch.setattr(kernels, "compare", lambda *results: checks.append(results) or compare(*results))
+    answer(model, TASK, "first")
+    answer(model, TASK, "second")
+    assert not FALLBACKS and kernel._checked
+    assert len(checks) == sum(len(each._checked) for each in KERNELS)
+    assert all(expected.std() > 0.01 for _, expected in checks)
+
+
+def test_without_the_attention_kernel_the_layers_are_not_captured(monkeypatch):
+    model = model_with(attention.PAGED_ATTENTION)
+    pose_as_gpu(monkeypatch, attention.PAGED_ATTENTION, fails_to_compile)
+    model.warm_up(capture=True)
+    assert {"the attention kernel", "the graph of PagedDecoder._decode"} == FALLBACKS
+
+
+def old_driver(runner):
+    raise RuntimeError("CUDA error: operation not permitted when stream is capturing\nFor debugging consider...")
+
+
+def stale_graph(runner):
+    """As if the graph had frozen its inputs' values."""
+    frozen = SimpleNamespace(replay=lambda: None), runner._run(1)
+    runner._graphs = dict.fromkeys(runner._buckets, frozen)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(old_driver, "not permitted"), (stale_graph, "off by")])
+def test_a_stage_whose_capture_fails_or_differs_runs_uncaptured(fault, cause, monkeypatch, caplog):
+    model = load(random_weights="tiny", precision="float32", max_jobs=2, context_tokens=256)
+    task = ask(STORY, max_tokens=5, temperature=1, logit_bias=ENDLESS)
+    expected = answer(model, task)
+    monkeypatch.setattr(CUDAGraphRunner, "_record", fault)
+    model.warm_up(capture=True)
+    assert answer(model, task, "again").ids == expected.ids
+    assert {"the graph of PagedDecoder._decode", "the graph of choose"} == FALLBACKS
+    assert all(cause in line and "\n" not in line for line in caplog.messages)
