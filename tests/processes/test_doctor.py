@@ -9,6 +9,7 @@ from gateway.cli.doctor import machine, real_weights
 from gateway.config import Config
 from gateway.workers.gpus import GpuSurvey
 from gateway.workers.loader import ModelLoader
+from tests.models.real import needs_real
 from tests.servers import START_TIMEOUT_S, free_port, launch
 
 
@@ -37,14 +38,20 @@ def doctor(hub, *arguments, config="", **env):
         return run.process.wait(START_TIMEOUT_S), run.log()
 
 
-def test_a_healthy_cpu_passes_and_a_named_model_is_tried_on_its_real_weights(hub):
-    for name in ("piper", "whisper-base"):
-        ModelLoader.of(name, Config()).download()
-    status, report = doctor(hub, "--model", "piper")
+def test_a_healthy_cpu_passes_and_a_gated_model_that_is_not_served_is_only_noted(hub):
+    ModelLoader.of("piper", Config()).download()
+    status, report = doctor(hub, config='serve = ["piper"]')
     assert status == 0 and "FAIL" not in report, report
     assert all(f" {subject} " in report for subject in ("Device", "Driver", "Redis", "Hub", "Memory", "Preset"))
     assert "nvidia/personaplex-7b-v1 is gated. Accept its licence" in report
-    assert "Its speech, transcribed: 'The weather is lovely this morning" in report
+
+
+@needs_real("piper")
+def test_a_named_model_is_tried_on_its_real_weights(hub):
+    for name in ("piper", "whisper-base"):
+        ModelLoader.of(name, Config()).download()
+    status, report = doctor(hub, "--model", "piper")
+    assert status == 0 and "Its speech, transcribed: 'The weather is lovely this morning" in report
 
 
 def test_a_gated_model_and_a_redis_that_is_down_fail_with_remedies_and_no_password(hub, tmp_path):
