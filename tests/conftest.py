@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gateway.engine.fallbacks import FALLBACKS
 from tests.fakes import FAKES
 from tests.servers import ROOT, RedisServer, serve
 
@@ -30,6 +31,15 @@ def pytest_runtest_makereport(item, call):
     if os.environ.get("GATEWAY_TEST_NEEDS_SHARED") and report.skipped and "../shared" in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"It may not skip here: {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def no_fast_path_gives_way():
+    """A fallback gives the right result, so a test of a fast path would pass without having used it."""
+    yield
+    given_up = set(FALLBACKS)
+    FALLBACKS.clear()
+    assert not given_up
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,7 @@ TASK = ask(STORY, max_tokens=5, logit_bias=ENDLESS, top_logprobs=0)
 
 
 @pytest.fixture(autouse=True)
-def no_fallbacks():
-    FALLBACKS.clear()
+def fallbacks_are_expected(no_fast_path_gives_way):
     yield
     FALLBACKS.clear()
 

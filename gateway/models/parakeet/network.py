@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from gateway.engine.devices import upload
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import Precision, compact, compact_linears
+from gateway.engine.slots import PADDING_SLOT
 from gateway.runners.transcription.transcriber import WINDOW_S
 
 MEL_FRAMES_PER_S = 100
@@ -133,7 +134,8 @@ class Decoder:
         self.step = CUDAGraphRunner(self._step)
 
     def capture(self) -> None:
-        self.step.capture(self._audio.new_zeros(self._slots, 3, dtype=torch.int64))
+        rows = self._audio.new_zeros(self._slots, 3, dtype=torch.int64)
+        self.step.capture(rows, before_check=self._states[PADDING_SLOT].zero_)
 
     def start(self, slot: int, encoded: Tensor) -> None:
         self._audio[slot, : len(encoded)] = encoded

@@ -47,8 +47,7 @@ class ChatLoader:
         self.rules = layer_rules(self._device, options.precision, _TEXT_LAYERS)
         if self.rules:
             self.rules = {**self.rules, r"^lm_head\.": INT8}
-        if (group := awq.group_size(self.config)) and self._device.type != "cpu":
-            self.rules = {_TEXT_LAYERS: Scheme(4, group)}
+        self._awq_group = None if self._device.type == "cpu" else awq.group_size(self.config)
 
     def memory_needs(self, state_bytes: int = 0) -> MemoryNeeds:
         """`state_bytes` is what each job has besides its pages. The jobs share one pool of pages."""
@@ -59,7 +58,9 @@ class ChatLoader:
             widest = max(text.intermediate_size, 2 * text.hidden_size) * self._dtype.itemsize
             least_bytes += _GRAPH_BYTES + _LAYER_COPIES * options.choose_prefill(self._device) * widest
             least_bytes += 0 if text is self.config else _TOWER_BYTES
-        weights, jobs = weight_bytes(self._stock, self._weight_dtype, self.rules), options.choose_max_jobs(self._device)
+        published = {_TEXT_LAYERS: Scheme(4, self._awq_group)} if self._awq_group else None
+        weights = weight_bytes(self._stock, self._weight_dtype, published or self.rules)
+        jobs = options.choose_max_jobs(self._device)
         kv_cache, least_jobs = self._kv_cache_needs(text, jobs), 1 if self._device.type == "cpu" else _LEAST_GPU_JOBS
         return MemoryNeeds(weights, least_bytes, job_bytes, jobs, options.max_jobs, kv_cache, least_jobs)
 
