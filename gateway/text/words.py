@@ -27,7 +27,10 @@ def with_spaces(segment: Segment) -> list[Word]:
     """Its words, each with the space that comes before it in the segment's text, so that they can be joined again."""
     words, start = [], 0
     for word in segment.words:
-        end = segment.text.index(word.text, start) + len(word.text)
+        if (found := segment.text.find(word.text, start)) < 0:  # An upstream server's words may differ from its text.
+            words.append(Word(f" {word.text}", word.start_s, word.end_s))
+            continue
+        end = found + len(word.text)
         words.append(Word(segment.text[start:end], word.start_s, word.end_s))
         start = end
     return words

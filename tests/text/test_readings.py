@@ -7,6 +7,7 @@ from gateway.text import Reader, Splitter
 from gateway.text.blends import read_blend
 from gateway.text.breaks import check_breaks
 from gateway.text.lexicon import Lexicon
+from gateway.text.readings import write_out
 from gateway.text.split import Opening
 
 WHOLE = Opening.SENTENCE
@@ -164,3 +165,12 @@ def test_only_clear_evidence_changes_the_language(text, language):
 def test_blends():
     assert read_blend("a(3) + b") == [("a", 0.75), ("b", 0.25)]
     assert not any(map(read_blend, ["a(0)", "a+", "a(-1)+b", "a(1e9)", "+".join("abcdefghi")]))
+
+
+@pytest.mark.parametrize("text", ["John Lennon sang.", "Chapter Introduction", "the book Is good", "Mary Visits us"])
+def test_a_word_that_only_begins_like_a_roman_numeral_is_left_alone(text):
+    assert write_out(text) == text
+
+
+def test_a_fifth_of_a_portion_is_a_fraction_and_not_a_score():
+    assert write_out("Add 1/5 cup, rated 4/5") == "Add a fifth of a cup, rated four out of five"

@@ -132,8 +132,8 @@ def _range(match: Match) -> str:
 
 def _fraction(match: Match) -> str:
     whole, above, below = match["whole"], int(match["above"]), int(match["below"])
-    if below in (5, 10, 100) and not whole and not match["unit"]:
-        return f"{words(above)} out of {words(below)}{match['after']}"
+    if below in (5, 10, 100) and not whole and not match["after"]:
+        return f"{words(above)} out of {words(below)}"
     if not 0 < above < below <= 16:
         return match[0] if whole or match["after"] else f"{words(above)} {words(below)}"
     part = {2: "half", 4: "quarter"}.get(below) or words(below, "ordinal")

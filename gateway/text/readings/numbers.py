@@ -24,7 +24,8 @@ DOT = r"(?:\.(?![\p{Pe}\p{Pf}\"']*$))?"
 # Longer runs of digits are identifiers rather than amounts.
 _MAX_DIGITS = 15
 _CODE_CUE = r"\b(?i:code|pin|otp|passcode|password|extension|ext\.|ending in|ends in|zip)(?: number)?(?: is)?:? "
-_ROMAN = r"(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})"
+# Every part is optional, so the last guard keeps it from matching nothing at the start of a word such as "Lennon".
+_ROMAN = r"(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[IVXL])"
 _ROMAN_VALUES = {"I": 1, "V": 5, "X": 10, "L": 50}
 _NUMBERED = "Act|Article|Book|Chapter|Class|Episode|Level|Part|Phase|Scene|Section|Stage|Title|Type|Volume|War|Bowl"
 _RULERS = (
