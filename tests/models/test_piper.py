@@ -83,7 +83,7 @@ def test_streamed_samples_equal_those_of_the_uncut_graph(john, file, monkeypatch
     stock = PiperVoice.load(john)
     stock.config = file.config
     (ids,) = file.phonemizer.phonemize(SENTENCE).sentences
-    assert ids == stock.phonemes_to_ids([*", ", *stock.phonemize(SENTENCE)[0]])
+    assert ids == stock.phonemes_to_ids([*". ", *stock.phonemize(SENTENCE)[0]])
     whole = stock.phoneme_ids_to_audio(ids)
     pieces = list(file.vits.speak(Utterance([ids], 1, 0), None))
     assert len(pieces) > 2 and whole.std() > 0.01

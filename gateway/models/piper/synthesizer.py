@@ -31,7 +31,7 @@ class PiperPhonemizer(Phonemizer):
         ids = config.phoneme_id_map
         self.widths = {phoneme: len(each) + len(ids["_"]) for phoneme, each in ids.items()}
         # Without a pause to start from, voices swallow the first sound: "Hello" becomes "allow".
-        self.lead_in = [mark for mark in ", " if mark in ids and config.phoneme_type == PhonemeType.ESPEAK]
+        self.lead_in = [mark for mark in ". " if mark in ids and config.phoneme_type == PhonemeType.ESPEAK]
         self.opening_ids = self.widths["^"]
 
     def transcribe(self, text: str) -> list[list[str]]:
