@@ -71,6 +71,27 @@ groups:
         annotations:
           summary: Audio from {{ $labels.model }} has more than one gap in 20 replies.
 
+      - alert: GatewayTokensSlow
+        expr: histogram_quantile(0.95, sum by (model, le) (rate(gateway_time_per_output_token_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} writes more slowly than people speak."
+
+      - alert: GatewayRequestsSlow
+        expr: histogram_quantile(0.95, sum by (model, endpoint, le) (rate(gateway_request_duration_seconds_bucket[5m]))) > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in 20 to {{ $labels.model }} takes over a minute.
+
+      - alert: GatewayKeyUsageHigh
+        expr: sum by (key) (rate(gateway_key_tokens_total[5m])) > 5000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The key {{ $labels.key }} uses over 5,000 tokens a second.
+
       - alert: GatewayRetries
         expr: sum by (model) (increase(gateway_retries_total[5m])) > 0
         for: 15m

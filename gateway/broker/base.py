@@ -75,6 +75,13 @@ class Broker(ABC):
     async def put(self, key: str, value: bytes, ttl_s: float) -> None: ...
 
     @abstractmethod
+    async def put_within(self, group: str, key: str, value: bytes, ttl_s: float, max_bytes: int) -> None:
+        """Then deletes the oldest values of the group, until those that were put in it come to `max_bytes`."""
+
+    @abstractmethod
+    async def delete(self, key: str) -> bool: ...
+
+    @abstractmethod
     async def get(self, key: str) -> bytes | None: ...
 
     async def close(self) -> None:  # noqa: B027

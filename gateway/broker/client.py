@@ -57,7 +57,7 @@ class BrokerClient(ABC):
             renewal = await self.broker.renew(self.id, msgspec.msgpack.encode(lease), self._lease_s)
             self.leases = {name: msgspec.msgpack.decode(raw, type=Lease) for name, raw in renewal.leases.items()}
             if self._complaint:
-                logger.info("The broker is reachable.")
+                logger.info("Redis is reachable.")
             self.connected, self._complaint = True, ""
             if not renewal.was_held:
                 self._interrupted()
@@ -115,6 +115,6 @@ class BrokerClient(ABC):
 
     def _disconnected(self, error: BrokerError) -> None:
         if not self._complaint:
-            logger.warning("The broker is unreachable, and will be tried again: %s", error)
+            logger.warning("Redis is unreachable, and will be tried again: %s", error)
         self.connected, self._complaint = False, str(error)
         self._interrupted()

@@ -17,6 +17,8 @@ class MemoryBroker(Broker):
         self._inboxes: defaultdict[str, list[bytes]] = defaultdict(list)
         self._leases: dict[str, tuple[float, bytes]] = {}
         self._values: dict[str, tuple[float, bytes]] = {}
+        self._groups: defaultdict[str, deque[tuple[str, int]]] = defaultdict(deque)
+        self._group_bytes: defaultdict[str, int] = defaultdict(int)
         self._paid_at: dict[str, float] = {}
         self._permits: defaultdict[str, dict[str, tuple[float, bytes]]] = defaultdict(dict)
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
@@ -78,6 +80,19 @@ class MemoryBroker(Broker):
 
     async def put(self, key: str, value: bytes, ttl_s: float) -> None:
         self._values[key] = (time.monotonic() + ttl_s, value)
+
+    async def put_within(self, group: str, key: str, value: bytes, ttl_s: float, max_bytes: int) -> None:
+        await self.put(key, value, ttl_s)
+        members = self._groups[group]
+        members.append((key, len(value)))
+        self._group_bytes[group] += len(value)
+        while self._group_bytes[group] > max_bytes and len(members) > 1:
+            oldest, size = members.popleft()
+            self._values.pop(oldest, None)
+            self._group_bytes[group] -= size
+
+    async def delete(self, key: str) -> bool:
+        return self._values.pop(key, (0, None))[0] > time.monotonic()
 
     async def get(self, key: str) -> bytes | None:
         expires, value = self._values.get(key, (0, None))

@@ -91,6 +91,7 @@ class Tool(_Plain):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
+    strict: bool = False
 
 
 class Sampling(_Plain):
@@ -120,7 +121,10 @@ class Chat(_Tagged, tag="Chat"):
     """With `tool_choice` "required", the one tool that may be called."""
     parallel_tool_calls: bool = True
     json_schema: dict[str, Any] | None = None
+    strict_schema: bool = False
     think: bool = False
+    effort: str | None = None
+    """The reasoning effort, as the client gave it."""
     drop_oldest: bool = False
     """Whether to drop the oldest turns, but no leading system message, rather than exceed the context."""
     voice: str | None = None
@@ -191,6 +195,7 @@ class Token(_Tagged, tag="Token"):
     reasoning: str = ""
     calls: list[CallDelta] = []
     logprob: Logprob | None = None
+    refusal: str = ""
 
 
 class Partial(_Tagged, tag="Partial"):
@@ -233,6 +238,8 @@ class Done(_Tagged, tag="Done"):
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    filtered: bool = False
+    """Whether an upstream server's content filter cut the reply short."""
 
 
 class Failed(_Tagged, tag="Failed"):
@@ -270,6 +277,7 @@ class Job(_Plain):
     """Whether to keep the job out of batches, because an earlier attempt was in a step that failed."""
     speed: float = 1.0
     """How much the API speeds up the job's audio before the listener gets it."""
+    traceparent: str = ""
 
 
 class Chunk(Struct, array_like=True):
@@ -303,7 +311,13 @@ class Feed(_Tagged, tag="Feed"):
     pcm: bytes
 
 
-Control = Cancel | Credit | Feed
+class Retire(_Tagged, tag="Retire"):
+    """Finish this model's jobs, and unload it. `serve` sends it only to its own workers."""
+
+    model: str
+
+
+Control = Cancel | Credit | Feed | Retire
 
 
 # What a worker announces in its lease.
@@ -346,6 +360,8 @@ class ModelInfo(_Plain):
     max_speakers: int = 1
     clones: bool = False
     """Whether a task's voice may be a `Sample`."""
+    metered: bool = False
+    """Whether each job may cost money, so that none is started on a guess."""
     designs: bool = False
     """Whether the model invents a voice from `Speak.instructions`, and so a new one for each job."""
 
@@ -353,6 +369,8 @@ class ModelInfo(_Plain):
 class Hosted(_Plain):
     info: ModelInfo
     jobs: int
+    problem: str = ""
+    """Why it is not ready, if its upstream server does not answer."""
 
 
 class Lease(_Plain):
@@ -361,3 +379,5 @@ class Lease(_Plain):
     models: dict[str, Hosted] = {}
     device: str = ""
     metrics: bytes = b""
+    tag: str = ""
+    """By which `serve` knows a worker that it started."""

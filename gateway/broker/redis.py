@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from gateway.broker.base import WINDOW_S, Admission, Broker, BrokerError, Renewal
 from gateway.broker.messages import PROTOCOL_VERSION
@@ -78,6 +78,20 @@ if cost > 0 then redis.call('SET', KEYS[2], now + debt + cost, 'PX', math.ceil((
 return {{'admitted', debt + cost}}
 """
 
+# A group is a list of "size key", oldest first, and their total.
+_PUT_WITHIN = """
+redis.call('SET', KEYS[3], ARGV[1], 'PX', ARGV[2])
+redis.call('RPUSH', KEYS[1], #ARGV[1] .. ' ' .. KEYS[3])
+local total = redis.call('INCRBY', KEYS[2], #ARGV[1])
+while total > tonumber(ARGV[3]) and redis.call('LLEN', KEYS[1]) > 1 do
+    local size, key = string.match(redis.call('LPOP', KEYS[1]), '(%d+) (.+)')
+    redis.call('DEL', key)
+    total = redis.call('DECRBY', KEYS[2], size)
+end
+redis.call('PEXPIRE', KEYS[1], ARGV[2])
+redis.call('PEXPIRE', KEYS[2], ARGV[2])
+"""
+
 
 class RedisBroker(Broker):
     def __init__(self, url: str) -> None:
@@ -141,6 +155,13 @@ class RedisBroker(Broker):
     async def put(self, key: str, value: bytes, ttl_s: float) -> None:
         await self.command("SET", _key("value", key), value, "PX", _ms(ttl_s))
 
+    async def put_within(self, group: str, key: str, value: bytes, ttl_s: float, max_bytes: int) -> None:
+        keys = _key("group", group), _key("total", group), _key("value", key)
+        await self.script(_PUT_WITHIN, keys, value, _ms(ttl_s), max_bytes)
+
+    async def delete(self, key: str) -> bool:
+        return bool(await self.command("DEL", _key("value", key)))
+
     async def get(self, key: str) -> bytes | None:
         return await self.command("GET", _key("value", key))
 
@@ -160,6 +181,8 @@ async def _answer(request: Awaitable[Any]) -> Any:
         async with asyncio.timeout(_TIMEOUT_S):
             return await request
     except (RedisError, OSError) as error:
+        if isinstance(error, ResponseError) and "unknown command" in str(error):
+            raise SetupError("The Redis server is too old. Use Redis 7 or later, or Valkey.") from None
         raise BrokerError(str(error) or type(error).__name__) from error
 
 

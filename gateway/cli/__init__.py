@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="for custom voices; or GATEWAY_DATA_DIR; default: omni-gateway in $XDG_DATA_HOME or ~/.local/share",
     )
+    worker.add_argument("--tag", default="", help=argparse.SUPPRESS)
     worker.add_argument("--metrics-port", type=_port, metavar="P", help="serve Prometheus metrics on all addresses")
     pull.add_argument("model", nargs="*", metavar="M", help=f"{_MODEL_HELP}; by default, what `serve` would load")
     return parser
@@ -103,13 +104,15 @@ def _serve(arguments: argparse.Namespace) -> None:
     selection = select(arguments, survey)
     warn_if_unusable(survey)
     listener = listen(selection.config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
-    supervisor = Supervisor(selection, arguments.config, arguments.random_weights, arguments.data_dir)
-    run_to_exit(lambda drain: supervisor.run(listener, arguments.redis, drain))
+    supervisor, reload = Supervisor(arguments, survey, selection), asyncio.Event()
+    run_to_exit(lambda drain: supervisor.run(listener, drain, reload), reload)
 
 
 def _api(arguments: argparse.Namespace) -> None:
     from gateway.broker.redis import RedisBroker
-    from gateway.http.server import listen, run_api
+    from gateway.cli.reloading import reload_when_asked, reloadable
+    from gateway.http.calls import beside
+    from gateway.http.server import ApiServer, listen
     from gateway.pipelines.context import Services
     from gateway.routes import ROUTES
     from gateway.storage.backends import RedisVoiceStorage
@@ -119,9 +122,18 @@ def _api(arguments: argparse.Namespace) -> None:
 
     async def run(drain: asyncio.Event) -> None:
         broker = RedisBroker(arguments.redis)
-        await run_api(Services(config, broker, RedisVoiceStorage(broker)), ROUTES, listener, drain)
+        services = Services(config, broker, RedisVoiceStorage(broker))
+        api = ApiServer(services, ROUTES, listener, allow_anonymous=arguments.allow_anonymous)
 
-    run_to_exit(run)
+        async def reconfigure() -> None:
+            changed = complete(await asyncio.to_thread(read_config, arguments.config))
+            api.reconfigure(reloadable(changed, api.services.config))
+
+        async with beside(reload_when_asked(reload, reconfigure)):
+            await api.run(drain)
+
+    reload = asyncio.Event()
+    run_to_exit(run, reload)
 
 
 def _worker(arguments: argparse.Namespace) -> None:
@@ -139,6 +151,7 @@ def _worker(arguments: argparse.Namespace) -> None:
             device=arguments.device,
             random_weights=arguments.random_weights,
             metrics_port=arguments.metrics_port,
+            tag=arguments.tag,
         )
 
     run_to_exit(run)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from gateway.errors import SetupError
 
@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def child(
-    name: str, command: Sequence[str], has_worked: Callable[[], bool], environment: dict[str, str]
+    name: str, command: Callable[[], Sequence[str]], has_worked: Callable[[], bool], environment: dict[str, str]
 ) -> AsyncIterator[None]:
     """Keeps `command` running. One that dies before it `has_worked` would only die again, so that is an error."""
-    process = _spawn(command, environment)
+    process = _spawn(command(), environment)
 
     async def restart() -> None:
         nonlocal process
@@ -43,7 +43,7 @@ async def child(
             logger.error("%s %s, and restarts in %g s.", name, ending, delay_s)
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
-            process = _spawn(command, environment)
+            process = _spawn(command(), environment)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -54,8 +54,9 @@ async def child(
         # By now no request is left for it, and it holds nothing that lasts.
         process.send_signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGINT)
         try:
-            process.wait(3)
-        except subprocess.TimeoutExpired:
+            with suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(process.wait, 3)
+        finally:
             process.kill()
             process.wait()
 

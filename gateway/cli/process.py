@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NoReturn, cast
 
 from gateway.config.cpus import usable_cpus, visible_cpus
-from gateway.errors import SetupError
+from gateway.errors import SetupError, first_error
 from gateway.telemetry.logs import set_up_logging
+from gateway.telemetry.traces import flush_traces, set_up_tracing
 
 # Read by libraries as they load. Threads that spin while idle make steps many times slower on a busy machine.
 _ENVIRONMENT = {
@@ -51,8 +53,13 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]]) -> NoReturn:
-    """SIGTERM sets the event, which asks `main` to finish its work. Ctrl-C, or a second SIGTERM, cancels it."""
+def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]], reload: asyncio.Event | None = None) -> NoReturn:
+    """SIGTERM sets the event, which asks `main` to finish its work. Ctrl-C, or a second SIGTERM, cancels it.
+
+    SIGHUP sets `reload`.
+    """
+    set_up_tracing()
+    _allow_many_connections()
 
     async def supervised() -> None:
         loop, drain = asyncio.get_running_loop(), asyncio.Event()
@@ -68,8 +75,7 @@ def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]]) -> NoReturn:
         else:
             loop.add_signal_handler(signal.SIGTERM, lambda: stop() if drain.is_set() else drain.set())
             loop.add_signal_handler(signal.SIGINT, stop)
-            if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-                loop.add_signal_handler(signal.SIGHUP, stop)
+            loop.add_signal_handler(signal.SIGHUP, reload.set if reload else _explain_no_reload)
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
@@ -78,16 +84,29 @@ def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]]) -> NoReturn:
     try:
         new_event_loop().run_until_complete(supervised())
     except* SetupError as errors:
-        print(f"omni-gateway: {_first(errors)}", file=sys.stderr)
+        print(f"omni-gateway: {first_error(errors)}", file=sys.stderr)
         status = 1
     except* Exception:
         logger.exception("The process failed.")
         status = 1
+    flush_traces()
     sys.stdout.flush()
     sys.stderr.flush()
     # An ordinary exit would wait for threads that may be in the middle of a download or a step.
     os._exit(status)
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _explain_no_reload() -> None:
+    logger.warning("A worker does not reload its configuration. Start another, and send this one SIGTERM.")
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is only there for programs that use `select`."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS states no hard limit, and yet refuses more than this.
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))

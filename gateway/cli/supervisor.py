@@ -1,5 +1,6 @@
 """`serve`: the API, a broker and one worker for each device, on one machine."""
 
+import argparse
 import asyncio
 import json
 import logging
@@ -11,20 +12,23 @@ import subprocess
 import sys
 import tempfile
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from gateway.broker.base import Broker
 from gateway.broker.memory import MemoryBroker
 from gateway.broker.redis import RedisBroker
 from gateway.cli.children import child
-from gateway.cli.selection import Selection
+from gateway.cli.local_workers import LocalWorkers
+from gateway.cli.reloading import reload_when_asked, reloadable
+from gateway.cli.selection import Selection, select
 from gateway.config.keys import read_keys
-from gateway.http.server import run_api, url_of
+from gateway.errors import SetupError
+from gateway.http.server import ApiServer, url_of
 from gateway.pipelines.context import Services
 from gateway.routes import ROUTES
 from gateway.storage.backends import FolderVoiceStorage
-from gateway.workers.launch import run_worker
-from gateway.workers.loader import RandomWeights
+from gateway.workers.gpus import GpuSurvey
 
 LEAST_REDIS = 7
 
@@ -36,45 +40,48 @@ logger = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(
-        self, selection: Selection, config_path: Path | None, random_weights: RandomWeights, data_dir: Path | None
-    ) -> None:
+    def __init__(self, arguments: argparse.Namespace, survey: GpuSurvey, selection: Selection) -> None:
+        self._arguments = arguments
+        self._survey = survey
         self._selection = selection
-        self._config = selection.config
-        self._config_path = config_path
-        self._random_weights = random_weights
-        self._data_dir = data_dir
         self._was_ready = False
 
-    async def run(self, listener: socket.socket, redis_url: str | None, drain: asyncio.Event) -> None:
+    async def run(self, listener: socket.socket, drain: asyncio.Event, reload: asyncio.Event) -> None:
+        arguments = self._arguments
         async with AsyncExitStack() as stack, asyncio.TaskGroup() as group:
-            redis_url = redis_url or await self._start_redis(stack)
+            redis_url = arguments.redis or await self._start_redis(stack)
             broker: Broker = RedisBroker(redis_url) if redis_url else MemoryBroker()
-            services = Services(self._config, broker, FolderVoiceStorage(self._data_dir))
-            helpers = [group.create_task(self._greet(services, url_of(listener)))]
-            for device, loaders in self._selection.workers:
-                names = [loader.name for loader in loaders]
-                if redis_url:
-                    helpers.append(group.create_task(self._keep_worker(redis_url, device, names)))
-                else:
-                    worker = run_worker(
-                        broker, self._config, names, asyncio.Event(), device=device, random_weights=self._random_weights
-                    )
-                    helpers.append(group.create_task(worker))
-            await run_api(services, ROUTES, listener, drain)
-            for task in helpers:
-                task.cancel()
+            services = Services(self._selection.config, broker, FolderVoiceStorage(arguments.data_dir))
+            api = ApiServer(services, ROUTES, listener, allow_anonymous=arguments.allow_anonymous)
+            workers = LocalWorkers(group, services.dispatcher, redis_url, arguments.random_weights)
+            manager = group.create_task(self._manage(api, workers, url_of(listener), reload))
+            await api.run(drain)
+            manager.cancel()
+            workers.stop()
 
-    async def _keep_worker(self, redis_url: str, device: str, names: list[str]) -> None:
-        # -P keeps a folder named `gateway` in the working directory from being imported.
-        command = [sys.executable, "-P", "-m", "gateway", "worker", f"--device={device}"]
-        command += [f"--model={name}" for name in names]
-        command += [f"--config={self._config_path}"] if self._config_path else []
-        command += [f"--random-weights={self._random_weights}"] if self._random_weights else []
-        # The URL may hold a password, and anyone can read a command line.
-        environment = {"GATEWAY_REDIS_URL": redis_url}
-        async with child(f"The worker for {', '.join(names)}", command, lambda: self._was_ready, environment):
-            await asyncio.Future()
+    async def _manage(self, api: ApiServer, workers: LocalWorkers, url: str, reload: asyncio.Event) -> None:
+        await workers.start(self._selection, self._config_file())
+        if misfit := api.services.registry.misfit():
+            raise SetupError(misfit)
+        self._was_ready = True
+        examples = _examples(api.services, url, self._selection.best_preset)
+        print(f"\nomni-gateway is ready at {url}\n\n{examples}\n", flush=True)
+        await reload_when_asked(reload, lambda: self._reload(api, workers))
+
+    async def _reload(self, api: ApiServer, workers: LocalWorkers) -> None:
+        old, selection = api.services.config, await asyncio.to_thread(select, self._arguments, self._survey)
+        selection = replace(selection, config=reloadable(selection.config, old))
+        api.check(selection.config)
+        started = await workers.start(selection, self._config_file())
+        try:
+            under_way = api.reconfigure(selection.config, retiring=set(old.serve))
+        except SetupError:
+            workers.stop(started)
+            raise
+        workers.retire_others(selection, under_way)
+
+    def _config_file(self) -> bytes:
+        return self._arguments.config.read_bytes() if self._arguments.config else b""
 
     async def _start_redis(self, stack: AsyncExitStack) -> str | None:
         program = find_redis()
@@ -86,19 +93,10 @@ class Supervisor:
         path = Path(folder, "redis.sock")
         settings = {"port": "0", "unixsocket": str(path), "dir": folder, "save": "", "logfile": "redis.log"}
         command = [program, *(word for key, value in settings.items() for word in (f"--{key}", value))]
-        await stack.enter_async_context(child(program, command, lambda: self._was_ready, {}))
+        await stack.enter_async_context(child(program, lambda: command, lambda: self._was_ready, {}))
         while not path.exists():  # noqa: ASYNC110, ASYNC240
             await asyncio.sleep(_POLL_S / 10)
         return f"unix://{path}"
-
-    async def _greet(self, services: Services, url: str) -> None:
-        while services.registry.missing():
-            await asyncio.sleep(_POLL_S)
-            await services.dispatcher.refresh()
-        self._was_ready = True
-        print(
-            f"\nomni-gateway is ready at {url}\n\n{_examples(services, url, self._selection.best_preset)}\n", flush=True
-        )
 
 
 def find_redis() -> str | None:

@@ -118,6 +118,14 @@ class Speech(_Table):
         Lexicon(self.lexicon)
 
 
+class Responses(_Table):
+    store: bool = True
+    lifetime_s: Amount = 24 * 3600
+    max_mb: Amount = 10
+    """Of one response, with the conversation that led to it."""
+    tenant_mb: Amount = 200
+
+
 class Defaults(_Table):
     """What OpenAI's model names mean at each endpoint. None is the first served model that suits."""
 
@@ -142,12 +150,15 @@ class Config(_Table):
     """Read by the worker that loads each model, since the keys depend on its family."""
     cascades: dict[Name, Cascade] = {}
     aliases: dict[Name, Name] = {}
+    fallbacks: dict[Name, Name] = {}
+    """For a model, the one that takes over when it is down or busy."""
     defaults: Defaults = field(default_factory=Defaults)
     limits: Limits = field(default_factory=Limits)
     queue: Queue = field(default_factory=Queue)
     fetch: Fetch = field(default_factory=Fetch)
     speech: Speech = field(default_factory=Speech)
     webrtc: WebRtc = field(default_factory=WebRtc)
+    responses: Responses = field(default_factory=Responses)
     access: Access = field(default_factory=Access)
     keys: dict[str, KeyTable] = {}
 

@@ -40,8 +40,13 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
         raise SetupError(gated_message(source)) from None
     except (HFValidationError, RepositoryNotFoundError):
         raise SetupError(unknown_message(source)) from None
-    except OSError as error:
-        raise SetupError(f"Could not download {source}: {error}") from None
+    except Exception as error:  # The HTTP client's errors have no base in common with the hub's.
+        if "proxy" in f"{error!r}{error.__cause__!r}".lower():
+            # Its own message may quote the proxy's password.
+            cause = "asks for a password (407)" if "407" in f"{error}{error.__cause__}" else "cannot be used"
+            advice = "Set HTTPS_PROXY to http://USER:PASSWORD@HOST:PORT, or for socks5:// run `pip install socksio`."
+            raise SetupError(f"Could not download {source}: the proxy {cause}. {advice}") from None
+        raise SetupError(f"Could not download {source}: {' '.join(str(error).split())}") from None
 
 
 def gated_message(source: str) -> str:

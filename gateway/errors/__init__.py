@@ -74,3 +74,7 @@ def about(param: str) -> Iterator[None]:
 def quoted(text: str) -> str:
     """A client's text, short and escaped enough to repeat in a message."""
     return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def first_error(error: BaseException) -> BaseException:
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from litestar import Litestar
 from litestar.datastructures import State
-from litestar.types import ASGIApp, ControllerRouterHandler
+from litestar.types import ControllerRouterHandler, Receive, Scope, Send
 
 from gateway.config.keys import read_keys
 from gateway.http.errors import error_response
@@ -16,16 +16,27 @@ from gateway.realtime.sideband import SidebandRouter
 Routes = Sequence[ControllerRouterHandler]
 
 
-def create_app(services: Services, routes: Routes, *, on_loopback: bool = True) -> ASGIApp:
+class App:
     """Serve it inside `services.running()`."""
-    keys = read_keys(services.config)
-    app = Litestar(
-        routes,
-        state=State({"services": services, "api_keys": keys, "sidebands": SidebandRouter(services)}),
-        exception_handlers={Exception: error_response},
-        request_max_body_size=int(services.config.limits.request_body_mb * 1e6),
-        openapi_config=None,
-        logging_config=None,
-    )
-    origins = OriginPolicy(services.config.access, has_keys=bool(keys), on_loopback=on_loopback)
-    return RequestContextMiddleware(app, origins, services.metrics)
+
+    def __init__(self, services: Services, routes: Routes, *, on_loopback: bool = True) -> None:
+        self._on_loopback = on_loopback
+        self._routes = Litestar(
+            routes,
+            state=State({"sidebands": SidebandRouter(services)}),
+            exception_handlers={Exception: error_response},
+            request_max_body_size=int(services.config.limits.request_body_mb * 1e6),
+            openapi_config=None,
+            logging_config=None,
+        )
+        self.use(services)
+
+    def use(self, services: Services) -> None:
+        """For the requests that come from now on."""
+        keys = read_keys(services.config)
+        origins = OriginPolicy(services.config.access, has_keys=bool(keys), on_loopback=self._on_loopback)
+        self._routes.state.update(services=services, api_keys=keys)
+        self._outermost = RequestContextMiddleware(self._routes, origins, services.metrics)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._outermost(scope, receive, send)

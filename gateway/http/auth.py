@@ -46,4 +46,4 @@ def authenticate_key(connection: ASGIConnection, given: str | None) -> RequestCo
 def _context(connection: ASGIConnection, key: ApiKey) -> RequestContext:
     record = record_of(connection.scope)
     record.key = key.name
-    return RequestContext(connection.app.state.services, record.id, key)
+    return RequestContext(connection.app.state.services, record.id, key, usage=record.usage)

@@ -143,6 +143,9 @@ class Exchange:
                 self._watcher.cancel()
             self._record.model, self._record.outcome = self.model, self._outcome
             self._services.metrics.requests.labels(self.model, endpoint_name, self._outcome).inc()
+            if self._outcome == "ok":
+                taken_s = time.monotonic() - self._record.started
+                self._services.metrics.duration.labels(self.model, endpoint_name).observe(taken_s)
 
     async def _answer(self, handler: Handler) -> None:
         try:

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
@@ -14,6 +14,7 @@ from gateway.errors import ApiError, quoted
 from gateway.http.origins import OriginPolicy, preflight_headers
 from gateway.telemetry.logs import current_request, fields
 from gateway.telemetry.metrics import ApiMetrics
+from gateway.telemetry.traces import Span, current_span
 
 # Asked for every few seconds, by machines.
 _PROBES = ("/health", "/ready", "/metrics", "/playground/overview")
@@ -37,6 +38,7 @@ class RequestRecord:
     outcome: str = ""
     """Set by a request that makes models work, or by a call."""
     code: str | None = None
+    usage: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 def record_of(scope: Scope) -> RequestRecord:
@@ -55,6 +57,9 @@ class RequestContextMiddleware:
         record = RequestRecord(id, {"x-request-id": id, **self._origins.reply_headers(headers, scope["path"])}, send)
         scope.setdefault("state", {})["record"] = record
         current_request.set(id)
+        if scope.get("method") == "HEAD":
+            # The server keeps the original, and so leaves the body out.
+            scope = cast(Scope, {**scope, "method": "GET"})
 
         async def send_marked(message: Any) -> None:
             if message["type"] == "websocket.close" and record.status is None:
@@ -66,9 +71,15 @@ class RequestContextMiddleware:
                 message["headers"] = [*message.get("headers", ()), *added]
             return await send(message)
 
+        span = None if scope["path"] in _PROBES else Span("request", "SERVER", headers.get("traceparent", ""))
+        current_span.set(span)
         try:
             await self._answer(scope, headers, receive, send_marked)
         finally:
+            if span:
+                name = f"{scope.get('method', 'WebSocket')} {scope.get('path_template') or '-'}"
+                known = {"request_id": id, "key": record.key, "model": record.model, "code": record.code}
+                span.end(record.outcome, name, status=record.status, **known)
             self._report(scope, record)
 
     async def _answer(self, scope: Scope, headers: dict[str, str], receive: Receive, send: Send) -> None:
@@ -95,6 +106,7 @@ class RequestContextMiddleware:
                 code=record.code,
                 key=record.key,
                 model=record.model,
+                usage=record.usage or None,
                 duration_ms=round(1000 * (time.monotonic() - record.started), 1),
             )
             logger.log(level, "%s %s", scope.get("method", "WebSocket"), route or "-", extra=details)

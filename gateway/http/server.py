@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 
@@ -14,7 +14,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gateway.config import Config
 from gateway.config.keys import read_keys
 from gateway.errors import SetupError
-from gateway.http.app import Routes, create_app
+from gateway.http.app import App, Routes
+from gateway.http.protocol import http_protocol
 from gateway.pipelines.context import Services
 
 _BACKLOG = 4096
@@ -30,11 +31,7 @@ def listen(config: Config, host: str, port: int, *, allow_anonymous: bool) -> so
     """Binds before any model loads, so that a port in use is reported at once."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
-        if not (read_keys(config) or ip_address(address[0]).is_loopback or allow_anonymous):
-            raise SetupError(
-                f"Anyone who can reach {address[0]} could use this server. Set GATEWAY_API_KEYS, add `keys` to the "
-                "configuration, or pass --allow-anonymous."
-            )
+        _check_guarded(config, str(address[0]), allow_anonymous)
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
@@ -47,6 +44,14 @@ def listen(config: Config, host: str, port: int, *, allow_anonymous: bool) -> so
         raise SetupError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
 
 
+def _check_guarded(config: Config, address: str, allow_anonymous: bool) -> None:
+    if not (read_keys(config) or ip_address(address).is_loopback or allow_anonymous):
+        raise SetupError(
+            f"Anyone who can reach {address} could use this server. Set GATEWAY_API_KEYS, add `keys` to the "
+            "configuration, or pass --allow-anonymous."
+        )
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
@@ -57,6 +62,15 @@ class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    async def hang_up(self) -> None:
+        """Ends every request as if its client had gone, which is quieter than cancelling them."""
+        for server in getattr(self, "servers", ()):
+            server.close()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        if tasks := self.server_state.tasks:
+            await asyncio.wait(tasks, timeout=1)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Gives calls the same time to finish as requests. uvicorn alone would close them at once."""
@@ -74,29 +88,57 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def run_api(services: Services, routes: Routes, listener: socket.socket, drain: asyncio.Event) -> None:
-    """Serves until `drain` is set, then takes no more requests and finishes those it has."""
-    config = services.config
-    server = _Server(
-        uvicorn.Config(
-            create_app(services, routes, on_loopback=ip_address(listener.getsockname()[0]).is_loopback),
-            http="httptools",
-            ws="websockets-sansio",
-            # Above the limit, so that a message just over it gets an error event rather than a closed socket.
-            ws_max_size=int(2 * config.limits.realtime_message_mib * 2**20) + 2**16,
-            ws_per_message_deflate=False,
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=round(config.queue.drain_s),
-        ),
-    )
-    async with services.running(), asyncio.TaskGroup() as group:
-        gc.freeze()
-        logger.info("Listening on %s.", url_of(listener))
-        group.create_task(server.serve([listener]))
-        await drain.wait()
-        server.should_exit = True
+class ApiServer:
+    def __init__(self, services: Services, routes: Routes, listener: socket.socket, *, allow_anonymous: bool) -> None:
+        self.services, config = services, services.config
+        self._listener = listener
+        self._allow_anonymous = allow_anonymous
+        self._retired: frozenset[str] = frozenset()
+        self._app = App(services, routes, on_loopback=ip_address(listener.getsockname()[0]).is_loopback)
+        self._server = _Server(
+            uvicorn.Config(
+                self._app,
+                http=http_protocol(config.limits.stalled_client_s),
+                ws="websockets-sansio",
+                # Above the limit, so that a message just over it gets an error event rather than a closed socket.
+                ws_max_size=int(2 * config.limits.realtime_message_mib * 2**20) + 2**16,
+                ws_per_message_deflate=False,
+                # A client may be too busy to answer pings. One that has vanished leaves them unacknowledged by TCP.
+                ws_ping_timeout=None,
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                backlog=_BACKLOG,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_graceful_shutdown=round(config.queue.drain_s),
+            ),
+        )
+
+    async def run(self, drain: asyncio.Event) -> None:
+        """Serves until `drain` is set, then takes no more requests and finishes those it has."""
+        async with self.services.running():
+            gc.freeze()
+            logger.info("Listening on %s.", url_of(self._listener))
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._server.serve([self._listener]))
+                    await drain.wait()
+                    self._server.should_exit = True
+            finally:
+                await self._server.hang_up()
+
+    def check(self, config: Config) -> None:
+        """Raises a `SetupError` if its keys are bad, or would leave the server open to a network."""
+        _check_guarded(config, self._listener.getsockname()[0], self._allow_anonymous)
+
+    def reconfigure(self, config: Config, retiring: Collection[str] = ()) -> set[asyncio.Task[None]]:
+        """Returns the requests that are under way. Models in `retiring` are hidden, unless `config` serves them."""
+        self.check(config)
+        retired = self._retired.union(retiring).difference(config.serve)
+        services = self.services.with_config(config, retired)
+        if misfit := services.registry.misfit():
+            raise SetupError(misfit)
+        self._app.use(services)
+        self.services, self._retired = services, retired
+        return set(self._server.server_state.tasks)

@@ -19,6 +19,7 @@ async def chat(
     metrics, playback = context.services.metrics, PlaybackClock(context, label)
     pace = SpeedControl(context.services.streaming, speed)
     delivered: list[int] = []
+    first_wait_s = 0.0
 
     def attempt() -> Chat:
         if task.voice and delivered:
@@ -30,6 +31,7 @@ async def chat(
             for event in await pace.apply(made):
                 if isinstance(event, Token):
                     if not delivered:
+                        first_wait_s = run.waited_s
                         context.record_time(metrics.first_token.labels(label))
                     delivered.append(event.id)
                 elif isinstance(event, Audio):
@@ -37,4 +39,6 @@ async def chat(
                 elif not isinstance(event, Done):
                     continue
                 yield event
+    if len(delivered) > 1:
+        metrics.per_token.labels(model.name).observe((run.waited_s - first_wait_s) / (len(delivered) - 1))
     context.record_real_time_factor(model.name, run.waited_s, playback.audio_s)

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ParamSpec, TypeVar
@@ -76,6 +77,12 @@ class Services:
         self.transcripts: OrderedDict[tuple[str, str, str], str] = OrderedDict()
         """Recent chat recordings' words, by tenant, transcriber and digest, since each turn sends them all again."""
 
+    def with_config(self, config: Config, retired: frozenset[str]) -> "Services":
+        """For the requests that come after a reload. All but the configuration and the registry is shared."""
+        changed = copy(self)
+        changed.config, changed.registry = config, ModelRegistry(config, self.dispatcher, retired)
+        return changed
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.streaming.run(vad.VoiceDetector().push, np.zeros(vad.FRAME_SAMPLES, np.float32))
@@ -100,23 +107,17 @@ class Services:
             logger.warning("Smart Turn did not load (%s), so semantic_vad goes by words alone.", type(error).__name__)
 
 
-class DeferredTimings:
-    """The timings of a reply that may be thrown away. They count only once it is released to its listener."""
+class DeferredMetrics:
+    """The timings and usage of a reply that may be thrown away. They count only once it is released to its listener."""
 
     def __init__(self) -> None:
         self.released = False
-        self._held: list[tuple[Histogram, float]] = []
-
-    def observe(self, histogram: Histogram, seconds: float) -> None:
-        self._held.append((histogram, seconds))
-        if self.released:
-            self.release()
+        self.held: list[Callable[[], None]] = []
 
     def release(self) -> None:
         self.released = True
-        while self._held:
-            histogram, seconds = self._held.pop()
-            histogram.observe(seconds)
+        while self.held:
+            self.held.pop()()
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,9 @@ class RequestContext:
     started: float = field(default_factory=time.monotonic)
     last_workers: dict[str, str] = field(default_factory=dict)
     """By model. A call's next job tries the same worker first, since it holds the prefix."""
-    timings: DeferredTimings | None = None
+    timings: DeferredMetrics | None = None
+    usage: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By model, for the log. A call's turns share one."""
 
     @property
     def tenant(self) -> str:
@@ -138,8 +141,13 @@ class RequestContext:
 
     def record_time(self, histogram: Histogram) -> None:
         """Records how long it has been since the request."""
-        observe = self.timings.observe if self.timings else Histogram.observe
-        observe(histogram, time.monotonic() - self.started)
+        self.once_released(partial(histogram.observe, time.monotonic() - self.started))
+
+    def once_released(self, record: Callable[[], None]) -> None:
+        if self.timings and not self.timings.released:
+            self.timings.held.append(record)
+        else:
+            record()
 
     def record_real_time_factor(self, model: str, waited_s: float, audio_s: float) -> None:
         """The time spent waiting for `model`, over the length of the audio that it made or heard."""

@@ -1,5 +1,7 @@
 """Turns the model and voice names in a request into what will answer it."""
 
+import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from gateway.broker.dispatcher import Dispatcher
-from gateway.broker.messages import ModelInfo, Voice
+from gateway.broker.messages import Chat, Media, ModelInfo, Speak, Task, Transcribe, Voice
 from gateway.config import ASSISTANT, Config
 from gateway.config.catalogue import STARTER
 from gateway.errors import ApiError, quoted
@@ -15,7 +17,7 @@ from gateway.text.blends import read_blend
 
 Part = Literal["transcriber", "chat", "vision", "speech"]
 
-_OPENAI_PREFIXES = ("gpt-", "chatgpt-", "tts-")
+_OPENAI_NAME = re.compile(r"|whisper-1|o\d+|(gpt|chatgpt|tts|codex|computer-use|o\d+)-.*|chat-latest", re.DOTALL)
 _SUITS: dict[Part, Callable[[ModelInfo], bool]] = {
     "transcriber": lambda info: info.task == "transcription",
     "chat": lambda info: info.task in ("chat", "duplex"),
@@ -34,6 +36,16 @@ _PURPOSES: dict[Part, str] = {
 class ServedModel:
     name: str
     info: ModelInfo
+
+    def adapted(self, task: Task) -> Task | None:
+        """Another model's task as this one can take it, if it can."""
+        if isinstance(task, Speak) and self.info.task == "speech" and not task.cast:
+            known = task.voice in (*self.info.voice_aliases, *(voice.name for voice in self.info.voices))
+            return replace(task, voice=self.voice(task.voice if known else None).name)
+        if isinstance(task, Chat) and self.info.task == "chat" and not task.voice:
+            kinds = {part.kind for message in task.messages for part in message.parts if isinstance(part, Media)}
+            return task if kinds <= set(self.info.media) else None
+        return task if isinstance(task, Transcribe) and self.info.task == "transcription" else None
 
     def voice(self, requested: str | None) -> Voice:
         """The voice of that name, alias or blend in any letter case, or the first voice if none is requested."""
@@ -62,15 +74,27 @@ class ServedModel:
 class ModelRegistry:
     """Names come from the configuration; what each model can do comes from the workers that announce it."""
 
-    def __init__(self, config: Config, dispatcher: Dispatcher) -> None:
+    def __init__(self, config: Config, dispatcher: Dispatcher, retired: frozenset[str] = frozenset()) -> None:
+        """`retired` models are no longer served, though a worker may have them for requests under way."""
+        self._retired = retired
+        self._announced_at: dict[str, float] = {}
         self._config = config
         self._dispatcher = dispatcher
         self._infos: dict[str, ModelInfo | None] = dict.fromkeys(config.serve)
 
     def models(self) -> dict[str, ModelInfo | None]:
-        """Every configured or announced model with its latest announcement, which outlives its worker."""
+        """Every configured or announced model with its latest announcement, which outlives its worker.
+
+        One that is not configured is forgotten once no request could still be waiting for it.
+        """
+        now = time.monotonic()
         for lease in self._dispatcher.leases.values():
-            self._infos.update({name: hosted.info for name, hosted in lease.models.items()})
+            for name, hosted in lease.models.items():
+                if name not in self._retired:
+                    self._infos[name], self._announced_at[name] = hosted.info, now
+        gone = [name for name, at in self._announced_at.items() if now - at > self._config.queue.failover_s]
+        if gone := [name for name in gone if name in self._infos and name not in self._config.serve]:
+            self._infos = {name: info for name, info in self._infos.items() if name not in gone}
         return self._infos
 
     def cascades(self) -> list[str]:
@@ -89,11 +113,40 @@ class ModelRegistry:
         return {model for name in known for model in self.parts(name).values() or [name]}
 
     def is_ready(self, model: str) -> bool:
-        return bool(self._dispatcher.hosts(model))
+        return any(not host.problem for host in self._dispatcher.hosts(model).values())
+
+    def fallback(self, model: str) -> ServedModel | None:
+        name = self._config.fallbacks.get(model)
+        return ServedModel(name, info) if name and (info := self.models().get(name)) else None
+
+    def check_ready(self) -> None:
+        """Raises a 503 that names the first thing that keeps the configuration from being served."""
+        if missing := self.missing():
+            raise unavailable(*missing)
+        problems = [
+            f"Model {name!r} is not ready: {host.problem}."
+            for name in self._config.serve
+            for host in self._dispatcher.hosts(name).values()
+            if not self.is_ready(name)
+        ]
+        if problem := self.misfit() or next(iter(problems), None):
+            raise ApiError(problem, "model_unavailable", status=503, retry_after_s=2)
+
+    def misfit(self) -> str | None:
+        """Names a model that the configuration gives a job that it cannot do."""
+        models = self.models()
+        for name, cascade in self._config.cascades.items():
+            for part, suits in _SUITS.items():
+                if (info := models.get(model := getattr(cascade, part))) and not suits(info):
+                    return f"`cascades.{name}.{part}` names {model!r}, which does not support {_PURPOSES[part]}."
+        for name, other in self._config.fallbacks.items():
+            if (info := models.get(name)) and (stand_in := models.get(other)) and info.task != stand_in.task:
+                return f"`fallbacks.{name}` names {other!r}, which does not serve {info.task}."
+        return None
 
     def missing(self) -> list[str]:
         """The configured models that no worker announces."""
-        return [name for name in self._config.serve if not self.is_ready(name)]
+        return [name for name in self._config.serve if not self._dispatcher.hosts(name)]
 
     def name(self, requested: str, endpoint: Literal["speech", "transcription", "chat", "realtime"]) -> str:
         """The model or cascade that `requested` means at an endpoint."""
@@ -107,8 +160,7 @@ class ModelRegistry:
 
     def leaves_choice(self, requested: str) -> bool:
         """Whether `requested` is one of OpenAI's names, or none, and the configuration gives it no meaning."""
-        wanted = requested.strip().casefold()
-        return (wanted in ("", "whisper-1") or wanted.startswith(_OPENAI_PREFIXES)) and not self._named(requested)
+        return bool(_OPENAI_NAME.fullmatch(requested.strip().casefold())) and not self._named(requested)
 
     def cloner(self) -> ServedModel | None:
         return self._speech_model(lambda info: info.clones)
@@ -155,7 +207,9 @@ class ModelRegistry:
             if chosen is None:
                 return None
             name = chosen
-        info = self.models()[name]
+        info = self.models().get(name)
+        if info is None and (fallback := self.fallback(name)):
+            name, info = fallback.name, fallback.info
         if info is None:
             raise unavailable(name)
         return ServedModel(name, info) if _SUITS[part](info) else None

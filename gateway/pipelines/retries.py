@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from gateway.broker.base import BrokerError
 from gateway.broker.client import RECONNECT_S
 from gateway.broker.dispatcher import Attempt, QueueFull
-from gateway.broker.messages import Audio, Converse, Done, Event, Failed, Job, Task, Token, Transcribe
+from gateway.broker.messages import Done, Event, Failed, Job, Task
 from gateway.errors import ApiError
-from gateway.media.pcm import OUTPUT_RATE
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.registry import unavailable
+from gateway.pipelines.registry import ServedModel, unavailable
+from gateway.pipelines.usage import UsageMeter
+from gateway.telemetry.traces import Span
 
 # Bounded so that one job which kills its worker cannot take down a fleet.
 MAX_RETRIES = 2
@@ -22,9 +23,6 @@ DEFAULT_CREDIT = 64
 
 _numbers = itertools.count()
 logger = logging.getLogger(__name__)
-_TRANSCRIBED_RATE = 16_000
-# Often enough that a long call shows while it lasts, and seldom enough to cost nothing for each chunk.
-_REPORT_BYTES = 10 * 2 * OUTPUT_RATE
 
 
 @dataclass(frozen=True)
@@ -63,14 +61,23 @@ class TaskStream:
         self._retries = 0
         self._alone = False
         self._attempt: Attempt | None = None
-        self._ended = False
+        self._ended = self._delivered = False
+        self._fallback = _fallback_for(context, model)
+        self._span = Span(f"task {model}", "PRODUCER")
         self._usage = UsageMeter(context, model)
 
     async def start(self) -> Attempt:
         """Submits the task now, rather than when its first event is awaited."""
         if self._attempt is None:
             self._context.check_model(self._model)
-            self._attempt = await (self._submit_patiently() if self._follow_up else self._submit_or_refuse())
+            if self._fallback and not self._context.services.registry.is_ready(self._model):
+                self._fall_back()
+            try:
+                self._attempt = await (self._submit_patiently() if self._follow_up else self._submit_or_refuse())
+            except ApiError as error:
+                if not self._fall_back(error.status):
+                    raise
+                return await self.start()
         return self._attempt
 
     async def receive(self) -> Event:
@@ -83,6 +90,7 @@ class TaskStream:
 
     def close(self) -> None:
         self._usage.report()
+        self._span.end("cancelled", retries=self._retries)
         if self._attempt:
             self._attempt.close()
 
@@ -95,13 +103,33 @@ class TaskStream:
         attempt = self._attempt or await self.start()
         event = await self.receive()
         if isinstance(event, Failed):
-            self._allow_retry(event)
+            try:
+                self._allow_retry(event)
+            except ApiError as error:
+                if not self._fall_back(error.status):
+                    self._span.end(error.outcome, code=error.code, retries=self._retries)
+                    raise
             return Restarted()
+        if not self._delivered:
+            self._span.mark("first output")
+        self._delivered = True
         if isinstance(event, Done):
             self._ended = True
+            self._span.end("ok", model=self._model, retries=self._retries)
             if self._context.live and attempt.worker:
                 self._context.last_workers[self._model] = attempt.worker
         return event
+
+    def _fall_back(self, status: int = 503) -> bool:
+        """Gives the task to the model's fallback, if the model is at fault and the client has had nothing from it."""
+        fallback, task = self._fallback, self._task
+        if not fallback or self._delivered or (status < 500 and status != 429) or not fallback.adapted(task()):
+            return False
+        self._context.services.metrics.fallbacks.labels(self._model).inc()
+        self._task = lambda: fallback.adapted(task()) or task()
+        self._model = self._usage.model = fallback.name
+        self._fallback, self._attempt, self._number, self._retries = None, None, next(_numbers), 0
+        return True
 
     def _allow_retry(self, failure: Failed) -> None:
         if failure.blame == "request":
@@ -165,10 +193,16 @@ class TaskStream:
             lead_s=self._lead_s,
             alone=self._alone,
             speed=self._speed,
+            traceparent=self._span.traceparent,
         )
         self._usage.task = job.task
         prefer = context.last_workers.get(self._model)
         return await self._dispatcher.submit(job, follow_up=self._follow_up, prefer=prefer)
+
+
+def _fallback_for(context: RequestContext, model: str) -> ServedModel | None:
+    fallback = context.services.registry.fallback(model)
+    return fallback if fallback and context.may_use(fallback.name) else None
 
 
 def broker_unavailable() -> ApiError:
@@ -178,41 +212,3 @@ def broker_unavailable() -> ApiError:
 def speech_lost(model: str) -> ApiError:
     message = f"The worker for model {model!r} failed in mid-reply, and its speech cannot be resumed."
     return ApiError(message, "worker_lost", status=503)
-
-
-class UsageMeter:
-    """Counts what a task uses, under its key. Output is counted as it comes, so a cancelled task's counts too."""
-
-    def __init__(self, context: RequestContext, model: str) -> None:
-        self.task: Task | None = None
-        self._metrics = context.services.metrics
-        self._labels = context.key.name, model
-        self._tokens = self._reported_tokens = self._audio_bytes = 0
-
-    def add(self, event: Event) -> None:
-        if isinstance(self.task, Transcribe) and self.task.tentative:
-            return  # A caption's pass hears the same audio again and again.
-        if isinstance(event, Token):
-            self._tokens += 1
-        elif isinstance(event, Audio):
-            self._audio_bytes += len(event.pcm)
-            if self._audio_bytes >= _REPORT_BYTES:
-                self.report()
-        elif isinstance(event, Done):
-            self._tokens = max(self._tokens, event.output_tokens)
-            self._metrics.key_tokens.labels(*self._labels, "input").inc(event.input_tokens)
-            if isinstance(self.task, Transcribe):
-                self._add_audio("input", len(self.task.pcm) / (2 * _TRANSCRIBED_RATE))
-            self.report()
-
-    def report(self) -> None:
-        if self._tokens > self._reported_tokens:
-            self._metrics.key_tokens.labels(*self._labels, "output").inc(self._tokens - self._reported_tokens)
-        if self._audio_bytes:
-            # A duplex model hears one frame for each that it says.
-            for direction in ("input", "output") if isinstance(self.task, Converse) else ("output",):
-                self._add_audio(direction, self._audio_bytes / (2 * OUTPUT_RATE))
-        self._reported_tokens, self._audio_bytes = self._tokens, 0
-
-    def _add_audio(self, direction: str, seconds: float) -> None:
-        self._metrics.key_audio.labels(*self._labels, direction).inc(seconds)

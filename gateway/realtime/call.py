@@ -46,7 +46,7 @@ class Call:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._sink.deliver())
                 await self._converse(messages)
-            outcome = self.context.failure.outcome if self.context.failure else "ok"
+            outcome = self.context.outcome
         except* ClientStalled:
             outcome = "stalled"
         finally:

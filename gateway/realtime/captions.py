@@ -104,6 +104,8 @@ class Captions:
         started = time.monotonic()
         with suppress(ApiError):
             model, task = self._context.session.transcriber()
+            if model.info.metered:
+                return
             task = msgspec.structs.replace(task, stream=False, timestamps="word", tentative=True)
             request = replace(self._context.new_request(), live=False)
             self._result = await transcribe_whole(request, model, [from_pcm16(pcm)], task)

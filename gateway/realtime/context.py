@@ -10,7 +10,7 @@ from typing import Any
 
 from gateway.broker.base import BrokerError
 from gateway.errors import ApiError
-from gateway.pipelines.context import DeferredTimings, RequestContext
+from gateway.pipelines.context import DeferredMetrics, RequestContext
 from gateway.pipelines.retries import broker_unavailable
 from gateway.realtime.session import Session
 from gateway.realtime.sink import Sink
@@ -27,9 +27,17 @@ class CallContext:
         self.deadline = asyncio.Timeout(None)
         self.failure: ApiError | None = None
         """Why the server ended the call before its time, if it did."""
+        self.response_outcomes: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def new_request(self, timings: DeferredTimings | None = None) -> RequestContext:
+    @property
+    def outcome(self) -> str:
+        """A call whose every reply failed has failed too."""
+        if self.failure:
+            return self.failure.outcome
+        return "ok" if "ok" in self.response_outcomes else min(self.response_outcomes - {"cancelled"}, default="ok")
+
+    def new_request(self, timings: DeferredMetrics | None = None) -> RequestContext:
         """For work whose timings count from now."""
         return replace(self.request, started=time.monotonic(), timings=timings)
 

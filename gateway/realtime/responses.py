@@ -10,12 +10,13 @@ from gateway.broker.messages import Audio, Done, Token
 from gateway.errors import ApiError
 from gateway.media.pcm import seconds_of
 from gateway.pipelines.cascade import ReplyEvent
-from gateway.pipelines.context import DeferredTimings
+from gateway.pipelines.context import DeferredMetrics
 from gateway.realtime.context import CallContext
 from gateway.realtime.items import Turn
 from gateway.realtime.prompts import Prompt, generate
 from gateway.realtime.writer import CancelReason, ResponseWriter
 from gateway.telemetry.logs import fields
+from gateway.telemetry.traces import Span, current_span
 
 # Enough to play while the work resumes. Beyond these it pauses, and so do its jobs.
 _MAX_BUFFERED_S = 3
@@ -35,7 +36,7 @@ class SpeculativeResponse:
         self._events: asyncio.Queue[ReplyEvent | ApiError] = asyncio.Queue(_MAX_BUFFERED_EVENTS)
         self._buffered_s = 0.0
         self._taken = asyncio.Event()
-        self._timings = DeferredTimings()
+        self._timings = DeferredMetrics()
 
     def start(self, context: CallContext, after: "SpeculativeResponse | None") -> None:
         """`after` is a prefill, whose work this would repeat if it did not wait for it."""
@@ -59,9 +60,11 @@ class SpeculativeResponse:
             yield event
 
     async def _fill(self, context: CallContext, after: "SpeculativeResponse | None") -> None:
-        if after:
-            await asyncio.wait([after._task])
+        span, outcome = Span("reply"), "cancelled"
+        current_span.set(span)
         try:
+            if after:
+                await asyncio.wait([after._task])
             async with aclosing(generate(context.new_request(self._timings), self.prompt)) as events:
                 async for event in events:
                     self.first_at.setdefault(type(event), time.monotonic())
@@ -70,8 +73,13 @@ class SpeculativeResponse:
                     while self._buffered_s > _MAX_BUFFERED_S:
                         self._taken.clear()
                         await self._taken.wait()
+            outcome = "ok"
         except Exception as error:
-            await self._events.put(context.explain(error))
+            failure = context.explain(error)
+            outcome = failure.outcome
+            await self._events.put(failure)
+        finally:
+            span.end(outcome)
 
 
 class Response:
@@ -111,7 +119,7 @@ class Response:
 
     def _write(self, event: ReplyEvent) -> None:
         if isinstance(event, Token):
-            self._writer.add_text(event.text)
+            self._writer.add_text(event.text or event.refusal)
             for delta in event.calls:
                 self._writer.add_tool_call(delta)
         elif isinstance(event, Audio):
@@ -151,5 +159,6 @@ class Response:
 
     def _finish(self, outcome: str) -> None:
         self._reply.discard()
+        self._context.response_outcomes.add(outcome)
         requests = self._context.services.metrics.requests
         requests.labels(self._reply.prompt.session.model, "realtime_response", outcome).inc()

@@ -125,6 +125,11 @@ class Session:
         return chat_model is not None and "audio" in chat_model.info.media and not self.duplex
 
     @property
+    def speculates(self) -> bool:
+        """Whether a reply may be begun before it is known to be wanted."""
+        return not any(model and model.info.metered for model in (self._chat_model, self.speaker))
+
+    @property
     def sees(self) -> bool:
         return any(
             model and "image" in model.info.media

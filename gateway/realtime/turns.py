@@ -189,13 +189,15 @@ class TurnTaking:
             self._prefill.discard()
         if self.state is State.LISTENING and session.answers_turns and not session.reads_only:
             with suppress(ApiError):
-                self._prefill = self._generate(prefill_prompt(session, self._conversation.items))
+                if session.speculates:
+                    self._prefill = self._generate(prefill_prompt(session, self._conversation.items))
 
     def _speculate(self) -> None:
         pause, prompt = self._listener.pause, None
         if pause and self.state is State.LISTENING:
             with suppress(ApiError):
-                prompt = self._turn_prompt([*self._conversation.items, MessageItem("user", [pause.utterance])])
+                if self._context.session.speculates:
+                    prompt = self._turn_prompt([*self._conversation.items, MessageItem("user", [pause.utterance])])
         if self._speculative and self._speculative.prompt != prompt:
             self._speculative.discard()
             self._speculative = None

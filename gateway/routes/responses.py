@@ -1,35 +1,52 @@
-"""POST /v1/responses, without stored state."""
+"""/v1/responses over HTTP."""
 
 from contextlib import aclosing
 
-from gateway.broker.messages import Done, Token
+from litestar import Request, delete, get
+from litestar.params import FromPath
+
+from gateway.errors import ApiError, quoted
+from gateway.http.auth import authenticate
 from gateway.http.exchange import Exchange, endpoint
-from gateway.pipelines.cascade import reply
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.messages import load_messages
-from gateway.wire.response_events import ResponseBuilder
+from gateway.pipelines.responses import ResponseRun, response_store
+from gateway.wire.common import Json
+from gateway.wire.decoding import unsupported
 from gateway.wire.responses import ResponsesRequest
 
 
 @endpoint("/v1/responses", "responses")
 async def create_response(exchange: Exchange, context: RequestContext) -> None:
-    registry = context.services.registry
     request = await exchange.json(ResponsesRequest)
-    name = exchange.model = registry.name(request.model, "chat")
-    task = request.task()
-    registry.require(name, "chat")
-    task.messages = await load_messages(context, request.turns(), "input")
-
-    builder = ResponseBuilder(request, name)
-    exchange.failure_events = builder.fail
-    async with aclosing(reply(context, name, task)) as events:
+    run = ResponseRun(context, request)
+    exchange.model, exchange.failure_events = run.model, run.builder.fail
+    async with aclosing(run.events()) as events:
         async for event in events:
-            if isinstance(event, Token | Done):
-                for step in builder.add(event):
-                    if request.stream:
-                        await exchange.write_event(step, named=True)
+            if request.stream:
+                await exchange.write_event(event, named=True)
     if not request.stream:
-        await exchange.reply(builder.response)
+        await exchange.reply(run.builder.response)
 
 
-HANDLERS = [create_response]
+@get("/v1/responses/{id:str}")
+async def get_response(request: Request, id: FromPath[str]) -> Json:
+    store = response_store(authenticate(request))
+    if request.query_params.get("stream") == "true":
+        raise unsupported("stream", "only a finished response is stored")
+    if not (stored := await store.get(id)):
+        raise _not_found(id)
+    return stored.response
+
+
+@delete("/v1/responses/{id:str}", status_code=200)
+async def delete_response(request: Request, id: FromPath[str]) -> Json:
+    if not await response_store(authenticate(request)).delete(id):
+        raise _not_found(id)
+    return {"id": id, "object": "response.deleted", "deleted": True}
+
+
+def _not_found(id: str) -> ApiError:
+    return ApiError(f"Response with id {quoted(id)} not found.", "response_not_found", status=404)
+
+
+HANDLERS = [create_response, get_response, delete_response]

@@ -8,7 +8,6 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.broker.base import PRIORITIES, BrokerError, queue_name
 from gateway.pipelines.context import Services
-from gateway.pipelines.registry import unavailable
 from gateway.pipelines.retries import broker_unavailable
 from gateway.telemetry.metrics import exposition
 
@@ -21,8 +20,7 @@ async def health(request: Request) -> dict[str, str]:
 
 @get("/ready")
 async def ready(request: Request) -> dict[str, str]:
-    if missing := _connected_services(request).registry.missing():
-        raise unavailable(*missing)
+    _connected_services(request).registry.check_ready()
     return {"status": "ready"}
 
 
@@ -48,7 +46,9 @@ def _connected_services(request: Request) -> Services:
 def _measure_fleet(services: Services) -> None:
     services.metrics.broker_connected.set(services.dispatcher.connected)
     for model in services.registry.models():
-        services.metrics.ready_workers.labels(model).set(len(services.dispatcher.hosts(model)))
+        services.metrics.ready_workers.labels(model).set(
+            sum(not host.problem for host in services.dispatcher.hosts(model).values())
+        )
         # Prometheus sees a first retry only in a series that it has already seen at zero.
         services.metrics.retries.labels(model)
 

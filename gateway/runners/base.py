@@ -63,6 +63,8 @@ class Runner(ABC, Generic[Slot]):
     """
 
     info: ModelInfo
+    problem = ""
+    """Why it is not ready, while something that it relies on is away."""
     batches = True
     """If not, a step is given only one slot, so a step that raises fails no other job."""
     wake: Callable[[], object] = staticmethod(lambda: None)
@@ -96,6 +98,9 @@ class Runner(ABC, Generic[Slot]):
 
     def release(self, slot: Slot) -> None:
         """Frees an admitted slot, whether it finished, was cancelled, or was in a step that raised."""
+
+    def close(self) -> None:
+        """Ends any work of its own, once it is no longer served."""
 
     def stats(self) -> RunnerStats:
         return RunnerStats()

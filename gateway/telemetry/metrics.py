@@ -42,8 +42,11 @@ class ApiMetrics(_Metrics):
         super().__init__("gateway")
         self.requests = self._counter("requests", "Requests that ended", "model", "endpoint", "outcome")
         self.key_requests = self._counter("key_requests", "Requests and calls that ended", "key", "outcome")
-        self.key_tokens = self._counter("key_tokens", "Tokens used", "key", "model", "direction")
-        self.key_audio = self._counter("key_audio_seconds", "Audio heard or made", "key", "model", "direction")
+        used = {"tokens": "Tokens used", "audio_seconds": "Audio heard or made", "characters": "Text spoken"}
+        self.key_usage = {unit: self._counter(f"key_{unit}", used[unit], "key", "model", "direction") for unit in used}
+        self.duration = self._histogram("request_duration_seconds", "To the last byte", _SECONDS, "model", "endpoint")
+        self.per_token = self._histogram("time_per_output_token_seconds", "After the first", _SECONDS, "model")
+        self.fallbacks = self._counter("fallbacks", "Jobs that went to the model's fallback", "model")
         self.retries = self._counter("retries", "Jobs that were started again", "model")
         self.broker_connected = self._gauge("broker_connected", "1 if this process can reach the broker")
         self.ready_workers = self._gauge("ready_workers", "Workers that announce the model", "model")

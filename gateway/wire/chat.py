@@ -107,6 +107,7 @@ class AllowedToolChoice(Struct, tag="allowed_tools"):
 
 class Schema(Struct):
     schema: dict[str, Any] = {}
+    strict: bool = False
 
 
 class SchemaFormat(Struct, tag="json_schema"):
@@ -144,6 +145,7 @@ class ChatRequest(SamplingFields, kw_only=True):
     modalities: list[Literal["text", "audio"]] = []
     audio: AudioOutput = field(default_factory=AudioOutput)
     stream_options: StreamOptions = field(default_factory=StreamOptions)
+    store: bool = False
     functions: Any = None
     function_call: Any = None
     web_search_options: Any = None
@@ -155,6 +157,7 @@ class ChatRequest(SamplingFields, kw_only=True):
         """Everything but the messages."""
         self.refuse(
             {
+                "store": "only /v1/responses stores its replies",
                 "functions": "use `tools`",
                 "function_call": "use `tool_choice`",
                 "web_search_options": "this server does not search",
@@ -167,6 +170,7 @@ class ChatRequest(SamplingFields, kw_only=True):
         task.sampling.logit_bias = self.logit_bias
         if not isinstance(self.response_format, TextFormat):
             task.json_schema = self.response_format.json_schema()
+            task.strict_schema = isinstance(self.response_format, SchemaFormat) and self.response_format.wrapped.strict
         functions = [tool.function for tool in self.tools]
         match self.tool_choice:
             case ChatTool(function):

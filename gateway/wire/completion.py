@@ -20,6 +20,7 @@ class Choice:
         self._spoken = spoken
         self._texts: list[str] = []
         self._thoughts: list[str] = []
+        self._refusal = ""
         self._calls: list[Json] = []
         self._logprobs: list[Json] | None = [] if logprobs else None
         self._unsent_audio = b""
@@ -27,6 +28,10 @@ class Choice:
     @property
     def text(self) -> str:
         return "".join(self._texts)
+
+    @property
+    def _reason(self) -> str:
+        return "content_filter" if self.usage.filtered else self.usage.reason
 
     def opening(self) -> Json:
         return self._chunk({"role": "assistant", "content": None if self._spoken else ""})
@@ -39,6 +44,9 @@ class Choice:
         if token.reasoning:
             self._thoughts.append(token.reasoning)
             delta["reasoning_content"] = token.reasoning
+        if token.refusal:
+            self._refusal += token.refusal
+            delta["refusal"] = token.refusal
         if token.calls:
             delta["tool_calls"] = [self._add_call(call.index, call.name, call.arguments) for call in token.calls]
         if token.logprob and self._logprobs is not None:
@@ -56,11 +64,11 @@ class Choice:
         return self._chunk({"audio": {"expires_at": expires_at}})
 
     def closing(self) -> Json:
-        return self._chunk({}) | {"finish_reason": self.usage.reason}
+        return self._chunk({}) | {"finish_reason": self._reason}
 
     def whole(self, audio: bytes | None, expires_at: int) -> Json:
-        content = None if audio is not None or (self._calls and not self.text) else self.text
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        content = None if audio is not None or ((self._calls or self._refusal) and not self.text) else self.text
+        message: Json = {"role": "assistant", "content": content, "refusal": self._refusal or None}
         if audio is not None:
             message["audio"] = {"id": self.audio_id, "data": audio, "transcript": self.text, "expires_at": expires_at}
         if self._thoughts:
@@ -68,7 +76,7 @@ class Choice:
         if self._calls:
             message["tool_calls"] = self._calls
         logprobs = None if self._logprobs is None else {"content": self._logprobs, "refusal": None}
-        return {"index": self._index, "message": message, "logprobs": logprobs, "finish_reason": self.usage.reason}
+        return {"index": self._index, "message": message, "logprobs": logprobs, "finish_reason": self._reason}
 
     def _add_call(self, index: int, name: str | None, arguments: str) -> Json:
         if name is None:

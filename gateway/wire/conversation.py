@@ -41,7 +41,7 @@ class Function(Struct, omit_defaults=True):
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool | None = None
-    """Only repeated in replies: calls are always kept to their schema."""
+    """Whether to refuse a schema that cannot be enforced in full."""
 
 
 class TextFormat(Struct, tag="text"):
@@ -66,12 +66,11 @@ class SamplingFields(Struct, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     parallel_tool_calls: bool = True
-    store: bool = False
     moderation: Any = None
 
     def refuse(self, reasons: dict[str, str]) -> None:
         """Raises if any of these fields is set."""
-        reasons = {"store": "this server keeps no replies", "moderation": "no model here moderates", **reasons}
+        reasons = {"moderation": "no model here moderates", **reasons}
         for name, reason in reasons.items():
             if getattr(self, name) not in (None, False, "", []):
                 raise unsupported(name, reason)
@@ -89,7 +88,7 @@ class SamplingFields(Struct, kw_only=True):
             unset=[name for name in ("temperature", "top_p", "top_k") if getattr(self, name) is None],
         )
         think = effort not in (None, "none", "minimal")
-        return Chat([], sampling, parallel_tool_calls=self.parallel_tool_calls, think=think)
+        return Chat([], sampling, parallel_tool_calls=self.parallel_tool_calls, think=think, effort=effort)
 
 
 def offer_tools(task: Chat, functions: list[Function], mode: ToolMode, only: list[str] | None = None) -> None:
@@ -100,7 +99,8 @@ def offer_tools(task: Chat, functions: list[Function], mode: ToolMode, only: lis
     if unknown := [name for name in only or [] if name not in names]:
         raise invalid("tool_choice", f"`tools` has no function named {quoted(unknown[0])}")
     allowed = names if only is None else set(only)
-    task.tools = [Tool(each.name, each.description, each.parameters) for each in functions if each.name in allowed]
+    offered = [each for each in functions if each.name in allowed]
+    task.tools = [Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in offered]
     task.tool_choice = mode
     if mode == "required" and not task.tools:
         raise invalid("tool_choice", "a call is required, but there is no tool to call")

@@ -10,10 +10,16 @@ from gateway.errors import ApiError
 from gateway.wire.common import Json, new_id, ranked_logprob, token_usage
 from gateway.wire.responses import ResponsesRequest
 
+_INDEX_DIGITS = 6
 _ECHOED = (
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "store", "temperature"),
-    *("text", "tool_choice", "tools", "top_logprobs", "top_p", "truncation"),
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature"),
+    *("text", "tool_choice", "tools", "top_logprobs", "top_p", "truncation", "previous_response_id"),
 )
+
+
+def response_of_item(item_id: str) -> str:
+    """An item's id holds its response's, so that a reference to it needs no index."""
+    return f"resp_{item_id.partition('_')[2][:-_INDEX_DIGITS]}"
 
 
 class ResponseBuilder:
@@ -31,8 +37,10 @@ class ResponseBuilder:
             "error": None,
             "incomplete_details": None,
             "usage": None,
+            "store": False,
             **{name: getattr(request, name) for name in _ECHOED},
         }
+        self._generates = request.generate
         self._numbers = itertools.count()
         self._open: Json | None = None
         self._pieces: list[str] = []
@@ -61,32 +69,35 @@ class ResponseBuilder:
     def _add_token(self, token: Token) -> Iterator[Json]:
         if token.reasoning:
             self._reasoning_tokens += 1
-            yield from self._continue("reasoning")
+            yield from self._continue("reasoning_text")
             yield self._delta("reasoning_text", token.reasoning, content_index=0)
         elif token.logprob and not token.calls:
             self._unsent_logprobs.append(ranked_logprob(token.logprob))
         if token.text:
-            yield from self._continue("message")
+            yield from self._continue("output_text")
             logprobs, self._unsent_logprobs = self._unsent_logprobs, []
             self._logprobs += logprobs
             yield self._delta("output_text", token.text, content_index=0, logprobs=logprobs)
+        if token.refusal:
+            yield from self._continue("refusal")
+            yield self._delta("refusal", token.refusal, content_index=0)
         for call in token.calls:
             if call.name is not None:
                 fields = {"call_id": new_id("call_"), "name": call.name, "arguments": ""}
-                yield from self._start({"id": new_id("fc_"), "type": "function_call", **fields})
+                yield from self._start({"id": self._item_id("fc"), "type": "function_call", **fields})
             if call.arguments:
                 yield self._delta("function_call_arguments", call.arguments)
 
     def _finish(self, done: Done) -> Iterator[Json]:
-        status = "incomplete" if done.reason == "length" else "completed"
-        if not self._output:
-            yield from self._continue("message")
+        status = "incomplete" if done.reason == "length" or done.filtered else "completed"
+        if self._generates and not self._output:
+            yield from self._continue("output_text")
         yield from self._close(status)
         self.response["status"] = status
         if status == "completed":
             self.response["completed_at"] = int(time.time())
         else:
-            self.response["incomplete_details"] = {"reason": "max_output_tokens"}
+            self.response["incomplete_details"] = {"reason": "content_filter" if done.filtered else "max_output_tokens"}
         self.response["usage"] = {
             **token_usage(done),
             "input_tokens_details": {"cached_tokens": done.cached_tokens, "cache_write_tokens": 0},
@@ -95,16 +106,15 @@ class ResponseBuilder:
         yield self._event(status, response=self.response)
 
     def _continue(self, kind: str) -> Iterator[Json]:
-        """Starts a message or a thought, unless that is what is open."""
-        if self._open and self._open["type"] == kind:
+        """Starts an item whose one part is of that kind, unless that is what is open."""
+        if self._open and [part["type"] for part in self._open.get("content", ())] == [kind]:
             return
-        item: Json
-        if kind == "message":
-            item = {"id": new_id("msg_"), "type": kind, "role": "assistant", "content": []}
-            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-        else:
-            item = {"id": new_id("rs_"), "type": kind, "summary": [], "content": []}
-            part = {"type": "reasoning_text", "text": ""}
+        item: Json = {"id": self._item_id("msg"), "type": "message", "role": "assistant", "content": []}
+        part: Json = {"type": kind, "refusal" if kind == "refusal" else "text": ""}
+        if kind == "reasoning_text":
+            item = {"id": self._item_id("rs"), "type": "reasoning", "summary": [], "content": []}
+        elif kind == "output_text":
+            part |= {"annotations": [], "logprobs": []}
         yield from self._start(item)
         item["content"].append(part)
         yield self._item_event("content_part.added", content_index=0, part=part)
@@ -125,7 +135,7 @@ class ResponseBuilder:
             yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
         else:
             part = item["content"][0]
-            said = {key: part[key] for key in ("text", "logprobs") if key in part}
+            said = {key: part[key] for key in ("text", "logprobs", "refusal") if key in part}
             yield self._item_event(f"{part['type']}.done", content_index=0, **said)
             yield self._item_event("content_part.done", content_index=0, part=part)
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
@@ -134,8 +144,13 @@ class ResponseBuilder:
         item["status"], text = status, "".join(self._pieces)
         if item["type"] == "function_call":
             item["arguments"] = text
+        elif item["content"][0]["type"] == "refusal":
+            item["content"][0]["refusal"] = text
         else:
             item["content"][0] |= {"text": text} | ({"logprobs": self._logprobs} if self._logprobs else {})
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{self.response['id'].replace('resp', prefix)}{len(self._output):0{_INDEX_DIGITS}x}"
 
     def _delta(self, kind: str, text: str, **fields: Any) -> Json:
         self._pieces.append(text)

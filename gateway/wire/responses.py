@@ -22,9 +22,9 @@ from gateway.wire.conversation import (
     force_tool,
     offer_tools,
 )
-from gateway.wire.decoding import invalid, missing, unsupported
+from gateway.wire.decoding import missing, unsupported
 
-_STATELESS = "this server keeps no replies, so send the whole conversation in `input`"
+_NO_CONVERSATIONS = "use `previous_response_id`, or send the whole conversation in `input`"
 
 
 class InputText(Struct, tag="input_text"):
@@ -69,7 +69,10 @@ class ReasoningItem(Struct, tag="reasoning"):
 
 
 class ItemReference(Struct, tag="item_reference"):
-    pass
+    id: str
+
+
+Item = MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference
 
 
 class FunctionTool(Function, tag="function", omit_defaults=False):
@@ -103,7 +106,7 @@ class Reasoning(Struct):
 
 
 class ResponsesRequest(SamplingFields, kw_only=True):
-    input: str | list[MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference] = []
+    input: str | list[Item] = []
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
     tools: list[FunctionTool] = []
@@ -113,16 +116,23 @@ class ResponsesRequest(SamplingFields, kw_only=True):
     include: list[str] = []
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = {}
-    previous_response_id: Any = None
+    store: bool | None = None
+    previous_response_id: str | None = None
+    generate: bool = True
+    """If not, the response is empty, and serves only to be followed."""
     conversation: Any = None
     context_management: Any = None
     background: bool = False
     prompt: Any = None
 
-    def turns(self) -> list[InputMessage]:
+    def items(self) -> list[Item]:
+        return [MessageItem("user", self.input)] if isinstance(self.input, str) else self.input
+
+    def turns(self, history: list[Item], items: list[Item]) -> list[InputMessage]:
+        """`items` are its own, with their references looked up."""
         turns = [InputMessage("system", [self.instructions])] if self.instructions else []
-        for index, item in enumerate([MessageItem("user", self.input)] if isinstance(self.input, str) else self.input):
-            param = f"input[{index}]"
+        for index, item in enumerate([*history, *items], -len(history)):
+            param = "previous_response_id" if index < 0 else f"input[{index}]"
             if isinstance(item, MessageItem):
                 turns.append(InputMessage(item.role, _parts(item.content, f"{param}.content")))
             elif isinstance(item, CallItem):
@@ -132,21 +142,20 @@ class ResponsesRequest(SamplingFields, kw_only=True):
                 turns[-1].tool_calls.append(ToolCall(item.call_id, item.name, item.arguments))
             elif isinstance(item, CallOutputItem):
                 turns.append(InputMessage("tool", _parts(item.output, f"{param}.output"), tool_call_id=item.call_id))
-            elif isinstance(item, ItemReference):
-                raise invalid(param, f"an item_reference cannot be looked up: {_STATELESS}")
-        if not turns:
+        if not turns and self.generate:
             raise missing("input")
         return turns
 
     def task(self) -> Chat:
         """Everything but the messages."""
-        stateful = dict.fromkeys(("store", "previous_response_id", "conversation", "context_management"), _STATELESS)
+        stateful = dict.fromkeys(("conversation", "context_management"), _NO_CONVERSATIONS)
         self.refuse({**stateful, "background": "wait for the reply, or stream it", "prompt": "use `instructions`"})
         logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
         task = self.base_task(self.max_output_tokens, logprobs, self.reasoning.effort)
         task.drop_oldest = self.truncation == "auto"
         if not isinstance(self.text.format, TextFormat):
             task.json_schema = self.text.format.json_schema()
+            task.strict_schema = isinstance(self.text.format, SchemaFormat) and bool(self.text.format.strict)
         functions: list[Function] = list(self.tools)
         match self.tool_choice:
             case NamedTool(name):

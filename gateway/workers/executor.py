@@ -200,6 +200,8 @@ class Executor:
             self._emit(running, [Failed("The worker ran out of memory.", "out_of_memory", "worker")])
 
     def _recover(self, name: str) -> None:
+        if name not in self._runners:
+            return
         limits, most = self.scheduler.max_jobs, self._runners[name].info.max_jobs
         limits[name] = min(most, 2 * limits[name])
         if limits[name] < most:
@@ -209,6 +211,7 @@ class Executor:
 
     def _record(self, running: RunningJob, events: list[Event], now: float) -> None:
         if not running.started:
+            running.span.mark("first step")
             self.changed.set()
         audio_s, tokens = 0.0, 0
         for event in events:
@@ -241,6 +244,7 @@ class Executor:
         self.scheduler.remove(running)
         self._ticker.forget(running)
         self._metrics.ended.labels(running.model, outcome).inc()
+        running.span.end(outcome, device=self._device.name)
         details = fields(request_id=running.job.id.partition(".")[0], model=running.model, outcome=outcome)
         job_logger.info("Job %s ended.", running.job.id, extra=details)
         if running.preparing:

@@ -29,6 +29,7 @@ async def run_worker(
     device: str,
     random_weights: RandomWeights,
     metrics_port: int | None = None,
+    tag: str = "",
 ) -> None:
     """With no port for its metrics, the worker announces them, and they appear in each API's `/metrics`."""
     place, metrics = Device(device), WorkerMetrics()
@@ -48,4 +49,6 @@ async def run_worker(
         if drain.is_set():
             return
     gc.freeze()  # A full collection over torch's objects would pause every stream.
-    await Worker(broker, models, place, config.queue, metrics, announce_metrics=not metrics_port).run(thread, drain)
+    await Worker(broker, models, place, config.queue, metrics, announce_metrics=not metrics_port, tag=tag).run(
+        thread, drain
+    )

@@ -6,6 +6,7 @@ from typing import Any
 from gateway.broker.base import Priority
 from gateway.broker.messages import Converse, Job, Speak
 from gateway.runners.base import Runner
+from gateway.telemetry.traces import Span
 from gateway.workers.scheduler import SchedulerEntry
 
 
@@ -14,6 +15,7 @@ class RunningJob(SchedulerEntry):
         super().__init__(job.model, lane, job.credit, isinstance(job.task, Speak), job.alone)
         self.job = job
         self.runner = runner
+        self.span = Span(f"job {job.model}", "CONSUMER", job.traceparent)
         self.is_call = isinstance(job.task, Converse) and job.task.recording is None
         self.preparing: Future[Any] | None = None
         self.slot: Any = None

@@ -1,6 +1,7 @@
 """A worker's side of the broker: announces its models, claims what it has room for, and sends back the results."""
 
 import asyncio
+import gc
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,10 @@ from prometheus_client import generate_latest
 
 from gateway.broker.base import PRIORITIES, Broker, BrokerError, Priority, queue_name
 from gateway.broker.client import BLOCK_S, RECONNECT_S, BrokerClient
-from gateway.broker.messages import Cancel, Chunk, Control, Credit, Hosted, Job, Lease, Results
+from gateway.broker.messages import Cancel, Chunk, Control, Credit, Hosted, Job, Lease, Results, Retire
 from gateway.config import Queue
 from gateway.engine.fallbacks import FALLBACKS
+from gateway.engine.memory import free_bytes
 from gateway.runners.base import Runner, RunnerStats
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
@@ -36,6 +38,7 @@ class Worker(BrokerClient):
         metrics: WorkerMetrics,
         *,
         announce_metrics: bool,
+        tag: str = "",
     ) -> None:
         super().__init__(broker, "worker", settings.lease_s, Control)
         self._runners = runners
@@ -46,24 +49,28 @@ class Worker(BrokerClient):
         self._executor = Executor(runners, device, metrics, self._report)
         self._counted = {name: RunnerStats() for name in runners}
         self._draining = False
+        self._tag = tag
+        self._claims: dict[str, list[asyncio.Task[None]]] = {}
+        self._retiring: set[str] = set()
 
     async def run(self, step_thread: ThreadPoolExecutor, drain: asyncio.Event) -> None:
         """Serves until `drain` is set, then takes no more jobs and finishes those it has."""
         async with asyncio.TaskGroup() as group:
             loops = (self._attend(), self._executor.run(step_thread), self._metrics.watch_loop_lag())
             background = [group.create_task(loop) for loop in loops]
-            claims = [group.create_task(self._claim(model, lane)) for model in self._runners for lane in PRIORITIES]
+            for model in self._runners:
+                self._claims[model] = [group.create_task(self._claim(model, lane)) for lane in PRIORITIES]
             await drain.wait()
             self._draining = True
             self._executor.changed.set()
-            await asyncio.wait(claims)
+            await asyncio.wait([claim for claims in self._claims.values() for claim in claims])
             await self._finish()
             for task in background:
                 task.cancel()
 
     async def _claim(self, model: str, lane: Priority) -> None:
         queues = [queue_name(model, lane, self.id), queue_name(model, lane)]
-        while not self._draining:
+        while not self._draining and model not in self._retiring:
             if not self.connected:
                 await asyncio.sleep(RECONNECT_S / 10)
             elif not self._executor.scheduler.has_room(model, lane):
@@ -96,6 +103,9 @@ class Worker(BrokerClient):
     def _received(self, message: Control) -> None:
         if isinstance(message, Cancel):
             self._executor.cancel(message.job)
+        elif isinstance(message, Retire):
+            self._retiring.add(message.model)
+            self._executor.changed.set()
         elif isinstance(message, Credit):
             self._executor.grant(message.job, message.total)
         else:
@@ -108,6 +118,9 @@ class Worker(BrokerClient):
         limit_s = self._settings.step_timeout_s
         if (started := self._executor.step_started) and time.monotonic() - started > limit_s:
             raise TimeoutError(f"A step has run for over {limit_s:g} s (queue.step_timeout_s), so the worker stops.")
+        for name in self._retiring & self._runners.keys():
+            if all(claim.done() for claim in self._claims[name]) and not self._executor.scheduler.held(name):
+                self._unload(name)
         held = {name: self._executor.scheduler.held(name) for name in self._runners}
         for name, count in held.items():
             self._measure(name, count)
@@ -116,14 +129,28 @@ class Worker(BrokerClient):
         if memory := self._device.gpu_memory_bytes():
             for gauge, size in zip((self._metrics.gpu_used, self._metrics.gpu_total), memory, strict=True):
                 gauge.labels(self._device.name).set(size)
-        hosted = {} if self._draining else {name: Hosted(self._runners[name].info, held[name]) for name in held}
+        hosted = (
+            {}
+            if self._draining
+            else {name: Hosted(each.info, held[name], each.problem) for name, each in self._runners.items()}
+        )
         metrics = generate_latest(self._metrics.registry) if self._announce_metrics else b""
         # An API process announces itself before it submits, so only a roster read after a claim must list it.
         claimed = self._executor.jobs()
-        await self.renew(Lease(hosted, self._device.name, metrics))
+        await self.renew(Lease(hosted, self._device.name, metrics, self._tag))
         for job in claimed:
             if job.api not in self.leases:
                 self._executor.cancel(job.id)
+
+    def _unload(self, name: str) -> None:
+        self._runners.pop(name).close()
+        for gauge in (self._metrics.jobs, self._metrics.max_jobs, self._metrics.kv_used, self._metrics.kv_total):
+            gauge.remove(name)
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        free_bytes(self._device.name)  # Gives a GPU's cached blocks back.
+        logger.info("Unloaded %s.", name)
 
     def _measure(self, name: str, held: int) -> None:
         metrics, runner = self._metrics, self._runners[name]

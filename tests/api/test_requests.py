@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gateway.broker.memory import MemoryBroker
 from gateway.config import Config, complete
 from gateway.errors import ApiError
-from gateway.http.app import create_app
+from gateway.http.app import App
 from gateway.pipelines.context import Services
 from gateway.routes import ROUTES
 from gateway.wire import decoding
@@ -51,7 +51,7 @@ async def test_a_bug_is_a_500_whose_details_stay_in_the_log(method, path, monkey
     monkeypatch.delenv("GATEWAY_API_KEYS", raising=False)
     services = Services(complete(Config()), MemoryBroker())
     monkeypatch.setattr(services.registry, "models", lambda: 1 / 0)
-    transport = httpx.ASGITransport(create_app(services, ROUTES))
+    transport = httpx.ASGITransport(App(services, ROUTES))
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
         reply = await client.request(method, path, json={"input": "Hi."})
     assert reply.headers["x-request-id"] in refusal(reply, 500)["message"]

@@ -127,18 +127,15 @@ def test_a_failure_in_mid_stream_fails_the_response_and_makes_the_sdk_raise(stri
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": {"id": "conv_1"}}, "conversation"),
-        ({"store": True}, "store"),
         ({"background": True}, "background"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]}, "file_id"),
         ({"input": None}, "input"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
     ],
 )
-def test_what_needs_stored_state_or_hosted_tools_is_refused_by_name(fake, fields, param):
+def test_what_needs_conversations_files_or_hosted_tools_is_refused_by_name(fake, fields, param):
     error = refusal(fake.http.post(RESPONSES, json={"input": "Hi.", **fields}))
     assert error["param"].endswith(param)
     assert param in error["message"]

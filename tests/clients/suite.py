@@ -90,3 +90,14 @@ def test_pipecat_holds_a_full_duplex_call_and_plays_on_while_the_caller_speaks(d
         assert not caller.reported("interrupted")
         assert duplex.metric("gateway_worker_free_slots") == 7
     assert any(caller.audio())
+
+
+@pytest.mark.parametrize("app", ["vercel-js-text", "livekit-responses", "pipecat-responses"])
+def test_the_responses_api_carries_a_tool_call_and_a_second_turn(parrot, app):
+    with call(parrot, app, "--tool") as caller:
+        for question, opening in (("How is the weather today?", ""), ("Please repeat that for me.", "I said")):
+            if app != "vercel-js-text":
+                caller.say(question)
+            assert caller.until("said", lambda text: "It is raining in Oslo." in text).startswith(opening)
+    assert caller.reported("tool") == ["Oslo"]
+    assert parrot.metric("gateway_requests_total", endpoint="responses", outcome="ok") >= 3

@@ -16,14 +16,16 @@ def rising(per_minute):
 
 
 def latencies(name, *, slow):
-    """A hundred a minute, all under 50 ms or all over 3 s."""
-    counts = {"0.05": 0 if slow else 100, "3": 0 if slow else 100, "10": 100, "+Inf": 100}
+    """A hundred a minute, all under 50 ms or all over a minute."""
+    counts = {"0.05": 0 if slow else 100, "3": 0 if slow else 100, "60": 0 if slow else 100, "120": 100, "+Inf": 100}
     return {f'gateway_{name}_seconds_bucket{{le="{edge}"}}': rising(count) for edge, count in counts.items()}
 
 
 HISTOGRAMS = {
     "GatewayQueueSlow": "queue_wait",
     "GatewayFirstAudioSlow": "time_to_first_audio",
+    "GatewayTokensSlow": "time_per_output_token",
+    "GatewayRequestsSlow": "request_duration",
     "GatewayTurnsSlow": "turn_latency",
     "GatewayEventLoopLagging": "event_loop_lag",
 }
@@ -35,6 +37,7 @@ SERIES = {
     "GatewayErrors": ('gateway_requests_total{outcome="error"}', rising(1), rising(3)),
     "GatewayRejections": ('gateway_requests_total{outcome="rejected"}', rising(1), rising(10)),
     "GatewayUnderruns": ("gateway_underruns_total", rising(1), rising(10)),
+    "GatewayKeyUsageHigh": ("gateway_key_tokens_total", rising(100_000), rising(600_000)),
     "GatewayRetries": ("gateway_retries_total", "0+0x25 9+0x4", rising(1)),
     "GatewayKVCacheFull": ("gateway_worker_kv_used_bytes", level(80), level(95)),
     "GatewayGPUMemoryFull": ("gateway_worker_gpu_memory_used_bytes", level(90), level(99)),

@@ -1,4 +1,4 @@
-"""A chat model that is another OpenAI-compatible server, such as vLLM, SGLang, llama.cpp or Ollama.
+"""A model that is another OpenAI-compatible server, such as vLLM, llama.cpp, Ollama or OpenAI itself.
 
 Each job's request runs on a thread of the model's own, and a step only hands over what has arrived.
 """
@@ -7,17 +7,22 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
 
-from gateway.broker.messages import Chat, Done, Event, Failed, ModelInfo, Task
-from gateway.models.upstream.client import Client
-from gateway.models.upstream.failures import Failures
+from gateway.broker.messages import Chat, Done, Event, Failed, ModelInfo, Speak, Task, Transcribe, Voice
+from gateway.config.catalogue import OPENAI_VOICES
+from gateway.models.upstream.audio import speak, transcribe
+from gateway.models.upstream.chat import chat
+from gateway.models.upstream.client import Client, Deliver
 from gateway.models.upstream.options import Options
-from gateway.models.upstream.request import Json, request_body
+from gateway.models.upstream.request import request_body
 from gateway.runners.base import ModelSpec, Runner, TaskError
 
+_PROBE_EVERY_S = 5
 # So that a job overshoots its credit by little, however much arrived while it had none.
 _EVENTS_PER_STEP = 32
 
@@ -26,28 +31,32 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Request:
-    task: Chat
     tenant: str
-    body: Json
+    send: Callable[[Deliver], Awaitable[Done | Failed]]
     arrived: deque[Event] = field(default_factory=deque)
     sending: Future[None] | None = None
 
 
 class UpstreamRunner(Runner[_Request]):
     def __init__(self, name: str, options: Options) -> None:
-        self.info = ModelInfo("chat", options.max_jobs, list(options.media))
-        key = options.read_key(name)
+        self.info = _info(options)
         self._options = options
         self._model = options.model or name
-        self._failures = Failures(name, key)
-        self._client = Client(options, key, self._failures)
+        self._client = Client(name, options)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="upstream", daemon=True).start()
+        self.problem = asyncio.run_coroutine_threadsafe(self._client.problem(), self._loop).result()
+        self._probing = asyncio.run_coroutine_threadsafe(self._probe(name), self._loop)
 
     def prepare(self, task: Task, tenant: str) -> _Request:
-        if not isinstance(task, Chat):
-            raise TaskError("This model only chats.", "unsupported_task", "model")
-        return _Request(task, tenant, request_body(task, self._model, self._options))
+        client, model, kind = self._client, self._model, self.info.task
+        if isinstance(task, Chat) and kind == "chat":
+            return _Request(tenant, partial(chat, client, task, request_body(task, model, self._options)))
+        if isinstance(task, Speak) and kind == "speech":
+            return _Request(tenant, partial(speak, client, task, model))
+        if isinstance(task, Transcribe) and kind == "transcription":
+            return _Request(tenant, partial(transcribe, client, task, model, self.info.languages))
+        raise TaskError(f"This model serves only {kind}.", "unsupported_task", "model")
 
     def admit(self, slot: _Request) -> bool:
         slot.sending = asyncio.run_coroutine_threadsafe(self._run(slot), self._loop)
@@ -64,26 +73,47 @@ class UpstreamRunner(Runner[_Request]):
         if slot.sending:
             slot.sending.cancel()
 
+    def close(self) -> None:
+        self._probing.cancel()
+
     async def _run(self, job: _Request) -> None:
         def deliver(events: Iterable[Event]) -> None:
             job.arrived.extend(events)
             self.wake()
 
-        ending: Done | Failed
-        if job.task.resume:
-            # The server would start from the beginning, and the client would get the same text twice.
-            ending = self._failures.of("cannot resume a reply that a lost worker began", "worker_lost", 503, 1)
-        else:
-            try:
-                ending = await self._client.chat(job.body, deliver, drop_oldest=job.task.drop_oldest)
-            except Exception as error:
-                # Nothing else would ever end the job.
-                logger.exception("An upstream request failed.")
-                ending = self._failures.of(f"could not be used ({type(error).__name__})", "upstream_error", 502)
+        try:
+            ending = await job.send(deliver)
+        except Exception as error:
+            # Nothing else would ever end the job.
+            logger.exception("An upstream request failed.")
+            ending = self._client.failures.of(f"could not be used ({type(error).__name__})", "upstream_error", 502)
         if job.tenant and isinstance(ending, Done):
             # The server has one cache for all tenants, and a hit would tell one what another had sent.
             ending.cached_tokens = 0
         deliver([ending])
+
+    async def _probe(self, name: str) -> NoReturn:
+        logged = ""
+        while True:
+            if self.problem != logged:
+                logger.warning("Model %r %s.", name, f"is not ready: {self.problem}" if self.problem else "is ready")
+            logged = self.problem
+            await asyncio.sleep(_PROBE_EVERY_S)
+            self.problem = await self._client.problem()
+
+
+def _info(options: Options) -> ModelInfo:
+    info = ModelInfo(options.task, options.max_jobs, metered=not options.speculate)
+    if options.task == "chat":
+        info.media = list(options.media)
+    elif options.task == "speech":
+        info.voices = list(map(Voice, options.voices or [*OPENAI_VOICES["female"], *OPENAI_VOICES["male"]]))
+        info.native_speed = info.whole_sentences = True
+    else:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+        info.languages = dict(LANGUAGES)
+    return info
 
 
 def download(spec: ModelSpec) -> None:
@@ -91,5 +121,5 @@ def download(spec: ModelSpec) -> None:
 
 
 def load(spec: ModelSpec) -> UpstreamRunner:
-    """Does not contact the server, which may start later, or restart at any time."""
+    """The server may start later, or restart at any time."""
     return UpstreamRunner(spec.name, spec.read_options(Options))

@@ -30,6 +30,9 @@ class Failures:
         message += f": {reason}" if reason else "."
         return Failed(message, code, "request", status=status, retry_after_s=retry_after_s)
 
+    def disconnected(self) -> Failed:
+        return self.of("closed the connection before its reply was whole", "upstream_disconnected", 502)
+
     def of_status(self, status: int, body: bytes, retry_after: str) -> Failed:
         if status in (401, 403):
             # These replies tend to quote part of the key.

@@ -27,6 +27,7 @@ class _Delta(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
     tool_calls: list[_Call] | None = None
 
 
@@ -79,6 +80,8 @@ class Reply:
         self.tokens = 0
         self._usage = _Usage()
         self._calls = 0
+        self._held_calls: list[CallDelta] = []
+        self._held_text = ""
         self._open_calls: dict[int | None, tuple[str | None, int]] = {}
         """By the server's index: its id for the latest call there, and that call's number in the reply."""
 
@@ -103,25 +106,35 @@ class Reply:
         self.tokens += len(tokens)
         return tokens
 
+    def held(self) -> list[Token]:
+        """Servers interleave their calls and clients expect one at a time, so what follows the first call waits."""
+        calls = [Token(0, calls=sorted(self._held_calls, key=lambda call: call.index))] if self._held_calls else []
+        return calls + ([Token(0, self._held_text)] if self._held_text else [])
+
     def done(self) -> Done:
         reason: Literal["stop", "length", "tool_calls"]
         reason = "length" if self.finish_reason == "length" else "tool_calls" if self._calls else "stop"
         usage = self._usage
         cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
-        return Done(reason, usage.prompt_tokens or 0, cached or 0, usage.completion_tokens or self.tokens)
+        written, filtered = usage.completion_tokens or self.tokens, self.finish_reason == "content_filter"
+        return Done(reason, usage.prompt_tokens or 0, cached or 0, written, filtered)
 
     def _tokens(self, choice: _Choice) -> list[Token]:
         """A chunk may hold several tokens. The first carries what they released."""
         delta = choice.delta or _Delta()
-        calls = [self._call(call) for call in delta.tool_calls or []]
+        was_calling, calls = bool(self._calls), [self._call(call) for call in delta.tool_calls or []]
         text, reasoning = delta.content or "", delta.reasoning_content or delta.reasoning or ""
         logprobs = [
             Logprob(each.raw, each.logprob, [(other.raw, other.logprob) for other in each.top_logprobs or []])
             for each in (choice.logprobs or _Logprobs()).content or []
         ]
-        if not (text or reasoning or calls or logprobs):
+        if not (text or reasoning or calls or logprobs or delta.refusal):
             return []
-        first = Token(0, text, reasoning, calls, logprobs[0] if logprobs else None)
+        self._held_calls += [call for call in calls if call.index]
+        calls = [call for call in calls if not call.index]
+        if was_calling:
+            self._held_text, text, reasoning = self._held_text + text, "", ""
+        first = Token(0, text, reasoning, calls, logprobs[0] if logprobs else None, delta.refusal or "")
         return [first, *(Token(0, logprob=logprob) for logprob in logprobs[1:])]
 
     def _call(self, call: _Call) -> CallDelta:

@@ -10,6 +10,7 @@ from gateway.broker.messages import Chat, Media, Message
 from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
 from gateway.models.upstream.options import Options
+from gateway.models.upstream.order import in_strict_order
 
 Json = dict[str, Any]
 
@@ -22,7 +23,8 @@ def request_body(task: Chat, model: str, options: Options) -> Json:
     """Leaves out what the client did not ask for, since servers refuse fields that they do not know."""
     sampling = task.sampling
     optional = {
-        "max_tokens": sampling.max_tokens,
+        options.length_field(): sampling.max_tokens,
+        "reasoning_effort": task.effort,
         "top_k": sampling.top_k,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
@@ -32,22 +34,22 @@ def request_body(task: Chat, model: str, options: Options) -> Json:
         "top_logprobs": sampling.top_logprobs,
     }
     body = {
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
+        **{name: getattr(sampling, name) for name in ("temperature", "top_p") if name not in sampling.unset},
         # The range that every server takes.
         "seed": sampling.seed % 2**31,
         **{key: value for key, value in optional.items() if value},
         **_tools(task),
     }
     if task.json_schema is not None:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": task.json_schema}}
+        schema = {"name": "reply", "schema": task.json_schema, **({"strict": True} if task.strict_schema else {})}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
     return {
         "stream_options": {"include_usage": True},
         **body,
         **options.extra_body,
         **(options.reasoning_body if task.think else {}),
         "model": model,
-        "messages": [_message(message) for message in task.messages],
+        "messages": [_message(message) for message in in_strict_order(task.messages)],
         "stream": True,
     }
 
@@ -65,6 +67,7 @@ def _tools(task: Chat) -> Json:
     """Not every server heeds "none" or a named tool, so it is shown only the tools that it may call."""
     functions = [
         {"name": tool.name, "description": tool.description, "parameters": tool.parameters or _NO_PARAMETERS}
+        | ({"strict": True} if tool.strict else {})
         for tool in task.tools
         if task.tool_choice != "none" and task.only_tool in (None, tool.name)
     ]

@@ -90,7 +90,7 @@ class Backend:
         self, request: responses.ResponsesRequest, builder: ResponseBuilder, send: Callable[[Json], None]
     ) -> None:
         context, task, splitter, calls_tools = self._context.new_request(), request.task(), Splitter(), False
-        task.messages = await load_messages(context, request.turns(), "item")
+        task.messages = await load_messages(context, request.turns([], request.items()), "item")
         async with aclosing(reply(context, builder.response["model"], task)) as events:
             async for event in events:
                 await self._sink.drain()

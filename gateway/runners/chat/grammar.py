@@ -80,13 +80,19 @@ class Grammars:
                 matchers.append(self._compile(self._call(tools), "The tools together", "tools"))
             except TaskError:
                 for tool in tools:
-                    self._compile(_json(_arguments(tool)), f"The parameters of tool {quoted(tool.name)}", "tools")
+                    self._compile(
+                        _json(_arguments(tool), tool.strict), f"The parameters of tool {quoted(tool.name)}", "tools"
+                    )
                 raise
         if task.json_schema is not None and task.tool_choice != "required":
-            matchers.append(self._compile(_json(task.json_schema), "The JSON schema", "response_format"))
+            matchers.append(
+                self._compile(_json(task.json_schema, task.strict_schema), "The JSON schema", "response_format")
+            )
         return Constraint(matchers, self._tokenizer)
 
     def _call(self, tools: list[Tool]) -> str:
+        for tool in (tool for tool in tools if tool.strict):
+            self._compile(_json(_arguments(tool), True), f"The parameters of tool {quoted(tool.name)}", "tools")
         return self._format.rule({tool.name: _arguments(tool) for tool in tools}, _json)
 
     def _compile(self, rule: str, subject: str, param: str) -> LLMatcher:
@@ -136,8 +142,8 @@ def _arguments(tool: Tool) -> Schema:
     return schema
 
 
-def _json(schema: Schema) -> str:
-    return f"%json {json.dumps(enforceable(schema), ensure_ascii=False)}"
+def _json(schema: Schema, strict: bool = False) -> str:
+    return f"%json {json.dumps(enforceable(schema, strict=strict), ensure_ascii=False)}"
 
 
 def _cause(matcher: LLMatcher) -> str:

@@ -16,7 +16,8 @@ _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
-def enforceable(schema: Schema) -> Schema:
+def enforceable(schema: Schema, *, strict: bool) -> Schema:
+    """Unless it is `strict`, keywords that no grammar can express, such as `not` and `if`, are passed over."""
     schema = deepcopy(schema)
     nodes = list(_nodes(schema))
     composed = any(map(_is_composed, nodes))
@@ -24,7 +25,7 @@ def enforceable(schema: Schema) -> Schema:
         _relax(node)
         if not composed:
             _close(node)
-    return schema | {"x-guidance": _OPTIONS}
+    return schema | {"x-guidance": _OPTIONS | {"lenient": not strict}}
 
 
 def _nodes(value: Any) -> Iterator[Schema]:
@@ -58,7 +59,9 @@ def _is_composed(node: Schema) -> bool:
     """Whether one object's properties may be spread over several schemas, none of which can then be closed."""
     if isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1:
         return True
-    return "properties" in node and any(key in node for key in ("$ref", "allOf", "anyOf", "oneOf"))
+    return "properties" in node and any(
+        key in node for key in ("$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas")
+    )
 
 
 def _close(node: Schema) -> None:

@@ -4,6 +4,7 @@ socket (streamed). Its voice detector and turn model ship in its wheels.
 
 import asyncio
 import logging
+import os
 import time
 
 from bridge import HAS_TOOL, INSTRUCTIONS, MODE, RATE, forecast, microphone, play, report
@@ -82,7 +83,9 @@ async def main():
         models = {"llm": openai.realtime.RealtimeModel()}
     else:
         stt = openai.STT(use_realtime=MODE == "streamed")
-        models = {"stt": stt, "llm": openai.LLM(temperature=0), "tts": openai.TTS()}
+        # The Responses socket does not follow OPENAI_BASE_URL.
+        llm = openai.responses.LLM(base_url=os.environ["OPENAI_BASE_URL"]) if MODE == "responses" else None
+        models = {"stt": stt, "llm": llm or openai.LLM(temperature=0), "tts": openai.TTS()}
     async with http_context.open(), AgentSession(**models) as session:
         session.on("conversation_item_added", on_item)
         session.on("error", lambda event: report("error", str(event.error)))

@@ -27,7 +27,7 @@ from pipecat.services.openai.live.llm import OpenAILiveLLMService
 from pipecat.services.openai.llm import OpenAILLMService
 from pipecat.services.openai.realtime import events
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
-from pipecat.services.openai.responses.llm import OpenAIResponsesLLMSettings
+from pipecat.services.openai.responses.llm import OpenAIResponsesLLMService, OpenAIResponsesLLMSettings
 from pipecat.services.openai.stt import OpenAIRealtimeSTTService, OpenAISTTService
 from pipecat.services.openai.tts import OpenAITTSService
 from pipecat.transports.base_input import BaseInputTransport
@@ -120,6 +120,11 @@ def live(context):
 def cascade(context):
     stt = OpenAIRealtimeSTTService(**SOCKET) if MODE == "streamed" else OpenAISTTService(**HTTP)
     llm = OpenAILLMService(**HTTP, settings=OpenAILLMService.Settings(system_instruction=INSTRUCTIONS, temperature=0))
+    if MODE == "responses":
+        settings = OpenAIResponsesLLMService.Settings(system_instruction=INSTRUCTIONS)
+        llm = OpenAIResponsesLLMService(
+            **HTTP, ws_url=REALTIME_URL.replace("/realtime", "/responses"), settings=settings
+        )
     detection = LLMUserAggregatorParams(vad_analyzer=SileroVADAnalyzer())
     user, assistant = LLMContextAggregatorPair(context, user_params=detection)
     return user, [stt, user, llm, OpenAITTSService(**HTTP)], assistant

@@ -179,7 +179,6 @@ def test_with_tools_and_a_schema_the_model_chooses_one(style):
         ({"$ref": "#/$defs/Missing"}, "Missing"),
         ({"type": "string", "pattern": "(a"}, "unclosed group"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "'a' is unsatisfiable"),
-        ({"type": "array", "contains": {"const": 1}}, "contains"),
         ({"type": "object", "properties": 3}, "properties"),
         ({"type": "object", "required": "a"}, "required"),
     ],
@@ -210,3 +209,23 @@ def test_a_schema_that_only_refers_to_itself_is_a_task_error():
 def test_tools_that_cannot_be_called_are_task_errors(settings, cause):
     with pytest.raises(TaskError, match=cause):
         replies_of("toy").start(chat(**settings))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"propertyNames": {"pattern": "^[a-z]+$"}},
+        {"properties": {"city": {"type": "array", "contains": {"const": 1}}}},
+        {"not": {"required": ["town"]}},
+        {"if": {"properties": {"city": {"const": "Oslo"}}}, "then": {"required": ["city"]}},
+    ],
+)
+def test_what_no_grammar_can_express_is_passed_over_unless_the_schema_is_strict(keywords):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"], **keywords}
+
+    def constraint(strict):
+        return replies_of("toy").start(chat(tools=[Tool("f", "", schema, strict)], tool_choice="required"))
+
+    assert constraint(strict=False)
+    with pytest.raises(TaskError, match="tool 'f' cannot be used"):
+        constraint(strict=True)

@@ -112,7 +112,7 @@ def test_a_lost_worker_is_replaced_before_the_first_token_and_repeats_nothing_af
         next(texts)
     unstarted.join()
     assert (whole, len(mock.requests)) == (["Whole"], 3)
-    wait_until(lambda: gateway.http.get("/ready").is_success)
+    wait_until(lambda: gateway.client.models.retrieve("big").ready)
 
 
 def test_a_tenant_is_not_told_of_hits_in_the_servers_shared_cache(mock):

@@ -34,8 +34,6 @@ def test_a_plain_request_carries_the_key_and_only_standard_fields(gateway, mock)
         "messages": [{"role": "user", "content": "Hi"}],
         "stream": True,
         "stream_options": {"include_usage": True},
-        "temperature": 1,
-        "top_p": 1,
         "seed": 7,
         "chat_template_kwargs": {"enable_thinking": False},
     }
@@ -173,7 +171,9 @@ def test_a_call_that_outgrows_the_context_loses_its_oldest_turns_and_a_request_i
         phone.update(instructions="Agree.")
         assert [phone.ask(text)[-1]["response"]["status"] for text in "abcd"] == ["completed"] * 4
     assert [message["content"] for message in mock.requests[-1]["messages"]] == ["Agree.", "c", "Yes.", "d"]
-    refused = gateway.http.post(CHAT, json={"model": "big", "messages": user("Hi") * 5})
+    refused = gateway.http.post(
+        CHAT, json={"model": "big", "messages": [*user("Hi"), {"role": "assistant", "content": "Yes."}] * 3}
+    )
     assert refusal(refused)["code"] == "context_length_exceeded"
 
 

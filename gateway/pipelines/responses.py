@@ -1,0 +1,118 @@
+"""One response of the Responses API: recalls what it follows, generates it, and stores it."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+import msgspec
+
+from gateway.broker.base import BrokerError
+from gateway.broker.messages import Done, Token
+from gateway.errors import ApiError, quoted
+from gateway.pipelines.cascade import reply
+from gateway.pipelines.context import RequestContext
+from gateway.pipelines.messages import load_messages
+from gateway.storage.responses import ResponseStore, StoredResponse
+from gateway.wire.common import Json
+from gateway.wire.decoding import convert
+from gateway.wire.response_events import ResponseBuilder, response_of_item
+from gateway.wire.responses import Item, ItemReference, ResponsesRequest
+
+_MAX_REFERRED_RESPONSES = 1000
+
+
+def response_store(context: RequestContext) -> ResponseStore:
+    return ResponseStore(context.services.broker, context.services.config.responses, context.tenant)
+
+
+class ResponseRun:
+    def __init__(
+        self, context: RequestContext, request: ResponsesRequest, recent: dict[str, bytes] | None = None
+    ) -> None:
+        """`recent` has a connection's own responses, which can be followed even if they were not stored."""
+        self.model = context.services.registry.name(request.model, "chat")
+        self.builder = ResponseBuilder(request, self.model)
+        self._context = context
+        self._request = request
+        self._recent = recent
+        self._settings = context.services.config.responses
+        self._store = response_store(context)
+        self._recalled: dict[str, StoredResponse | None] = {}
+        self._recalled_bytes = 0
+
+    async def events(self) -> AsyncGenerator[Json, None]:
+        """The response can be followed by the time that its last event is sent."""
+        context, request, pool = self._context, self._request, self._context.services.decoding
+        task = request.task()
+        context.services.registry.require(self.model, "chat")
+        history = await self._history()
+        items = [await self._resolved(item, index) for index, item in enumerate(request.items())]
+        task.messages = await load_messages(context, request.turns(history, items), "input")
+        kept = await pool.run(msgspec.json.encode, [*history, *items])
+        if len(kept) > self._settings.max_mb * 1e6:
+            if request.store and self._settings.store:
+                message = f"The conversation is over the limit of {self._settings.max_mb:g} MB for a stored response."
+                raise ApiError(f"{message} Set `store` to false.", "limit_exceeded", param="store")
+            kept = b""
+        self.builder.response["store"] = bool(kept) and self._settings.store and request.store is not False
+
+        made = reply(context, self.model, task) if request.generate else _nothing()
+        async with aclosing(made):
+            async for event in made:
+                for step in self.builder.add(event) if isinstance(event, Token | Done) else ():
+                    if kept and step["type"] in ("response.completed", "response.incomplete"):
+                        await self._keep(kept)
+                    yield step
+
+    async def _keep(self, input: bytes) -> None:
+        """If the broker is away, the reply still goes out, and has expired early."""
+        response = self.builder.response
+        encoded = msgspec.json.encode({"response": response, "input": msgspec.Raw(input)})
+        if self._recent is not None:
+            self._recent[response["id"]] = encoded
+        if response["store"]:
+            with suppress(BrokerError):
+                await self._store.put(response["id"], encoded)
+
+    async def _history(self) -> list[Item]:
+        if not (id := self._request.previous_response_id):
+            return []
+        if not (previous := await self._recall(id)):
+            message = f"Previous response with id {quoted(id)} not found.{self._why_lost()}"
+            raise ApiError(message, "previous_response_not_found", param="previous_response_id")
+        return await self._context.services.decoding.run(_items, [*previous.input, *previous.response["output"]])
+
+    async def _resolved(self, item: Item, index: int) -> Item:
+        if not isinstance(item, ItemReference):
+            return item
+        stored = await self._recall(response_of_item(item.id))
+        if not (found := [each for each in (stored.response["output"] if stored else ()) if each["id"] == item.id]):
+            message = f"Item with id {quoted(item.id)} not found.{self._why_lost()}"
+            raise ApiError(message, "item_not_found", status=404, param=f"input[{index}]")
+        # A short id stands for a long text, so the body's size does not bound these.
+        self._recalled_bytes += len(msgspec.json.encode(found))
+        if self._recalled_bytes > self._settings.max_mb * 1e6 or len(self._recalled) > _MAX_REFERRED_RESPONSES:
+            limits = f"{self._settings.max_mb:g} MB or {_MAX_REFERRED_RESPONSES:,} responses"
+            raise ApiError(f"The items that are referred to exceed the limit of {limits}.", "limit_exceeded")
+        return _items(found)[0]
+
+    async def _recall(self, id: str) -> StoredResponse | None:
+        if id not in self._recalled:
+            recent = (self._recent or {}).get(id)
+            stored = msgspec.json.decode(recent, type=StoredResponse) if recent else await self._store.get(id)
+            # Only the previous response's input is of use, and it is the first to be asked for.
+            self._recalled[id] = stored and StoredResponse(stored.response, [])
+            return stored
+        return self._recalled[id]
+
+    def _why_lost(self) -> str:
+        if not self._settings.store:
+            return " This server stores no responses, so set `store` to false and send the whole conversation."
+        return f" Responses are kept for {self._settings.lifetime_s:g} s, unless `store` is false."
+
+
+def _items(items: list[Json]) -> list[Item]:
+    return convert(items, list[Item])
+
+
+async def _nothing() -> AsyncGenerator[Done, None]:
+    yield Done()
