@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 MB = 10**6
 
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
+_MALLOC_SETTINGS = {-1: 128 << 20, -2: 64 << 20, -3: 32 << 20}
 _CGROUP = Path("/sys/fs/cgroup")
 # Of what the least needs leave free. The rest covers errors in the estimates and, on a CPU, other programs.
 _GPU_SHARE, _CPU_SHARE = 0.9, 0.5
@@ -121,6 +123,13 @@ def free_bytes(device: "str | torch.device") -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
     return free
+
+
+def keep_freed_memory() -> None:
+    """glibc would give each large activation back to the kernel. Faulting it in again slows an encoder by a tenth."""
+    with suppress(AttributeError):
+        for parameter, size_bytes in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(parameter, size_bytes)
 
 
 def trim_heap() -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gateway.broker.messages import Done, Event, Logprob, ModelInfo, Partial, Task, Transcribe, Transcript
 from gateway.engine.loader import Checkpoint
+from gateway.engine.memory import keep_freed_memory
 from gateway.engine.slots import PADDING_SLOT, SlotAllocator
 from gateway.media.pcm import from_pcm16
 from gateway.media.vad import RATE
@@ -73,6 +74,7 @@ class TranscriptionRunner(Runner[_RunningClip]):
     def __init__(self, transcriber: Transcriber, checkpoint: Checkpoint, max_jobs: int, *, fallback: bool) -> None:
         self.transcriber = transcriber
         self._speaker_encoder = SpeakerEncoder.load(checkpoint, transcriber.device)
+        keep_freed_memory()
         self._slots = SlotAllocator(max_jobs)
         self._retries = MAX_RETRIES if fallback else 0
         self.info = ModelInfo(
