@@ -127,9 +127,10 @@ def free_bytes(device: "str | torch.device") -> int:
 
 def keep_freed_memory() -> None:
     """glibc would give each large activation back to the kernel. Faulting it in again slows an encoder by a tenth."""
-    with suppress(AttributeError):
-        for parameter, size_bytes in _MALLOC_SETTINGS.items():
-            ctypes.CDLL(None).mallopt(parameter, size_bytes)
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            for parameter, size_bytes in _MALLOC_SETTINGS.items():
+                ctypes.CDLL(None).mallopt(parameter, size_bytes)
 
 
 def trim_heap() -> None:
