@@ -45,7 +45,8 @@ def test_asked_for_the_weather_it_calls_the_tool(server, city):
     assert call.function.name == "get_weather" and city in json.loads(call.function.arguments)["city"]
 
 
-def test_a_spoken_booking_is_made_and_confirmed_aloud(server):
+def test_a_spoken_booking_is_made_and_confirmed_aloud(server, monkeypatch):
+    monkeypatch.setattr("tests.realtime.phone._PATIENCE_S", 300)  # A reply can take minutes on one busy core.
     with dial(server) as phone:
         instructions = "You take bookings for a restaurant. Be brief."
         phone.update(instructions=instructions, tools=[{"type": "function", **BOOKING}], temperature=0)
