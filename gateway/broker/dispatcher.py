@@ -10,7 +10,21 @@ import msgspec
 
 from gateway.broker.base import Broker, BrokerError, Priority, queue_name
 from gateway.broker.client import BrokerClient
-from gateway.broker.messages import Cancel, Claimed, Credit, Done, Event, Failed, Feed, Hosted, Job, Lease, Results
+from gateway.broker.inputs import LARGE_BYTES, StoredInput, input_size
+from gateway.broker.messages import (
+    Cancel,
+    Chat,
+    Claimed,
+    Credit,
+    Done,
+    Event,
+    Failed,
+    Feed,
+    Hosted,
+    Job,
+    Lease,
+    Results,
+)
 from gateway.config import Queue
 from gateway.telemetry.metrics import ApiMetrics
 
@@ -66,6 +80,7 @@ class Dispatcher(BrokerClient):
         self._settings = settings
         self._metrics = metrics
         self._attempts: dict[str, Attempt] = {}
+        self._inputs: list[StoredInput] = []
         self._background: set[asyncio.Task[None]] = set()
         self._refreshing: asyncio.Task[None] | None = None
 
@@ -87,6 +102,11 @@ class Dispatcher(BrokerClient):
         host = self.hosts(job.model).get(prefer or "")
         worker = prefer if prefer and host and host.jobs < host.info.max_jobs else ""
         priority: Priority = "live" if job.live else "ongoing" if follow_up else "standard"
+        try:
+            job = await self._with_input_stored(job)
+        except BaseException:
+            self._forget(job.id)
+            raise
         attempt = self._attempts[job.id] = Attempt(self, job, queue_name(job.model, priority, worker))
         body = msgspec.msgpack.encode(job)
         try:
@@ -99,7 +119,7 @@ class Dispatcher(BrokerClient):
         return attempt
 
     def cancel(self, attempt: Attempt) -> None:
-        if not self._attempts.pop(attempt.id, None):
+        if not self._forget(attempt.id):
             return
         if attempt.worker:
             self.send(attempt.worker, Cancel(attempt.id))
@@ -107,10 +127,32 @@ class Dispatcher(BrokerClient):
             # If a worker takes it first, the claim arrives for an unknown job and is answered with a cancel.
             self._start(self.broker.withdraw(attempt.queue, attempt.id))
 
+    async def _with_input_stored(self, job: Job) -> Job:
+        """The choices of one request share their input."""
+        task, hosts = job.task, self.hosts(job.model).values()
+        if not (isinstance(task, Chat) and hosts and all(host.reads_inputs for host in hosts)):
+            return job
+        if not (stored := next((each for each in self._inputs if each.holds(task)), None)):
+            if input_size(task) < LARGE_BYTES:
+                return job
+            stored = StoredInput(self.broker, task, self._settings.wait_s + self._settings.failover_s)
+            self._inputs.append(stored)
+        stored.users.add(job.id)
+        return msgspec.structs.replace(job, task=await stored.taken_out_of(task), input_key=stored.key)
+
+    def _forget(self, job: str) -> bool:
+        """Whether its attempt was still open."""
+        for stored in [each for each in self._inputs if job in each.users]:
+            stored.users.remove(job)
+            if not stored.users:
+                self._inputs.remove(stored)
+                self._start(stored.delete())
+        return self._attempts.pop(job, None) is not None
+
     async def _enqueue(self, attempt: Attempt, body: bytes, limit: int | None) -> None:
         ttl_s = self._settings.wait_s + self._settings.lease_s
         if not await self.broker.enqueue(attempt.queue, attempt.id, body, limit=limit, ttl_s=ttl_s):
-            self._attempts.pop(attempt.id, None)
+            self._forget(attempt.id)
             raise QueueFull
 
     async def _share_if_unclaimed(self, attempt: Attempt, body: bytes, shared: str) -> None:
@@ -149,13 +191,14 @@ class Dispatcher(BrokerClient):
                     continue
                 attempt.deliver(chunk.event)
                 if ends:
-                    del self._attempts[attempt.id]
+                    self._forget(attempt.id)
         for job in unknown:
             self.send(message.worker, Cancel(job))
 
     def _interrupted(self) -> None:
         for attempt in list(self._attempts.values()):
             self._lose(attempt, "The connection to the broker was interrupted.")
+        self._inputs.clear()  # The broker may have lost them.
 
     async def _tick(self) -> None:
         # A worker announces itself before it claims, so only leases read after the claim can be trusted to list it.

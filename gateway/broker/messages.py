@@ -278,6 +278,8 @@ class Job(_Plain):
     speed: float = 1.0
     """How much the API speeds up the job's audio before the listener gets it."""
     traceparent: str = ""
+    input_key: str = ""
+    """Where a large chat task's messages, tools and schema are stored. Only for workers that say `reads_inputs`."""
 
 
 class Chunk(Struct, array_like=True):
@@ -371,6 +373,7 @@ class Hosted(_Plain):
     jobs: int
     problem: str = ""
     """Why it is not ready, if its upstream server does not answer."""
+    reads_inputs: bool = False
 
 
 class Lease(_Plain):

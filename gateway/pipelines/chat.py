@@ -5,17 +5,23 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from gateway.broker.inputs import text_size
 from gateway.broker.messages import Audio, Chat, Done, Token
+from gateway.errors import ApiError
 from gateway.pipelines.audio import PlaybackClock, SpeedControl
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import TaskStream, speech_lost
+from gateway.wire.decoding import MAX_TEXT_BYTES
 
 
 async def chat(
     context: RequestContext, model: ServedModel, task: Chat, label: str, speed: float = 1.0
 ) -> AsyncGenerator[Token | Audio | Done, None]:
     """`label` is the model or cascade that was asked for, which the metrics go under."""
+    if text_size(task) > MAX_TEXT_BYTES:
+        message = f"The messages and tools have more than {MAX_TEXT_BYTES:,} characters, which no model can read."
+        raise ApiError(message, "context_length_exceeded", param="messages")
     metrics, playback = context.services.metrics, PlaybackClock(context, label)
     pace = SpeedControl(context.services.streaming, speed)
     delivered: list[int] = []

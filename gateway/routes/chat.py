@@ -6,7 +6,8 @@ from contextlib import ExitStack, aclosing, closing
 
 from msgspec.structs import replace
 
-from gateway.broker.messages import Audio, Chat, Done, Media, Token
+from gateway.broker.inputs import input_size
+from gateway.broker.messages import Audio, Chat, Done, Token
 from gateway.errors import ApiError
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import encode_whole
@@ -101,10 +102,11 @@ async def _gather(
 
 
 def _check_copies(task: Chat, n: int, limit_mb: float) -> None:
-    """Each choice is a job with its own copy of the conversation."""
-    parts = (part for message in task.messages for part in message.parts)
-    if n > 1 and n * sum(len(part.data if isinstance(part, Media) else part) for part in parts) > limit_mb * 1e6:
-        raise ApiError(f"{n} copies of the messages exceed the limit of {limit_mb:g} MB.", "limit_exceeded", param="n")
+    """The conversation is sent once, but a worker reads it for each choice."""
+    if n > 1 and n * input_size(task) > limit_mb * 1e6:
+        raise ApiError(
+            f"{n} copies of the messages and tools exceed the limit of {limit_mb:g} MB.", "limit_exceeded", param="n"
+        )
 
 
 def _reseeded(task: Chat, index: int) -> Chat:

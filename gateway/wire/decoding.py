@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,7 +18,10 @@ T = TypeVar("T")
 
 # An empty list takes 3 bytes to send and 64 to hold, so the body limit alone does not bound memory.
 _MAX_VALUES = 1_000_000
+MAX_TEXT_BYTES = 8_000_000
+"""About two million tokens."""
 _SCAN_BYTES = 1 << 18
+_WIDE_ESCAPE = re.compile(rb"\\u(?:[^0]|0[^0]|00[^0-7])")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
@@ -28,13 +32,16 @@ _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 def decode(raw: bytes | bytearray, shape: type[T], max_depth: int) -> T:
     _check_structure(raw, max_depth)
+    _check_wide_text(raw)
     try:
         try:
-            value = msgspec.json.decode(raw)
+            value = msgspec.json.decode(memoryview(raw)[len(BOM_UTF8) * raw.startswith(BOM_UTF8) :])
         except msgspec.DecodeError:
-            # Slower, but it takes a byte order mark, lone surrogates and NaN, which are then mended or named.
+            if len(raw) > MAX_TEXT_BYTES and not raw.isascii():
+                raise  # As one string, it could take four times its size.
+            # Slower, but it takes lone surrogates and NaN, which are then mended or named.
             value = json.loads(raw.decode("utf-8-sig", "surrogatepass"))
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ApiError(f"The request is not valid JSON: {error}", "invalid_json") from None
     return convert(value, shape)
 
@@ -69,10 +76,7 @@ def _check_structure(raw: bytes | bytearray, max_depth: int) -> None:
     if len(raw) <= _SCAN_BYTES and raw.count(b"[") + raw.count(b"{") <= max_depth:
         return
     depth = values = quotes = 0
-    escape = b""
-    for start in range(0, len(raw), _SCAN_BYTES):
-        piece = (escape + raw[start : start + _SCAN_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" if piece.endswith(b"\\") else b""
+    for piece in _pieces(raw):
         marks = np.frombuffer(piece.translate(_BRACKETS, _NOT_STRUCTURE), np.uint8)
         is_quote = marks == ord('"')
         marks = marks[((quotes + np.cumsum(is_quote)) % 2 == 0) & ~is_quote]
@@ -84,6 +88,35 @@ def _check_structure(raw: bytes | bytearray, max_depth: int) -> None:
         values += int((steps >= 0).sum())
         if values > _MAX_VALUES:
             raise ApiError(f"The JSON has more values than the limit of {_MAX_VALUES:,}.", "limit_exceeded")
+
+
+def _check_wide_text(raw: bytes | bytearray) -> None:
+    """Measures the strings that are not ASCII, and so are not files. Python may hold one at four bytes a character."""
+    if len(raw) <= MAX_TEXT_BYTES:
+        return
+    total = length = 0
+    is_wide = False
+    for piece in _pieces(raw):
+        # The strings that lie wholly inside a piece are short, and are counted as one.
+        head, _, rest = piece.partition(b'"')
+        middle, _, tail = rest.rpartition(b'"')
+        for index, part in enumerate([head, middle, tail] if b'"' in piece else [head]):
+            if index:
+                total, length, is_wide = total + length * is_wide, 0, False
+            length += len(part)
+            is_wide = is_wide or not part.isascii() or bool(_WIDE_ESCAPE.search(part))
+        if total + length * is_wide > MAX_TEXT_BYTES:
+            message = f"The request has more than {MAX_TEXT_BYTES:,} bytes of text, which no model can read."
+            raise ApiError(message, "limit_exceeded")
+
+
+def _pieces(raw: bytes | bytearray) -> Iterator[bytes]:
+    """The JSON a little at a time, without its escaped backslashes and quotes."""
+    escape = b""
+    for start in range(0, len(raw), _SCAN_BYTES):
+        piece = (escape + raw[start : start + _SCAN_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        yield piece
 
 
 def _tidy(value: Any, expected: inspect.Type, path: str) -> Any:

@@ -13,7 +13,8 @@ from prometheus_client import generate_latest
 
 from gateway.broker.base import PRIORITIES, Broker, BrokerError, Priority, queue_name
 from gateway.broker.client import BLOCK_S, RECONNECT_S, BrokerClient
-from gateway.broker.messages import Cancel, Chunk, Control, Credit, Hosted, Job, Lease, Results, Retire
+from gateway.broker.inputs import read_input, with_input
+from gateway.broker.messages import Cancel, Chat, Chunk, Control, Credit, Hosted, Job, Lease, Results, Retire
 from gateway.config import Queue
 from gateway.engine.fallbacks import FALLBACKS
 from gateway.engine.memory import free_bytes
@@ -79,11 +80,21 @@ class Worker(BrokerClient):
             else:
                 try:
                     if body := await self.broker.claim(queues, BLOCK_S):
-                        self._executor.start(msgspec.msgpack.decode(body, type=Job), lane)
+                        await self._start(msgspec.msgpack.decode(body, type=Job), lane)
                 except BrokerError:
                     await asyncio.sleep(RECONNECT_S)
                 except msgspec.DecodeError as error:
                     logger.error("Dropped a job that this release cannot read: %s", error)
+
+    async def _start(self, job: Job, lane: Priority) -> None:
+        """A job whose input is gone is dropped. If anyone still waits for it, its API will find it lost."""
+        if job.input_key and isinstance(job.task, Chat):
+            # Jobs that share an input share one copy of it here too.
+            held = (other.task for other in self._executor.jobs() if other.input_key == job.input_key)
+            if not isinstance(stored := next(held, None) or await read_input(self.broker, job.input_key), Chat):
+                return
+            job.task = with_input(job.task, stored)
+        self._executor.start(job, lane)
 
     async def _finish(self) -> None:
         with suppress(TimeoutError):
@@ -132,7 +143,10 @@ class Worker(BrokerClient):
         hosted = (
             {}
             if self._draining
-            else {name: Hosted(each.info, held[name], each.problem) for name, each in self._runners.items()}
+            else {
+                name: Hosted(each.info, held[name], each.problem, reads_inputs=True)
+                for name, each in self._runners.items()
+            }
         )
         metrics = generate_latest(self._metrics.registry) if self._announce_metrics else b""
         # An API process announces itself before it submits, so only a roster read after a claim must list it.
