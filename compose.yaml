@@ -35,7 +35,7 @@ x-worker: &worker
     redis: {condition: service_healthy}
   healthcheck:
     # The port opens at once, and this metric appears when the models are loaded.
-    test: curl --fail --silent http://127.0.0.1:9100/metrics | grep --quiet '^gateway_worker_max_jobs'
+    test: curl --fail --silent http://127.0.0.1:9100/ready
     interval: 10s
     timeout: 5s
     start_period: 1h

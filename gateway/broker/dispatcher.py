@@ -30,6 +30,8 @@ from gateway.telemetry.metrics import ApiMetrics
 
 # How long a job waits for the worker that holds its prefix before any other may take it.
 _AFFINITY_S = 0.1
+# A caller hears only silence while a job waits for a worker to come back.
+_LIVE_FAILOVER_S = 15
 
 
 class QueueFull(Exception):
@@ -42,6 +44,7 @@ class Attempt:
     def __init__(self, dispatcher: "Dispatcher", job: Job, queue: str) -> None:
         self.id = job.id
         self.model = job.model
+        self.live = job.live
         self.queue = queue
         self.worker: str | None = None
         self.claimed = asyncio.Event()
@@ -217,14 +220,15 @@ class Dispatcher(BrokerClient):
 
     def _check_unclaimed(self, attempt: Attempt, is_waiting: bool) -> None:
         now, settings = time.monotonic(), self._settings
+        failover_s = min(settings.failover_s, _LIVE_FAILOVER_S) if attempt.live else settings.failover_s
         if is_waiting:
             attempt.seen_waiting = now
         if self.hosts(attempt.model):
             attempt.seen_served = now
         if now - attempt.seen_waiting > settings.lease_s:
             self._lose(attempt, "The job left the queue, but no worker announced it.")
-        elif now - attempt.seen_served > settings.failover_s:
-            self._lose(attempt, f"No worker came back within {settings.failover_s:g} s.", "queue_timeout")
+        elif now - attempt.seen_served > failover_s:
+            self._lose(attempt, f"No worker came back within {failover_s:g} s.", "queue_timeout")
         elif now - attempt.submitted > settings.wait_s:
             self._lose(attempt, f"No worker had room within {settings.wait_s:g} s.", "queue_timeout")
 

@@ -154,7 +154,7 @@ class Exchange:
             else:
                 context = authenticate(self.request)
             async with within_quota(context, self._record.reply_headers):
-                await handler(self, context)
+                await self._until_shutdown(handler(self, context))
             if not self._ended:
                 await self._send(b"", more=False)
             self._outcome = "ok"
@@ -162,6 +162,22 @@ class Exchange:
             raise
         except Exception as error:
             await self._fail(explain(self.request, error))
+
+    async def _until_shutdown(self, work: Awaitable[None]) -> None:
+        """A handler that has ended its reply is hosting a call, which tells its client by itself."""
+        reasons: list[ApiError] = []
+
+        def stop(error: ApiError) -> None:
+            if not self._ended:
+                reasons.append(error)
+                limit.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                with self._services.stopped_by(stop):
+                    await work
+        except TimeoutError as error:
+            raise (reasons[0] if reasons else error) from None
 
     async def _fail(self, error: ApiError) -> None:
         """Once plain audio has begun, the only way to report a failure is to leave the body unfinished."""

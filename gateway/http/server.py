@@ -23,6 +23,8 @@ _BACKLOG = 4096
 _KEEP_ALIVE_S = 75
 # The kernel would hold megabytes, and take no more until a third had gone: a listener at playing speed looks stalled.
 _UNSENT_BYTES = 1 << 16
+# How long clients have to read the error that ends what was still running at shutdown.
+_FAREWELL_S = 2
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, services: Services, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._services = services
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -76,16 +82,20 @@ class _Server(uvicorn.Server):
         """Gives calls the same time to finish as requests. uvicorn alone would close them at once."""
         for server in self.servers:
             server.close()
-        connections = self.server_state.connections
-        for connection in [each for each in connections if isinstance(each, HttpToolsProtocol)]:
+        for connection in [each for each in self.server_state.connections if isinstance(each, HttpToolsProtocol)]:
             connection.shutdown()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self.config.timeout_graceful_shutdown):
-                # A WebRTC call has a task, but no connection here.
-                while connections or self.server_state.tasks:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-        self.config.timeout_graceful_shutdown = 1
+        await self._wait_until_idle(self._services.config.queue.drain_s)
+        self._services.stop_all()
+        await self._wait_until_idle(_FAREWELL_S)
+        await self.hang_up()
         await super().shutdown(sockets)
+
+    async def _wait_until_idle(self, timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                # A WebRTC call has a task, but no connection here.
+                while self.server_state.connections or self.server_state.tasks:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
 
 
 class ApiServer:
@@ -96,6 +106,7 @@ class ApiServer:
         self._retired: frozenset[str] = frozenset()
         self._app = App(services, routes, on_loopback=ip_address(listener.getsockname()[0]).is_loopback)
         self._server = _Server(
+            services,
             uvicorn.Config(
                 self._app,
                 http=http_protocol(config.limits.stalled_client_s),
@@ -111,7 +122,7 @@ class ApiServer:
                 server_header=False,
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=round(config.queue.drain_s),
+                timeout_graceful_shutdown=1,
             ),
         )
 

@@ -61,9 +61,10 @@ class Call:
                 async with self.context.deadline as deadline:
                     deadline.reschedule(asyncio.get_running_loop().time() + self._limits.call_s)
                     self._apply_session()
-                    async for message in messages:
-                        await self._receive(message)
-                        await self._sink.drain(_MAX_WAITING_BYTES)
+                    with self.context.services.stopped_by(self.context.fail):
+                        async for message in messages:
+                            await self._receive(message)
+                            await self._sink.drain(_MAX_WAITING_BYTES)
         finally:
             self._turns.cancel_responses()
             if self._duplex:

@@ -3,18 +3,17 @@
 import asyncio
 import gc
 import logging
+import threading
 from collections.abc import Sequence
-
-from prometheus_client import start_http_server
 
 from gateway.broker.base import Broker
 from gateway.config import Config
 from gateway.engine.memory import free_bytes
-from gateway.errors import SetupError
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.loader import RandomWeights, model_loaders
 from gateway.workers.plan import make_plan
+from gateway.workers.probe import serve_probes
 from gateway.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -33,11 +32,9 @@ async def run_worker(
 ) -> None:
     """With no port for its metrics, the worker announces them, and they appear in each API's `/metrics`."""
     place, metrics = Device(device), WorkerMetrics()
+    ready = threading.Event()
     if metrics_port:
-        try:
-            start_http_server(metrics_port, registry=metrics.registry)
-        except OSError as error:
-            raise SetupError(f"Cannot serve metrics on port {metrics_port}: {error.strerror}.") from None
+        serve_probes(metrics_port, metrics.registry, ready)
     loop, thread = asyncio.get_running_loop(), place.threads(1, "step")
     loaders = model_loaders(names, config)
     plan = await loop.run_in_executor(thread, make_plan, loaders, place.name, free_bytes(place.name), random_weights)
@@ -49,6 +46,6 @@ async def run_worker(
         if drain.is_set():
             return
     gc.freeze()  # A full collection over torch's objects would pause every stream.
-    await Worker(broker, models, place, config.queue, metrics, announce_metrics=not metrics_port, tag=tag).run(
-        thread, drain
-    )
+    worker = Worker(broker, models, place, config.queue, metrics, announce_metrics=not metrics_port, tag=tag)
+    worker.announced = ready
+    await worker.run(thread, drain)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -50,6 +51,8 @@ class Worker(BrokerClient):
         self._executor = Executor(runners, device, metrics, self._report)
         self._counted = {name: RunnerStats() for name in runners}
         self._draining = False
+        self.announced = threading.Event()
+        """Set once APIs can see its models."""
         self._tag = tag
         self._claims: dict[str, list[asyncio.Task[None]]] = {}
         self._retiring: set[str] = set()
@@ -152,6 +155,9 @@ class Worker(BrokerClient):
         # An API process announces itself before it submits, so only a roster read after a claim must list it.
         claimed = self._executor.jobs()
         await self.renew(Lease(hosted, self._device.name, metrics, self._tag))
+        if not self.announced.is_set():
+            self.announced.set()
+            logger.info("Serving %s.", ", ".join(self._runners))
         for job in claimed:
             if job.api not in self.leases:
                 self._executor.cancel(job.id)
