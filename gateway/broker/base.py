@@ -1,7 +1,7 @@
 """The few verbs that a broker must have. Everything that they store is disposable and expires."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple, get_args
 
 Priority = Literal["live", "ongoing", "standard"]
@@ -33,14 +33,26 @@ def queue_name(model: str, priority: Priority, worker: str = "") -> str:
     return f"{priority}:{worker}:{model}"
 
 
+def owner_of(job: str) -> str:
+    """Whose turn a job takes. A job's id ends in `@` and a mark of its API key, if it has one."""
+    return job.partition("@")[2]
+
+
 class Broker(ABC):
     @abstractmethod
     async def enqueue(self, queue: str, job: str, body: bytes, *, limit: int | None, ttl_s: float) -> bool:
-        """Adds a job at the back, unless `limit` are waiting."""
+        """Owners take turns: an owner's nth waiting job goes behind every other's nth.
+
+        If `limit` are waiting, it refuses an owner that has its even share of them.
+        """
 
     @abstractmethod
     async def claim(self, queues: Sequence[str], timeout_s: float) -> bytes | None:
         """Takes the front job of the first queue that has one."""
+
+    @abstractmethod
+    async def claim_for_others(self, queue: str, owners: Collection[str]) -> bytes | None:
+        """Takes the first job that is none of theirs, without waiting."""
 
     @abstractmethod
     async def withdraw(self, queue: str, job: str) -> bool:

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
-from gateway.broker.base import WINDOW_S, Admission, Broker, Renewal
+from gateway.broker.base import WINDOW_S, Admission, Broker, Renewal, owner_of
 
 
 class MemoryBroker(Broker):
@@ -24,16 +24,28 @@ class MemoryBroker(Broker):
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
 
     async def enqueue(self, queue: str, job: str, body: bytes, *, limit: int | None, ttl_s: float) -> bool:
-        jobs = self._queues[queue]
-        if limit is not None and len(jobs) >= limit:
+        jobs, owner = self._queues[queue], owner_of(job)
+        owners = [owner_of(other) for other, _ in jobs]
+        own = owners.count(owner)
+        if limit is not None and len(jobs) >= limit and own * len({owner, *owners}) >= limit:
             return False
-        jobs.append((job, body))
+        turns: Counter[str] = Counter()
+        for place, other in enumerate([*owners, owner]):
+            turns[other] += 1
+            if place == len(jobs) or (turns[owner] == own and turns[other] > own + 1):
+                jobs.insert(place, (job, body))
+                break
         self._wake(queue)
         return True
 
     async def claim(self, queues: Sequence[str], timeout_s: float) -> bytes | None:
         await self._wait(queues, lambda: any(self._queues[queue] for queue in queues), timeout_s)
         return next((self._queues[queue].popleft()[1] for queue in queues if self._queues[queue]), None)
+
+    async def claim_for_others(self, queue: str, owners: Collection[str]) -> bytes | None:
+        job, body = next((entry for entry in self._queues[queue] if owner_of(entry[0]) not in owners), ("", None))
+        await self.withdraw(queue, job)
+        return body
 
     async def withdraw(self, queue: str, job: str) -> bool:
         found = next((entry for entry in self._queues[queue] if entry[0] == job), None)

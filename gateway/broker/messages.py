@@ -263,7 +263,7 @@ class Job(_Plain):
     """One attempt at a task."""
 
     id: str
-    """The request's id, the task's number within the API process, and the attempt's number."""
+    """The request's id, the task's number within the API process, the attempt's number, and its owner."""
     api: str
     model: str
     task: Task

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,13 +20,42 @@ _RECEIVE_COUNT = 256
 # Longer than any blocking command that is sent, and short enough that a silent Redis becomes a quick error.
 _TIMEOUT_S = 5
 
-_ENQUEUE = """
-local limit = tonumber(ARGV[3])
-if limit and redis.call('LLEN', KEYS[1]) >= limit then return 0 end
+_OWNER_OF = """
+local function owner_of(job) return string.match(job, '@(.*)') or '' end
+"""
+
+_ENQUEUE = f"""{_OWNER_OF}
+local owner, limit, jobs = owner_of(ARGV[1]), tonumber(ARGV[3]), redis.call('LRANGE', KEYS[1], 0, -1)
+local counts, owners, turns, last_own = {{[owner] = 0}}, 1, {{}}, 0
+for index, job in ipairs(jobs) do
+    local other = owner_of(job)
+    if not counts[other] then counts[other], owners = 0, owners + 1 end
+    counts[other] = counts[other] + 1
+    turns[index] = counts[other]
+    if other == owner then last_own = index end
+end
+if limit and #jobs >= limit and counts[owner] * owners >= limit then return 0 end
 redis.call('SET', KEYS[2], ARGV[2], 'PX', ARGV[4])
-redis.call('RPUSH', KEYS[1], ARGV[1])
+local place = last_own + 1
+while jobs[place] and turns[place] <= counts[owner] + 1 do place = place + 1 end
+if jobs[place] then
+    redis.call('LINSERT', KEYS[1], 'BEFORE', jobs[place], ARGV[1])
+else
+    redis.call('RPUSH', KEYS[1], ARGV[1])
+end
 redis.call('PEXPIRE', KEYS[1], ARGV[4])
 return 1
+"""
+
+_POP_FOR_OTHERS = f"""{_OWNER_OF}
+local passed = {{}}
+for _, owner in ipairs(ARGV) do passed[owner] = true end
+for _, job in ipairs(redis.call('LRANGE', KEYS[1], 0, -1)) do
+    if not passed[owner_of(job)] then
+        redis.call('LREM', KEYS[1], 1, job)
+        return job
+    end
+end
 """
 
 _WITHDRAW = """
@@ -118,6 +147,10 @@ class RedisBroker(Broker):
     async def claim(self, queues: Sequence[str], timeout_s: float) -> bytes | None:
         popped = await self.command("BLPOP", *(_key("queue", queue) for queue in queues), timeout_s)
         return await self.command("GETDEL", _key("job", popped[1].decode())) if popped else None
+
+    async def claim_for_others(self, queue: str, owners: Collection[str]) -> bytes | None:
+        job = await self.script(_POP_FOR_OTHERS, [_key("queue", queue)], *owners)
+        return await self.command("GETDEL", _key("job", job.decode())) if job else None
 
     async def withdraw(self, queue: str, job: str) -> bool:
         return bool(await self.script(_WITHDRAW, (_key("queue", queue), _key("job", job)), job))

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from gateway.broker.base import BrokerError
 from gateway.broker.client import RECONNECT_S
 from gateway.broker.dispatcher import Attempt, QueueFull
 from gateway.broker.messages import Done, Event, Failed, Job, Task
+from gateway.config.keys import ANONYMOUS
 from gateway.errors import ApiError
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel, unavailable
@@ -182,8 +184,9 @@ class TaskStream:
 
     async def _submit(self) -> Attempt:
         context = self._context
+        owner = "" if context.key is ANONYMOUS else f"@{zlib.crc32(context.key.name.encode()):x}"
         job = Job(
-            id=f"{context.request_id}.{self._number}.{self._retries}",
+            id=f"{context.request_id}.{self._number}.{self._retries}{owner}",
             api=self._dispatcher.id,
             model=self._model,
             task=self._task(),

@@ -18,7 +18,7 @@ from gateway.telemetry.logs import fields
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.running_job import RunningJob
-from gateway.workers.scheduler import Scheduler, standard_places
+from gateway.workers.scheduler import Scheduler, spare_places, standard_places
 from gateway.workers.ticker import Ticker
 
 # For each model, so that a few long videos do not hold up another model's short jobs.
@@ -139,18 +139,21 @@ class Executor:
             return
         admitted = Counter(each.model for each in self._jobs.values() if each.admitted)
         standard = Counter(each.model for each in self._jobs.values() if each.admitted and not each.job.live)
+        seated = {(each.model, each.owner) for each in self._jobs.values() if each.admitted}
         full: set[str] = set()
         for running in sorted(waiting, key=lambda each: each.deadline):
             model, max_jobs = running.model, self.scheduler.max_jobs[running.model]
             if model in full and not running.is_call:
                 continue
+            spare = spare_places(max_jobs) if running.owner and (model, running.owner) not in seated else 0
             # The lanes claim at the same time, so together they can take a job or two too many.
-            if not running.job.live and standard[model] >= standard_places(max_jobs):
+            if not running.job.live and standard[model] >= standard_places(max_jobs) + spare:
                 continue
             try:
                 running.admitted = admitted[model] < max_jobs and running.runner.admit(running.slot)
                 if running.admitted:
                     admitted[model] += 1
+                    seated.add((model, running.owner))
                     standard[model] += not running.job.live
                 else:
                     full.add(model)

@@ -1,5 +1,6 @@
 """Decides which jobs a worker takes and which step next: the earliest deadline first. It reads no clock."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -37,6 +38,8 @@ class SchedulerEntry:
     """Whether it is a duplex call that has been given its frame of the current tick."""
     heard_at: float = 0.0
     """When such a call's latest input came."""
+    owner: str = ""
+    """A mark of its API key."""
 
     @property
     def deadline(self) -> float:
@@ -50,6 +53,7 @@ class Scheduler(Generic[Entry]):
     def __init__(self, max_jobs: dict[str, int]) -> None:
         self.max_jobs = max_jobs
         self._entries: dict[str, dict[Entry, None]] = {model: {} for model in max_jobs}
+        self._last_leader = ""
 
     def held(self, model: str) -> int:
         return len(self._entries[model])
@@ -65,6 +69,13 @@ class Scheduler(Generic[Entry]):
         unstarted = sum(entry.lane == "standard" and not entry.started for entry in standard)
         return len(standard) < allowed and (lane == "ongoing" or 2 * unstarted < allowed)
 
+    def crowding_owners(self, model: str) -> set[str]:
+        """When there is no room: the owners that hold the places, if a job of any other could still be taken."""
+        standard, places = [entry for entry in self._entries[model] if entry.lane != "live"], self.max_jobs[model]
+        # The two lanes may have claimed that many too many.
+        has_spare = len(standard) < standard_places(places) + spare_places(places) + 2
+        return {entry.owner for entry in standard if entry.owner} if has_spare else set()
+
     def add(self, entry: Entry, lead_s: float, now: float) -> None:
         """`lead_s` is how much audio the job's listener already has in hand."""
         entry.due = now + min(lead_s, MAX_LEAD_S) - MARGIN_S
@@ -79,9 +90,22 @@ class Scheduler(Generic[Entry]):
         wanted = [each for entries in self._entries.values() for each in entries if each.credit > 0]
         ready, strained = list(filter(can_step, wanted)), _strained(wanted, now)
         ready.sort(key=lambda each: _rank(each, strained))
+        if ready and ready[0].lane != "live" and ready[0].owner:
+            self._take_turns(ready, now)
         if not ready or ready[0].alone:
             return ready[:1]
         return [each for each in ready if each.model == ready[0].model and not each.alone]
+
+    def _take_turns(self, ready: list[Entry], now: float) -> None:
+        """An owner with many jobs leads only every other step while an owner with few has a job that is due."""
+        first = ready[0]
+        if first.owner == self._last_leader:
+            counts = Counter(each.owner for each in ready)
+            modest = (each for each in ready if 2 * counts[each.owner] <= counts[first.owner] and each.due <= now)
+            if other := min(modest, key=lambda each: each.due, default=None):
+                ready.remove(other)
+                ready.insert(0, other)
+        self._last_leader = ready[0].owner
 
     def record(self, entry: SchedulerEntry, *, events: int, tokens: int, audio_s: float, now: float) -> None:
         """Notes what a step that ended at `now` made for a job."""
@@ -98,6 +122,11 @@ class Scheduler(Generic[Entry]):
 def standard_places(max_jobs: int) -> int:
     """How many jobs that are not a call's may run at once."""
     return max(1, max_jobs - max(1, max_jobs // 8))
+
+
+def spare_places(max_jobs: int) -> int:
+    """How many of the places that are kept for calls may go to owners that have no other."""
+    return (max_jobs - standard_places(max_jobs)) // 2
 
 
 def _strained(entries: Iterable[SchedulerEntry], now: float) -> bool:

@@ -26,6 +26,7 @@ from gateway.workers.executor import Executor
 
 # An API process can pause its reading only between messages, to pass on what it has.
 _CHUNKS_PER_MESSAGE = 16
+_LOOK_FOR_OTHERS_S = 0.1
 
 logger = logging.getLogger(__name__)
 
@@ -77,17 +78,29 @@ class Worker(BrokerClient):
         while not self._draining and model not in self._retiring:
             if not self.connected:
                 await asyncio.sleep(RECONNECT_S / 10)
-            elif not self._executor.scheduler.has_room(model, lane):
-                self._executor.changed.clear()
-                await self._executor.changed.wait()
-            else:
-                try:
-                    if body := await self.broker.claim(queues, BLOCK_S):
-                        await self._start(msgspec.msgpack.decode(body, type=Job), lane)
-                except BrokerError:
-                    await asyncio.sleep(RECONNECT_S)
-                except msgspec.DecodeError as error:
-                    logger.error("Dropped a job that this release cannot read: %s", error)
+                continue
+            try:
+                if body := await self._next_job(model, lane, queues):
+                    await self._start(msgspec.msgpack.decode(body, type=Job), lane)
+            except BrokerError:
+                await asyncio.sleep(RECONNECT_S)
+            except msgspec.DecodeError as error:
+                logger.error("Dropped a job that this release cannot read: %s", error)
+
+    async def _next_job(self, model: str, lane: Priority, queues: list[str]) -> bytes | None:
+        """A worker that some keys have filled still looks for a job of any other key."""
+        scheduler, changed = self._executor.scheduler, self._executor.changed
+        if scheduler.has_room(model, lane):
+            return await self.broker.claim(queues, BLOCK_S)
+        changed.clear()
+        if lane == "live" or not scheduler.crowding_owners(model):
+            await changed.wait()
+            return None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_FOR_OTHERS_S):
+                await changed.wait()
+        owners = None if scheduler.has_room(model, lane) else scheduler.crowding_owners(model)
+        return await self.broker.claim_for_others(queues[-1], owners) if owners else None
 
     async def _start(self, job: Job, lane: Priority) -> None:
         """A job whose input is gone is dropped. If anyone still waits for it, its API will find it lost."""

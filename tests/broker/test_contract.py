@@ -148,3 +148,12 @@ async def test_more_commands_than_connections_wait_their_turn_and_values_of_any_
     assert await asyncio.gather(*map(broker.get, values)) == list(values.values())
     assert (await broker.command("CLIENT", "LIST")).count(b"\n") <= 3
     await broker.close()
+
+
+async def test_owners_take_turns_and_a_full_queue_refuses_only_those_that_filled_it(broker):
+    jobs = ["1@a", "2@a", "3@a", "4@a", "5@a", "1@b", "2@b", "3@b", "1@c"]
+    assert [job for job in jobs if not await enqueue(broker, "q", job, limit=4)] == ["5@a", "3@b"]
+    assert await broker.waiting("q") == ["1@a", "1@b", "1@c", "2@a", "2@b", "3@a", "4@a"]
+    claims = [await broker.claim_for_others("q", {"a", "b"}) for _ in range(2)]
+    assert claims == [b"body of 1@c", None]
+    assert "1@c" not in await broker.waiting("q")

@@ -132,3 +132,14 @@ def test_any_mix_of_jobs_finishes_within_its_places_in_proper_batches(jobs, plac
                 scheduler.remove(entry)
                 del steps_left[entry]
     assert scheduler.held("a") == scheduler.held("b") == 0
+
+
+def test_a_key_with_one_new_stream_takes_turns_with_one_whose_many_streams_are_running_dry():
+    scheduler = Scheduler({"a": 32})
+    for _ in range(8):
+        record(scheduler, add(scheduler, speaks=True, owner="busy"), 0, audio_s=0.1)
+    own, other = (add(scheduler, speaks=True, owner=owner) for owner in ("busy", "modest"))
+    leaders = [scheduler.pick(always, 1)[0] for _ in range(6)]
+    assert leaders[1::2] == [other] * 3 and own not in leaders
+    record(scheduler, other, 1, audio_s=3)
+    assert other not in [scheduler.pick(always, 1)[0] for _ in range(6)]
