@@ -50,6 +50,7 @@ class RequestContextMiddleware:
         self._app = app
         self._origins = origins
         self._metrics = metrics
+        self._explained: set[str | None] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
@@ -87,6 +88,12 @@ class RequestContextMiddleware:
         try:
             self._origins.check(headers)
         except ApiError as error:
+            # A browser hides the body from the page, and from its own tools too if this is a preflight.
+            record.reply_headers["x-gateway-error"] = error.message.encode("ascii", "backslashreplace").decode()
+            if error.code not in self._explained:
+                self._explained.add(error.code)
+                setting = "access.hosts" if error.code == "host_not_allowed" else "access.origins"
+                logger.warning("A browser was refused. If the page is yours, add it to `%s`.", setting)
             return await _refuse(scope, send, error)
         if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
             record.reply_headers |= preflight_headers(headers)

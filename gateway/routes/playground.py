@@ -1,15 +1,18 @@
 """The playground: its page, its files, and its overview of the fleet. Only `/` is part of the stable surface."""
 
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from litestar import Request, Response, get
 from litestar.exceptions import NotFoundException
-from litestar.params import FromPath
+from litestar.params import FromPath, FromQuery
 
 from gateway.broker.base import PRIORITIES, queue_name
 from gateway.broker.messages import Lease, ModelInfo
+from gateway.errors import ApiError
 from gateway.http.auth import authenticate
-from gateway.pipelines.context import Services
+from gateway.pipelines.context import RequestContext, Services
 from gateway.pipelines.registry import ModelRegistry
 from gateway.pipelines.retries import broker_unavailable
 from gateway.wire.common import Json
@@ -41,7 +44,7 @@ async def page_file(name: FromPath[str]) -> Response[bytes]:
 
 
 @get("/playground/overview")
-async def overview(request: Request) -> Json:
+async def overview(request: Request, check_voices: FromQuery[bool] = False) -> Json:
     """Its shape follows the page's needs, and may change in any release."""
     context = authenticate(request)
     services, registry = context.services, context.services.registry
@@ -51,10 +54,12 @@ async def overview(request: Request) -> Json:
     cascades = [name for name in registry.cascades() if registry.parts(name)["chat"] in models]
     workers = [_load(id, lease, models) for id, lease in sorted(services.dispatcher.leases.items())]
     return {
-        "models": [_abilities(registry, name) for name in [*cascades, *models]],
+        "models": [_abilities(services, name) for name in [*cascades, *models]],
         "defaults": _defaults(registry),
         "workers": [worker for worker in workers if worker["models"]],
         "queues": {model: await _waiting(services, model) for model in models},
+        "limited": context.key.models is not None,
+        **await _custom_voices(context, check_voices),
     }
 
 
@@ -64,8 +69,9 @@ def _file(name: str) -> Response[bytes]:
     return Response(_FILES[name], media_type=_TYPES[Path(name).suffix], headers=_HEADERS)
 
 
-def _abilities(registry: ModelRegistry, name: str) -> Json:
+def _abilities(services: Services, name: str) -> Json:
     """What a model or cascade can do, as far as workers have announced it."""
+    registry = services.registry
     models, parts = registry.models(), registry.parts(name)
     members = list(dict.fromkeys(parts.values())) or [name]
     infos = [info for member in members if (info := models.get(member))]
@@ -80,8 +86,35 @@ def _abilities(registry: ModelRegistry, name: str) -> Json:
         "takes": sorted({kind for info in infos for kind in _takes(info)}),
         "voices": [voice.name for voice in speaker.voices] if speaker else [],
         "clones": bool(speaker and speaker.clones),
+        "speakers": bool(lead and lead.voiceprints),
+        "problem": " ".join(_problems(services, members)),
         "designs": bool(speaker and speaker.designs),
     }
+
+
+def _problems(services: Services, names: list[str]) -> Iterator[str]:
+    """Why those models that have a worker are not ready, such as an upstream server that is down."""
+    for name in names:
+        hosts = [lease.models[name] for lease in services.dispatcher.leases.values() if name in lease.models]
+        if hosts and all(host.problem for host in hosts):
+            yield f"{name} is not ready: {hosts[0].problem}."
+
+
+async def _custom_voices(context: RequestContext, check_audio: bool) -> Json:
+    voices = context.services.voices
+    listing, described, damaged = await voices.list(context.tenant), [], {}
+    uses = Counter(record.name.casefold() for record in listing.records.values())
+    for id, record in listing.records.items():
+        label = record.name if uses[record.name.casefold()] == 1 else f"{record.name} ({id[-6:]})"
+        described.append({"id": id, "name": record.name, "label": label, "prompt": record.prompt})
+        try:
+            if check_audio:
+                await voices.sample(context.tenant, id, record)
+        except ApiError as error:
+            damaged[id] = error.message
+    unreadable = [{"id": id, "label": id, "damage": error.message} for id, error in listing.unreadable.items()]
+    checked = {"damagedVoices": damaged} if check_audio else {}
+    return {"customVoices": described, "unreadableVoices": unreadable, **checked}
 
 
 def _takes(info: ModelInfo) -> list[str]:
@@ -90,8 +123,10 @@ def _takes(info: ModelInfo) -> list[str]:
 
 def _defaults(registry: ModelRegistry) -> dict[str, str]:
     speech = registry.name("", "speech")
+    transcriber = registry.name("", "transcription")
     return {
         "speech": registry.parts(speech).get("speech", speech),
+        "transcribe": registry.parts(transcriber).get("transcriber", transcriber),
         "chat": registry.name("", "chat"),
         "call": registry.name("", "realtime"),
     }

@@ -8,7 +8,7 @@ export const setKey = (key) => sessionStorage.setItem(KEY, key);
 
 export const forgetKey = () => sessionStorage.removeItem(KEY);
 
-/** Throws the server's own message, with its `status`. */
+/** Throws the server's own message, with its `status` and `param`. */
 export async function request(path, { json, form, method = json || form ? "POST" : "GET", signal } = {}) {
   const headers = {};
   if (hasKey()) headers.authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
@@ -18,7 +18,7 @@ export async function request(path, { json, form, method = json || form ? "POST"
   if (reply.ok) return reply;
   const envelope = await reply.json().catch(() => null);
   const message = envelope?.error?.message ?? `The server answered with status ${reply.status}.`;
-  throw Object.assign(new Error(message), { status: reply.status });
+  throw Object.assign(new Error(message), { status: reply.status, param: envelope?.error?.param });
 }
 
 export const requestJson = async (path, options) => (await request(path, options)).json();
@@ -35,7 +35,7 @@ export async function* requestEvents(path, options) {
     for (const line of lines.filter((each) => each.startsWith("data: {"))) {
       options.signal.throwIfAborted();
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw Object.assign(new Error(event.error.message), { param: event.error.param });
       yield event;
     }
   }

@@ -1,5 +1,7 @@
 // Builds elements. Strings only ever become text nodes.
 
+const NEAR_END_PX = 48;
+
 export const $ = (id) => document.getElementById(id);
 
 export function el(tag, properties = {}, ...children) {
@@ -56,6 +58,25 @@ export function setAudio(audio, blob) {
   if (blob) audio.src = URL.createObjectURL(blob);
   else audio.removeAttribute("src");
   audio.load();
+}
+
+/** Gives a link a new file to download, or none, and frees the old one. */
+export function setDownload(link, file) {
+  URL.revokeObjectURL(link.href);
+  if (file) Object.assign(link, { href: URL.createObjectURL(file), download: file.name });
+}
+
+/** Keeps the end of a log in view, whatever makes it grow, until the reader scrolls up. */
+export function followEnd(log) {
+  let [following, top] = [true, 0];
+  const follow = () => {
+    if (log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX) following = true;
+    else if (log.scrollTop < top) following = false;
+    if (following) log.scrollTop = log.scrollHeight;
+    top = log.scrollTop;
+  };
+  new MutationObserver(follow).observe(log, { childList: true, subtree: true });
+  new ResizeObserver(follow).observe(log);
 }
 
 export const duration = (ms) => (ms < 999.5 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);

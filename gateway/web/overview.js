@@ -1,15 +1,28 @@
 // What the server offers now. Views read `server`, and are told when to look again.
 
 import { requestJson } from "./api.js";
+import { $ } from "./dom.js";
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 10_000;
+// Checking reads every custom voice's audio, so it is done seldom, and only while the list is shown.
+const CHECK_VOICES_MS = 10_000;
 
-export const server = { models: [], defaults: {}, workers: [], queues: {}, customVoices: [], error: null };
+export const server = {
+  models: [],
+  defaults: {},
+  workers: [],
+  queues: {},
+  customVoices: [],
+  unreadableVoices: [],
+  damagedVoices: {},
+  limited: false,
+  error: null,
+};
 
 const listeners = [];
 let latest = 0;
-let voicesAreStale = true;
+let voicesCheckedAt = -Infinity;
 
 export const onOverview = (listener) => listeners.push(listener);
 
@@ -22,34 +35,32 @@ export function speechModelThat(ability) {
 /** Models that no worker has described yet. */
 export const unknownModels = () => server.models.filter((model) => !model.task).map((model) => model.name);
 
-/** For after a change of key or of custom voices, which are not polled. */
-export function refresh() {
-  voicesAreStale = true;
-  return poll();
+/** Returns the name trimmed. The API would take one that is in use, and the older voice would lose it. */
+export function checkVoiceName(typed) {
+  const name = typed.trim();
+  if (!name) throw new Error("Give the voice a name.");
+  const taken = server.customVoices.find((voice) => voice.name.toLowerCase() === name.toLowerCase());
+  if (taken) throw new Error(`You already have a voice named ${taken.name}. Choose another name.`);
+  return name;
 }
 
 export async function watchServer() {
-  if (!document.hidden && server.error?.status !== 401) await poll();
+  if (!document.hidden && server.error?.status !== 401) await refresh();
   setTimeout(watchServer, POLL_MS);
 }
 
-async function poll() {
+/** Looks now, rather than at the next poll. */
+export async function refresh() {
   const mine = ++latest;
   const news = await read().catch((error) => ({ error }));
   if (mine !== latest) return;
-  if (news.error || news.customVoices) voicesAreStale = Boolean(news.error);
   Object.assign(server, news);
   for (const listener of listeners) listener();
 }
 
 async function read() {
+  const checks = !$("voices").hidden && performance.now() - voicesCheckedAt > CHECK_VOICES_MS;
+  if (checks) voicesCheckedAt = performance.now();
   const signal = AbortSignal.timeout(PATIENCE_MS);
-  const overview = await requestJson("playground/overview", { signal });
-  // The list also holds one model's stock voices, so it fails while that model is unknown.
-  const speaker = overview.models.find((model) => model.voices.length);
-  if (voicesAreStale && (speaker || overview.models.every((model) => model.task))) {
-    const query = new URLSearchParams({ model: speaker?.name ?? "" });
-    overview.customVoices = (await requestJson(`v1/audio/voices?${query}`, { signal })).data;
-  }
-  return { ...overview, error: null };
+  return { ...(await requestJson(`playground/overview?check_voices=${checks}`, { signal })), error: null };
 }

@@ -36,6 +36,7 @@ def test_without_keys_another_origin_can_neither_post_nor_call(fake, origin):
     ):
         assert refusal(reply, 403)["code"] == "origin_not_allowed"
         assert "access-control-allow-origin" not in reply.headers
+        assert "Add its origin to `access.origins`" in reply.headers["x-gateway-error"]
     with pytest.raises(InvalidStatus, match="403"):
         first_event(fake, origin)
 

@@ -43,12 +43,24 @@ def test_the_page_asks_for_a_key_and_follows_the_server_from_loading_to_gone(tab
             expect(tab["#health"]).to_have_text("Ready")
             narrow = api.http.get("/playground/overview", headers={"authorization": "Bearer narrow"})
             assert "fake-speech" in narrow.text and "fake-ears" not in narrow.text
+            for key, note in (("narrow", "This API key may not use any chat model."), (KEY, "")):
+                tab.button("Change key").click()
+                tab.page.get_by_label("API key").fill(key)
+                tab.button("Continue").click()
+                expect(tab["#key-form"]).to_be_hidden()
+                expect(tab["#call-note"]).to_have_text(note)
             tab.button("Start call").click()
             tab.enter("Type a turn", "Hello.")
             expect(tab[".assistant .bubble"]).to_have_text("Hello.")
             api.process.kill()
             expect(tab["#call-error"]).to_have_text("The connection to the server was lost.")
     expect(tab["#server-error"]).to_contain_text("The server cannot be reached.")
+    tab.button("Start call").click()
+    expect(tab["#call-error"]).to_have_text("The server cannot be reached.")
+    expect(tab[".assistant .bubble"]).to_have_text("Hello.")
+    tab.page.get_by_role("tab", name="Workers").click()
+    expect(tab["#workers-models .state"]).to_have_text(["Offline"] * 4)
+    expect(tab[".load"]).to_have_count(0)
 
 
 def test_workers_show_their_load_and_models_their_abilities(tab, studio):
@@ -65,7 +77,7 @@ def test_every_view_is_reached_by_keyboard_labelled_and_fits_a_phone(tab, studio
     tab.open(studio.url, "workers")
     expect(tab["#health"]).to_have_text("Ready")
     tab.page.keyboard.press("Tab")
-    for name in ("Call", "Speech", "Voices", "Chat", "Workers"):
+    for name in ("Call", "Speech", "Transcribe", "Voices", "Chat", "Workers"):
         tab.page.keyboard.press("ArrowRight")
         expect(tab.page.get_by_role("tab", name=name, selected=True)).to_be_focused()
         tree = tab.page.get_by_role("tabpanel", name=name).aria_snapshot()

@@ -28,13 +28,19 @@ def test_speech_plays_as_it_streams_and_downloads_as_the_api_made_it(tab, studio
     tab.button("Stop").click()
     wait_until(lambda: studio.metric("gateway_requests_total", endpoint="speech", outcome="cancelled"))
 
+    with tab.page.expect_download() as partial:
+        tab.page.get_by_role("link", name="Download").click()
+    with wave.open(str(partial.value.path())) as file:
+        assert file.getnframes() > 0
+
     tab.field("Text").fill("One two three.")
     with tab.page.expect_request("**/speech") as sent, tab.page.expect_download() as download:
         tab.button("Speak").click()
+        expect(tab["#speech-code"]).to_be_visible()
         tab.page.get_by_role("link", name="Download").click()
     asked = sent.value.post_data_json
     assert (asked["model"], asked["voice"]) == ("fake-speech", "bob")
-    direct = studio.http.post("/v1/audio/speech", json=asked | {"stream_format": "audio"}).content
+    direct = studio.http.post("/v1/audio/speech", json=asked | {"stream_format": "audio", "word_times": False}).content
     with wave.open(str(download.value.path())) as file:
         assert file.getframerate() == 24_000 and file.readframes(file.getnframes()) == direct
 
@@ -90,4 +96,4 @@ def test_a_server_that_cannot_clone_says_what_to_serve(tab, fake):
     tab.open(fake.url, "voices")
     for notice in ("#voices-no-cloner", "#voices-no-designer"):
         expect(tab[notice]).to_be_visible()
-        expect(tab[notice]).to_contain_text("--model vibevoice")
+        expect(tab[notice]).to_contain_text("--model fake-speech fake-ears fake-chat --model vibevoice")

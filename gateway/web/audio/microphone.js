@@ -1,5 +1,6 @@
 // The microphone, as pieces of PCM.
 
+import { $ } from "../dom.js";
 import { RATE } from "./pcm.js";
 
 const PROBLEMS = {
@@ -9,6 +10,8 @@ const PROBLEMS = {
 };
 // The two stages of a fourth-order Butterworth filter. Web Audio takes a low-pass filter's Q in decibels.
 const STAGES_DB = [-5.33, 2.32];
+
+let openTracks = 0;
 
 /** Why this page can have no microphone at all, or "". */
 export const insecureOrigin = isSecureContext
@@ -29,7 +32,9 @@ export async function openMicrophone({ onPiece, onLost, signal }) {
 
   // At the device's own rate, since not every browser resamples a microphone for a context.
   const context = new AudioContext();
+  countTracks(1);
   signal.addEventListener("abort", () => {
+    countTracks(-1);
     track.stop();
     context.close();
   });
@@ -44,4 +49,10 @@ export async function openMicrophone({ onPiece, onLost, signal }) {
   const filters = STAGES_DB.map((Q) => new BiquadFilterNode(context, { type: "lowpass", frequency, Q }));
   [context.createMediaStreamSource(stream), ...filters, capture].reduce((from, to) => from.connect(to));
   return track;
+}
+
+/** The header shows that the microphone is on, whichever tab is open. */
+function countTracks(change) {
+  openTracks += change;
+  $("microphone-on").hidden = !openTracks;
 }

@@ -21,6 +21,11 @@ export class Player {
     return this.#pieces.size > 0;
   }
 
+  /** How much of the audio that it was given has yet to be heard. */
+  get queuedS() {
+    return Math.max(0, this.#endSample / RATE - this.#heardS);
+  }
+
   /** Call it from a click or a key press: browsers allow sound only after one. */
   wake() {
     this.#context ??= new AudioContext({ sampleRate: RATE });

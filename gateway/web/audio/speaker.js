@@ -1,13 +1,14 @@
 // Asks the server for speech, and plays it as it streams.
 
 import { requestEvents } from "../api.js";
-import { fromBase64 } from "./pcm.js";
+import { fromBase64, lengthMs } from "./pcm.js";
 import { Player } from "./player.js";
 
 export class Speaker {
   #onChange;
   #player;
   #request = null;
+  #receivedS = 0;
 
   /** `onChange` is called when `state` may have changed. */
   constructor(onChange) {
@@ -19,18 +20,25 @@ export class Speaker {
     return this.#player.playing ? "playing" : this.#request ? "waiting" : "idle";
   }
 
+  get playedS() {
+    return this.#receivedS - this.#player.queuedS;
+  }
+
   /** Replaces whatever is being said. Returns when all the audio has arrived. */
-  async say(fields, onPiece) {
+  async say(fields, onPiece, onWords) {
     this.stop();
+    this.#receivedS = 0;
     this.#player.wake();
     const request = (this.#request = new AbortController());
     this.#onChange();
     // Unlike plain audio, events can say why a stream failed part of the way through.
     const json = { ...fields, response_format: "pcm", stream_format: "sse" };
     try {
-      for await (const { audio } of requestEvents("v1/audio/speech", { json, signal: request.signal })) {
+      for await (const { audio, words } of requestEvents("v1/audio/speech", { json, signal: request.signal })) {
+        if (words) onWords(words);
         if (!audio) continue;
         const piece = fromBase64(audio);
+        this.#receivedS += lengthMs(piece) / 1000;
         this.#player.play(piece);
         onPiece?.(piece);
       }

@@ -6,6 +6,9 @@ import { fromBase64, lengthMs, loudness, toBase64 } from "../audio/pcm.js";
 import { RtcLink, SocketLink } from "./links.js";
 import { Stopwatch } from "./stopwatch.js";
 
+// How long hanging up waits to learn which words were heard.
+const LEAVING_MS = 1500;
+
 export class Call {
   #view;
   #player;
@@ -21,6 +24,7 @@ export class Call {
   /** What was said before then. */
   #early = [];
   #refused = false;
+  #leaving = false;
   #phase = "Waiting for the microphone…";
   #thinking = false;
   #hearing = false;
@@ -83,6 +87,15 @@ export class Call {
     this.#send("conversation.item.create", { item });
     this.#send("response.create");
     this.#stopwatch.typed(performance.now());
+  }
+
+  /** Hangs up, but first cuts a reply that is playing, so that the transcript keeps only what was heard. */
+  leave() {
+    if (this.#leaving || !(this.#playing || this.#player.playing)) return this.hangUp();
+    this.#leaving = this.muted = true;
+    this.#send("output_audio_buffer.clear");
+    this.#interrupt();
+    setTimeout(() => this.hangUp(), LEAVING_MS);
   }
 
   hangUp() {
@@ -181,7 +194,7 @@ export class Call {
         this.#thinking = true;
         break;
       case "response.output_audio.delta":
-        this.#play(event.item_id, fromBase64(event.delta), now);
+        if (!this.#leaving) this.#play(event.item_id, fromBase64(event.delta), now);
         break;
       case "response.output_text.delta":
         this.#advance(event.item_id, 0, now);
@@ -195,6 +208,9 @@ export class Call {
         this.#view.interrupted(event.item_id);
         // Only the item itself says which words were kept.
         this.#send("conversation.item.retrieve", { item_id: event.item_id });
+        break;
+      case "conversation.item.retrieved":
+        if (this.#leaving) this.hangUp();
         break;
       case "error":
         this.#view.error(event.error.message);

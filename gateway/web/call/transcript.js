@@ -10,7 +10,6 @@ export class Transcript {
 
   constructor(log) {
     this.#log = log;
-    log.replaceChildren();
   }
 
   note(itemId, content) {

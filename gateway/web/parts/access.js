@@ -7,6 +7,7 @@ import { onOverview, refresh, server } from "../overview.js";
 onOverview(() => {
   const locked = server.error?.status === 401;
   $("key-form").hidden = !locked;
+  $("key-change").hidden = locked || !hasKey();
   $("views").hidden = locked;
   setText($("key-error"), locked && hasKey() ? "The server does not know that key." : "");
   setText($("server-error"), server.error && !locked ? `${server.error.message} Trying again…` : "");
@@ -22,6 +23,12 @@ onOverview(() => {
 
 onSubmit($("key-form"), () => {
   setKey($("key").value.trim());
+  refresh();
+});
+
+$("key-change").addEventListener("click", () => {
+  forgetKey();
+  $("key").value = "";
   refresh();
 });
 

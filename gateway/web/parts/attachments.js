@@ -6,6 +6,8 @@ import { $, el } from "../dom.js";
 const ENDINGS = { image: /\.(heic|heif|avif)$/i, video: /\.(mkv|mov)$/i, audio: /\.(flac|opus|m4a)$/i };
 
 let attached = [];
+/** Files with a video's type in which the server has found only sound. */
+const soundOnly = new WeakSet();
 
 export const attachedFiles = () => attached;
 
@@ -20,6 +22,11 @@ export async function contentPart(file) {
   const kind = kindOf(file);
   if (kind === "audio") return { type: "input_audio", input_audio: { data: url.slice(url.lastIndexOf(",") + 1) } };
   return { type: `${kind}_url`, [`${kind}_url`]: { url } };
+}
+
+/** Returns whether the server refused `file` for having no picture. From then on it counts as a recording. */
+export function takeAsRecording(file, error) {
+  return kindOf(file) === "video" && error.message.includes("no video track") && Boolean(soundOnly.add(file));
 }
 
 /** Its name stands in for a file that the server can read and the browser cannot. */
@@ -39,19 +46,21 @@ export function freePreviews(parent) {
 }
 
 function kindOf(file) {
+  if (soundOnly.has(file)) return "audio";
   const kinds = Object.keys(ENDINGS);
   return kinds.find((kind) => file.type.startsWith(`${kind}/`)) ?? kinds.find((kind) => ENDINGS[kind].test(file.name));
 }
 
 function attach(files) {
-  const odd = files.find((file) => !kindOf(file));
-  $("chat-error").textContent = odd ? `${odd.name} is not a picture, a video or a recording.` : "";
+  const odd = files.filter((file) => !kindOf(file));
+  $("chat-error").textContent = odd.map(({ name }) => `${name} is not a picture, a video or a recording.`).join(" ");
   setAttached([...attached, ...files.filter(kindOf)]);
 }
 
 function chip(file) {
   const onclick = () => {
     setAttached(attached.filter((other) => other !== file));
+    $("chat-error").textContent = "";
     $("chat-text").focus();
   };
   const remove = el("button", { type: "button", ariaLabel: `Remove ${file.name}`, onclick }, "×");
@@ -66,9 +75,10 @@ function dataUrl(file) {
   });
 }
 
-function take(event, { files }) {
+function take(event, { files, types }) {
   if (!files.length) return;
-  event.preventDefault();
+  // Text that is pasted with the files goes into the message as usual.
+  if (event.type === "drop" || !types.includes("text/plain")) event.preventDefault();
   attach([...files]);
 }
 

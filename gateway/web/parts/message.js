@@ -2,17 +2,13 @@
 
 import { el } from "../dom.js";
 
-const NEAR_END_PX = 48;
-
 export class Message {
-  #log;
   #words = el("span");
   #unheard = el("del", { title: "Interrupted before this was heard" });
   #footer = el("div", { className: "footer" });
 
   /** Screen readers wait for `finish`, rather than read each word as it comes. */
   constructor(log, role, media = []) {
-    this.#log = log;
     this.element = el(
       "div",
       { className: `message ${role}`, ariaBusy: "true" },
@@ -21,7 +17,7 @@ export class Message {
       el("p", { className: "bubble", dir: "auto" }, this.#words, this.#unheard),
       this.#footer,
     );
-    this.#following(() => log.append(this.element));
+    log.append(this.element);
   }
 
   get text() {
@@ -29,11 +25,11 @@ export class Message {
   }
 
   add(text) {
-    this.#following(() => this.#words.append(this.text ? text : text.trimStart()));
+    this.#words.append(this.text ? text : text.trimStart());
   }
 
   finish(text = this.text) {
-    this.#following(() => this.#words.replaceChildren(text.trim()));
+    this.#words.replaceChildren(text.trim());
     this.element.ariaBusy = "false";
   }
 
@@ -46,14 +42,6 @@ export class Message {
   }
 
   note(...content) {
-    this.#following(() => this.#footer.append(el("span", {}, ...content)));
-  }
-
-  /** Keeps the end in view, unless the reader has scrolled away from it. */
-  #following(change) {
-    const log = this.#log;
-    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
-    change();
-    if (atEnd) log.scrollTop = log.scrollHeight;
+    this.#footer.append(el("span", {}, ...content));
   }
 }

@@ -9,13 +9,13 @@ export class Picker {
   #onChange;
   #chosen = { model: null, voice: null };
 
-  /** Drives the elements `VIEW-model`, `VIEW-voice` and `VIEW-note`. `onChange` is given the model, if there is one. */
+  /** Drives the elements `VIEW-model`, `VIEW-note` and any `VIEW-voice`. `onChange` is given the model, if any. */
   constructor(view, tasks, onChange) {
     this.#view = view;
     this.#tasks = tasks;
     this.#onChange = onChange;
     for (const menu of ["model", "voice"]) {
-      this.#menu(menu).addEventListener("change", (event) => {
+      this.#menu(menu)?.addEventListener("change", (event) => {
         this.#chosen[menu] = event.target.value;
         this.#draw();
       });
@@ -41,19 +41,22 @@ export class Picker {
     fill(this.#menu("model"), names, this.#chosen.model ?? server.defaults[this.#view]);
     const { model } = this;
     const stock = (model?.voices ?? []).map((name) => [name, name]);
-    const custom = model?.clones ? server.customVoices.map(({ id, name }) => [id, `${name} (custom)`]) : [];
-    fill(this.#menu("voice"), [...stock, ...custom], this.#chosen.voice);
+    const custom = model?.clones ? server.customVoices.map(({ id, label }) => [id, `${label} (custom)`]) : [];
+    if (this.#menu("voice")) fill(this.#menu("voice"), [...stock, ...custom], this.#chosen.voice);
     setText($(`${this.#view}-note`), model ? noteOn(model) : this.#whyNone());
     this.#onChange(model);
   }
 
   #whyNone() {
     const unknown = unknownModels();
-    return unknown.length ? waitingFor(unknown) : `No ${this.#tasks[0]} model is served here.`;
+    if (unknown.length) return waitingFor(unknown);
+    const task = this.#tasks[0];
+    return server.limited ? `This API key may not use any ${task} model.` : `No ${task} model is served here.`;
   }
 }
 
 export function noteOn(model) {
+  if (model.problem) return model.problem;
   if (model.awaited.length) return waitingFor(model.awaited);
   return model.random_weights ? `${model.name} runs on random weights, so its output is meaningless.` : "";
 }

@@ -3,8 +3,16 @@
 import { requestEvents } from "../api.js";
 import { fromBase64 } from "../audio/pcm.js";
 import { Player } from "../audio/player.js";
-import { $, duration, onSubmit, reporting, setText } from "../dom.js";
-import { attachedFiles, contentPart, freePreviews, preview, setAttached } from "../parts/attachments.js";
+import { $, duration, followEnd, onSubmit, reporting, setText } from "../dom.js";
+import {
+  attachedFiles,
+  contentPart,
+  freePreviews,
+  preview,
+  setAttached,
+  takeAsRecording,
+} from "../parts/attachments.js";
+import { invocation, literal, Raw, showCode } from "../parts/code.js";
 import { Message } from "../parts/message.js";
 import { Picker } from "../parts/picker.js";
 
@@ -16,10 +24,13 @@ const picker = new Picker("chat", ["chat"], draw);
 const player = new Player(draw);
 let history = [];
 let request = null;
+/** The file behind each content part. */
+const sources = new WeakMap();
 
 async function send() {
   const [text, files, turns] = [$("chat-text").value.trim(), attachedFiles(), history];
-  if (request || !picker.model || !(text || files.length)) return;
+  if (request || !picker.model) return;
+  if (!text && !files.length) throw new Error("Type a message, or attach a file.");
   const { signal } = (request = new AbortController());
   const settings = chosenSettings();
   player.stop();
@@ -31,12 +42,21 @@ async function send() {
   const answer = new Message($("chat-log"), "assistant");
   $("chat-log").scrollTop = $("chat-log").scrollHeight;
 
-  let asked;
-  try {
+  let asked = { role: "user" };
+  const ask = async () => {
     const parts = await Promise.all(files.map(contentPart));
-    asked = { role: "user", content: text ? [...parts, { type: "text", text }] : parts };
-    await stream({ ...settings, messages: [...turns, asked] }, signal, answer);
+    parts.forEach((part, index) => sources.set(part, files[index]));
+    asked.content = text ? [...parts, { type: "text", text }] : parts;
+    await stream({ ...settings, messages: [...turns, asked] }, signal, answer).catch((error) => {
+      const file = fileAtFault(error, [...turns, asked]);
+      if (file && takeAsRecording(file, error)) return ask();
+      throw file ? new Error(`${file.name}: ${error.message}`) : error;
+    });
+  };
+  try {
+    await ask();
     answer.finish();
+    showRequest(settings, [...turns, asked]);
   } catch (error) {
     if (answer.text) {
       answer.finish();
@@ -52,6 +72,23 @@ async function send() {
     request = null;
     draw();
   }
+}
+
+function fileAtFault(error, messages) {
+  const [, message, part] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
+  return sources.get(messages[message]?.content[part]);
+}
+
+function showRequest(settings, messages) {
+  const written = (part) => {
+    if (!sources.has(part)) return part;
+    const data = `base64.b64encode(open(${literal(sources.get(part).name)}, "rb").read()).decode()`;
+    if (part.type === "input_audio") return { ...part, input_audio: { data: new Raw(data), format: "wav" } };
+    return { ...part, [part.type]: { url: new Raw(`"data:;base64," + ${data}`) } };
+  };
+  const shown = messages.map(({ role, content }) => ({ role, content: content.map?.(written) ?? content }));
+  const call = invocation("chat.completions.create", { ...settings, messages: shown });
+  showCode("chat", [`stream = ${call}`, "for chunk in stream:", "    print(chunk.choices[0].delta)"], ["base64"]);
 }
 
 function chosenSettings() {
@@ -117,4 +154,5 @@ $("chat-clear").addEventListener("click", () => {
   $("chat-log").replaceChildren();
   $("chat-error").textContent = "";
 });
+followEnd($("chat-log"));
 draw();

@@ -3,7 +3,8 @@
 import { request } from "../api.js";
 import { Speaker } from "../audio/speaker.js";
 import { $, drawList, el, onSubmit, reporting, setText, whileBusy } from "../dom.js";
-import { onOverview, refresh, server, speechModelThat, unknownModels } from "../overview.js";
+import { checkVoiceName, onOverview, refresh, server, speechModelThat, unknownModels } from "../overview.js";
+import { invocation, showCode } from "../parts/code.js";
 import { noteOn } from "../parts/picker.js";
 
 const TRIAL = "Hello. This is how I sound when I read a sentence aloud.";
@@ -21,18 +22,29 @@ onOverview(() => {
   $("design-save").hidden = noDesigner;
   for (const field of [$("design-name"), $("design-prompt")]) field.disabled = noDesigner;
   setText($("voices-note"), cloner ? noteOn(cloner) : "");
-  drawList($("voices-list"), server.customVoices, row);
+  // The option replaces what is served, so the command names today's models too.
+  const served = server.models.filter((model) => !model.parts.length).map((model) => model.name);
+  for (const code of $("voices").querySelectorAll("[data-adds]")) {
+    setText(code, `omni-gateway serve --model ${served.join(" ")} --model ${code.dataset.adds}`);
+  }
+  const voices = server.customVoices.map((voice) => ({ ...voice, damage: server.damagedVoices[voice.id] }));
+  drawList($("voices-list"), [...voices, ...server.unreadableVoices], row);
   drawTrial();
 });
 
-function row({ id, name, prompt }) {
+function row({ id, label: name, prompt, damage }) {
   const act = (action) => () => reporting($("voices-error"), () => action(id, name));
   return el(
     "li",
     {},
-    el("div", { className: "grow" }, el("h3", {}, name), el("p", { className: "hint" }, prompt ?? "From a sample")),
+    el(
+      "div",
+      { className: "grow" },
+      el("h3", {}, name, damage && el("span", { className: "tag warn" }, "Damaged")),
+      el("p", { className: "hint" }, damage ?? prompt ?? "From a sample"),
+    ),
     el("code", { className: "hint" }, id),
-    el("button", { className: "trial", name, value: id, onclick: act(toggleTrial) }),
+    !damage && el("button", { className: "trial", name, value: id, onclick: act(toggleTrial) }),
     el("button", { ariaLabel: `Delete ${name}`, onclick: act(remove) }, "Delete"),
   );
 }
@@ -63,10 +75,14 @@ async function remove(id, name) {
 }
 
 async function design() {
-  const json = { type: "prompt", name: $("design-name").value, prompt: $("design-prompt").value };
+  const json = { type: "prompt", name: checkVoiceName($("design-name").value), prompt: $("design-prompt").value };
   await whileBusy($("design-save"), "Designing…", () => request("v1/audio/voices", { json }));
   $("design-form").reset();
+  $("design-saved").textContent = `Saved ${json.name}.`;
+  $("design-saved").scrollIntoView({ block: "nearest" });
+  showCode("voices", [invocation("audio.voices.create", json)]);
   await refresh();
 }
 
 onSubmit($("design-form"), () => reporting($("design-error"), design));
+$("design-form").addEventListener("input", () => ($("design-saved").textContent = ""));

@@ -1,15 +1,19 @@
 // The Workers tab.
 
 import { $, drawList, el } from "../dom.js";
+import { showCode } from "../parts/code.js";
 import { onOverview, server } from "../overview.js";
 
 const TASKS = { speech: "Speech", transcription: "Transcription", chat: "Chat", duplex: "Full-duplex calls" };
 
 onOverview(() => {
-  drawList($("workers-list"), server.workers, workerCard);
-  const models = server.models.map((model) => ({ ...model, queue: server.queues[model.name] }));
+  drawList($("workers-list"), server.error ? [] : server.workers, workerCard);
+  $("workers-none").hidden = Boolean(server.error);
+  const models = server.models.map((model) => ({ ...model, queue: server.queues[model.name], state: stateOf(model) }));
   drawList($("workers-models"), models, modelRow);
 });
+
+showCode("workers", ["for model in client.models.list():", "    print(model.id)"]);
 
 function workerCard({ id, device, models }) {
   const loads = models.map(({ name, jobs, max_jobs }) =>
@@ -25,15 +29,21 @@ function workerCard({ id, device, models }) {
   return el("div", { className: "card fields" }, heading, el("div", { className: "loads" }, ...loads));
 }
 
+function stateOf({ awaited, problem }) {
+  if (server.error) return { tone: "bad", text: "Offline" };
+  if (problem) return { tone: "bad", text: "Down" };
+  return awaited.length ? { tone: "warn", text: "No worker yet" } : { tone: "good", text: "Ready" };
+}
+
 function modelRow(model) {
-  const { name, awaited, queue } = model;
-  const state = el("span", { className: "state" }, awaited.length ? "No worker yet" : "Ready");
-  state.dataset.tone = awaited.length ? "warn" : "good";
+  const { name, problem, queue } = model;
+  const state = el("span", { className: "state" }, model.state.text);
+  state.dataset.tone = model.state.tone;
   const heading = el("h3", {}, name, model.random_weights && tag("Random weights", "warn"));
   return el(
     "li",
     {},
-    el("div", { className: "grow" }, heading, el("p", { className: "hint" }, abilities(model))),
+    el("div", { className: "grow" }, heading, el("p", { className: "hint" }, problem || abilities(model))),
     queue && el("span", { className: "hint" }, queued(queue)),
     state,
   );
