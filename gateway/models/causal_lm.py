@@ -1,9 +1,9 @@
 """Text chat with any Llama, Qwen2 or Qwen3 checkpoint that has a chat template."""
 
+import logging
 from functools import partial
 from typing import Any
 
-import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from gateway.config.catalogue import CATALOGUE
@@ -14,6 +14,7 @@ from gateway.runners.base import ModelSpec
 from gateway.runners.chat.language_model import LanguageModel
 from gateway.runners.chat.loading import ChatLoader, download
 from gateway.runners.chat.options import ChatOptions
+from gateway.runners.chat.rounding import PASSAGE, exact_logits, perplexity_cost
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.tokenizer import ChatTokenizer
 
@@ -40,33 +41,49 @@ SMOLLM2_SIZES = {
         "tie_word_embeddings": True,
     },
 }
+MAX_PERPLEXITY_COST = 0.03
+# benchmarks/perplexity.py has measured these, which saves doing so at every start.
 _MEASURED = {CATALOGUE[name].source for name in ("smollm2", "smollm2-360m", "smollm2-1.7b")}
+
+logger = logging.getLogger(__name__)
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
-    return _loader(spec, spec.read_options(ChatOptions)).memory_needs()
+    return _loader(spec, _preferred_options(spec)).memory_needs()
 
 
 def load(spec: ModelSpec) -> ChatRunner:
-    options = spec.read_options(ChatOptions)
-    if options.precision == "auto" and _suits_int8(spec):
-        options.precision = "int8"
-    loader = _loader(spec, options)
-    tokenizer = ChatTokenizer.load(loader.checkpoint, loader.config)
-    stock = loader.load()
-    runner = ChatRunner(LanguageModel.dense(stock.model, stock.lm_head, options), tokenizer)
+    asked, preferred = spec.read_options(ChatOptions), _preferred_options(spec)
+    is_trial = preferred != asked and spec.source not in _MEASURED and not spec.random_weights
+    runner = _load(spec, preferred, is_trial) or _load(spec, asked, is_trial=False)
+    assert runner
     runner.warm_up(capture=spec.device.startswith("cuda"))
     return runner
 
 
+def _load(spec: ModelSpec, options: ChatOptions, is_trial: bool) -> ChatRunner | None:
+    """A trial gives None if the precision costs too much."""
+    loader = _loader(spec, options)
+    tokenizer = ChatTokenizer.load(loader.checkpoint, loader.config)
+    stock = loader.load()
+    tokens = tokenizer.renderer.encode(PASSAGE, special=False)[: options.context_tokens]
+    exact = exact_logits(stock, tokens) if is_trial else None
+    network = LanguageModel.dense(stock.model, stock.lm_head, options)
+    if exact is not None and not (cost := perplexity_cost(network, tokens, exact)) <= MAX_PERPLEXITY_COST:
+        logger.warning("int8 would raise the perplexity of %s by %.1f%%, so it is not used.", spec.name, 100 * cost)
+        return None
+    return ChatRunner(network, tokenizer)
+
+
+def _preferred_options(spec: ModelSpec) -> ChatOptions:
+    options = spec.read_options(ChatOptions)
+    if options.precision == "auto" and spec.device == "cpu" and spec.random_weights != "tiny":
+        options.precision = "int8"
+    return options
+
+
 def _loader(spec: ModelSpec, options: ChatOptions) -> ChatLoader:
     return ChatLoader(spec, options, AutoModelForCausalLM, partial(random_config, source=spec.source))
-
-
-def _suits_int8(spec: ModelSpec) -> bool:
-    """Only where its speed and its cost in perplexity have been measured."""
-    is_measured = spec.source in _MEASURED and spec.random_weights != "tiny"
-    return is_measured and spec.device == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def random_config(size: Size, source: str) -> Any:

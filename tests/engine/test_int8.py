@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gateway.engine.attention import AttentionGroup
-from gateway.engine.int8.attention import attention_for
+from gateway.engine.int8.attention import attend, store
 from gateway.engine.int8.product import Int8Linear
 from gateway.engine.int8.rows import gated
 from gateway.engine.pages import PAGE_TOKENS, pages_for
@@ -40,17 +40,27 @@ def test_the_largest_sums_do_not_overflow_and_a_row_of_zeros_gives_zeros():
 
 
 @quick
-@given(st.lists(st.integers(0, 70), min_size=1, max_size=3), st.integers(1, 40), st.sampled_from([1, 3]))
-def test_attention_in_place_equals_attention_over_gathered_pages(past, count, sharing):
-    random, rows, size = np.random.default_rng(count), len(past), 16
-    layer = random.standard_normal((32 * PAGE_TOKENS, 4, size), np.float32)
-    table = random.permutation(32)[: rows * pages_for(max(past) + count)].reshape(rows, -1)
+@given(
+    st.lists(st.integers(0, 300), min_size=1, max_size=3),
+    st.integers(1, 60),
+    st.sampled_from([1, 3, 7]),
+    st.sampled_from([16, 64, 80, 128]),
+)
+def test_attention_in_place_equals_attention_over_gathered_pages(past, count, sharing, size):
+    random, rows = np.random.default_rng(count), len(past)
+    layer = torch.from_numpy(random.standard_normal((72 * PAGE_TOKENS, 4, size))).bfloat16().float().numpy()
+    stored = np.zeros(layer.shape, np.uint16)
+    store(layer, stored, np.arange(len(layer)))
+    table = random.permutation(72)[: rows * pages_for(max(past) + count)].reshape(rows, -1)
     queries = 4 * random.standard_normal((rows * count, 2 * sharing, size), np.float32)
     tokens, out = random.permutation(rows * count).reshape(rows, count), np.empty_like(queries)
-    attention_for(size)(queries, 0.25, layer, tokens, table, np.array(past), out)
+    attend(queries, 0.25, stored, tokens, table, np.array(past), out)
     group = AttentionGroup(slice(None), torch.from_numpy(table), torch.tensor(past), count, torch.float32)
     expected = group.attend(torch.from_numpy(queries[tokens.ravel()]), torch.from_numpy(layer), 0.25)
-    np.testing.assert_allclose(out[tokens.ravel()], expected.numpy(), atol=2e-5)
+    np.testing.assert_allclose(out[tokens.ravel()], expected.numpy(), atol=1e-4)
+    alone = np.empty_like(out)
+    attend(queries, 0.25, stored, tokens[:1, :1].copy(), table[:1], np.array(past[:1]), alone)
+    assert np.array_equal(alone[tokens[0, 0]], out[tokens[0, 0]])
 
 
 def test_the_gate_equals_silu_out_to_the_extremes():

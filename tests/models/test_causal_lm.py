@@ -94,6 +94,20 @@ def test_int8_stays_near_float32_and_neither_batch_nor_cache_changes_a_bit(tmp_p
         assert (torch.tensor(outcome.logprobs) - expected).abs().max() < 0.1 * logits.std()
 
 
+@pytest.mark.parametrize("has_outliers", [False, True])
+def test_int8_is_the_default_unless_it_harms_the_checkpoint(tmp_path, caplog, has_outliers):
+    reference = save(tmp_path, "qwen3", head_dim=16)
+    if has_outliers:
+        # A channel that is scaled down before the head and up within it changes nothing, but for the rounding.
+        reference.model.norm.weight.data[0] /= 1000
+        reference.lm_head.weight.data[:, 0] *= 1000
+    reference.bfloat16().save_pretrained(tmp_path)
+    model = load(tmp_path)
+    assert (type(model.network.head).__name__ == "Int8Linear") != has_outliers
+    assert ("int8 would raise the perplexity of chat" in caplog.text) == has_outliers
+    assert answer(model, ask("Hi")).tokens and model.stats().kv_used_bytes == 0
+
+
 @each_architecture
 def test_a_folder_equals_generate_under_preemption_and_prefix_reuse(tmp_path, model_type, settings):
     reference = save(tmp_path, model_type, **settings)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import check_supported
-from gateway.engine.int8.attention import attention_for
+from gateway.engine.int8.attention import attend, store
 from gateway.engine.int8.product import Int8Linear
 from gateway.engine.int8.rows import gated, normalised, rotate
 from gateway.engine.linear import fuse
@@ -34,7 +34,7 @@ class Int8Backbone:
             for each in metadata.groups
         ]
         for layer, stored in zip(self._layers, metadata.pool.layers, strict=True):
-            layer.add_to(hidden, cos, sin, stored.numpy(), places, groups)
+            layer.add_to(hidden, cos, sin, stored.view(torch.uint16).numpy(), places, groups)
         return torch.from_numpy(normalised(hidden, *self._norm))
 
 
@@ -48,7 +48,6 @@ class _Layer:
         self._qkv = Int8Linear(fuse(attention.q_proj, attention.k_proj, attention.v_proj)).apply_to
         self._out, self._down = Int8Linear(attention.o_proj).apply_to, Int8Linear(mlp.down_proj).apply_to
         self._gate_up = Int8Linear(fuse(mlp.gate_proj, mlp.up_proj)).apply_to
-        self._attend = attention_for(self._head_size)
 
     def add_to(
         self,
@@ -64,10 +63,10 @@ class _Layer:
         for part, norm in zip((qkv[:, :heads], qkv[:, heads:rotated]), self._head_norms, strict=False):
             part[:] = normalised(part.copy().reshape(-1, size), *norm).reshape(part.shape)
         rotate(qkv, rotated, cos, sin)
-        stored[places] = qkv[:, heads:]
+        store(qkv[:, heads:], stored, places)
         mixed = np.empty((len(hidden), heads, size), np.float32)
         for group in groups:
-            self._attend(qkv, self._scale, stored, *group, mixed)
+            attend(qkv, self._scale, stored, *group, mixed)
         hidden += self._out(mixed.reshape(len(hidden), -1))
         hidden += self._down(gated(self._gate_up(normalised(hidden, *self._mlp_norm))))
 

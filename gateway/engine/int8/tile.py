@@ -1,12 +1,13 @@
 """The inner loop of the int8 product, as LLVM vectors. Left to itself, the compiler would use half of each register."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from gateway.engine.int8.vectors import Vectors
 
 PANEL_OUTPUTS = 16
 _PREFETCH_BYTES = 4096
@@ -28,16 +29,16 @@ def tile(_: Any, count: Any, arrays: Any, row: Any, panel: Any) -> Any:
         members = zip(arrays.types, cgutils.unpack_tuple(builder, values[1]), strict=True)
         structs = [context.make_array(kind)(context, builder, value) for kind, value in members]
         rows = [builder.add(values[2], cgutils.intp_t(more)) for more in range(count.literal_value)]
-        _emit(_Vectors(builder), rows, values[3], *structs)
+        _emit(Vectors(builder), rows, values[3], *structs)
 
     return types.void(count, arrays, types.intp, types.intp), emit
 
 
-def _emit(code: "_Vectors", rows: list[Any], panel: Any, *arrays: Any) -> None:
+def _emit(code: Vectors, rows: list[Any], panel: Any, *arrays: Any) -> None:
     inputs, row_scales, panels, scales, biases, outputs = arrays
     builder, sums = code.builder, [cgutils.alloca_once_value(code.builder, _SUMS(None)) for _ in rows]
     with cgutils.for_range(builder, builder.extract_value(panels.shape, 1)) as pairs:
-        code.prefetch(panels, panel, pairs.index)
+        code.prefetch(builder.gep(code.address(_INT8, panels, panel, pairs.index), [_INT32(_PREFETCH_BYTES)]))
         weights = builder.sext(code.load(_INT8, _PRODUCTS.count, panels, panel, pairs.index), _PRODUCTS)
         for row, total in zip(rows, sums, strict=True):
             pair = code.load(_INT16, 2, inputs, row, builder.add(pairs.index, pairs.index))
@@ -51,30 +52,3 @@ def _emit(code: "_Vectors", rows: list[Any], panel: Any, *arrays: Any) -> None:
         row_scale = code.pick(code.load(ir.FloatType(), 1, row_scales, row), [0] * PANEL_OUTPUTS)
         scaled = builder.fmul(builder.sitofp(builder.load(total), _FLOATS), builder.fmul(scale, row_scale))
         builder.store(builder.fadd(scaled, bias), code.address(_FLOATS, outputs, row, column), align=1)
-
-
-class _Vectors:
-    def __init__(self, builder: Any) -> None:
-        self.builder = builder
-
-    def address(self, kind: Any, array: Any, *indexes: Any) -> Any:
-        """Of `array[indexes]`, as a pointer to `kind`."""
-        builder, address = self.builder, self.builder.ptrtoint(array.data, cgutils.intp_t)
-        for index, stride in zip(indexes, cgutils.unpack_tuple(builder, array.strides), strict=False):
-            address = builder.add(address, builder.mul(index, stride))
-        return builder.inttoptr(address, kind.as_pointer())
-
-    def load(self, kind: Any, count: int, array: Any, *indexes: Any) -> Any:
-        return self.builder.load(self.address(ir.VectorType(kind, count), array, *indexes), align=1)
-
-    def pick(self, vector: Any, lanes: Iterable[int]) -> Any:
-        chosen = list(lanes)
-        return self.builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, len(chosen))(chosen))
-
-    def prefetch(self, array: Any, *indexes: Any) -> None:
-        """Has memory fetch later weights while these are multiplied. An address past the end does no harm."""
-        ahead = self.builder.gep(self.address(_INT8, array, *indexes), [_INT32(_PREFETCH_BYTES)])
-        signature = ir.FunctionType(ir.VoidType(), [ahead.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        for_reading, into_every_cache, as_data = map(_INT32, (0, 3, 1))
-        self.builder.call(function, [ahead, for_reading, into_every_cache, as_data])

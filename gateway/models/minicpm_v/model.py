@@ -42,7 +42,7 @@ class HybridLanguageModel(LanguageModel):
         dtype = compute_dtype(device, options.precision, quantizes=True)
         backbone = HybridBackbone(model, options.precision, dtype)
         embedding, project = take_ends(model, head, options.precision)
-        shape = kv_shape(config, dtype)
+        shape = kv_shape(config, options.precision, device)
         limits = ChatLimits.choose(options, shape, config.max_position_embeddings, device)
         self.state = RecurrentState(config, limits.max_jobs, device)
         self.slots = SlotAllocator(limits.max_jobs)

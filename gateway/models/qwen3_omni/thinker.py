@@ -40,7 +40,7 @@ class Thinker(LanguageModel):
             for sequence, count in counts.items()
             for token in sequence.tokens[sequence.length : sequence.length + count]
         ]
-        inputs = pad(self._embedding[upload(ids, self.device)], (0, self._deeper * self._width))
+        inputs = pad(self.embedding[upload(ids, self.device)], (0, self._deeper * self._width))
         return splice_features(inputs, counts)
 
     def positions(self, counts: Counts) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gateway.engine.backbones import DenseBackbone
@@ -13,7 +14,7 @@ from gateway.engine.linear import Precision, compact, compute_dtype
 from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
 from gateway.errors import SetupError
-from gateway.runners.chat.options import ChatLimits, ChatOptions
+from gateway.runners.chat.options import DENSE_TYPES, ChatLimits, ChatOptions, kv_shape, runs_on_int8_kernels
 from gateway.runners.chat.sequence import ChatSequence
 
 Counts = Mapping[ChatSequence, int]
@@ -42,33 +43,36 @@ class LanguageModel:
         head: Callable[[Tensor], Tensor],
         shape: KVShape,
         limits: ChatLimits,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        """`dtype` is the activations' type, if it is not the KV cache's."""
+        self.dtype = dtype or shape.dtype
         self.limits = limits
         self.device = embedding.device
         self.vocab_size = len(embedding)
         self.pool = KVPool(shape, limits.kv_bytes, self.device)
         self.decoder = PagedDecoder(backbone, self.pool)
         self.head = head
-        self._embedding = embedding
+        self.embedding = embedding
 
     @classmethod
     def dense(cls, model: Any, head: nn.Linear, options: ChatOptions) -> "LanguageModel":
         """Takes apart the backbone of a Llama, Qwen2 or Qwen3, which may still be in its checkpoint's type."""
-        if model.config.model_type not in ("llama", "qwen2", "qwen3"):
+        if model.config.model_type not in DENSE_TYPES:
             raise SetupError(f"The text model is a {model.config.model_type!r}, and not a Llama, Qwen2 or Qwen3.")
         device = model.embed_tokens.weight.device
         dtype = compute_dtype(device, options.precision, quantizes=True)
         backbone: Backbone
-        if options.precision == "int8" and device.type == "cpu" and model.config.hidden_act == "silu":
+        if runs_on_int8_kernels(model.config, options.precision, device):
             from gateway.engine.int8.backbone import Int8Backbone
 
             backbone = Int8Backbone(model)
         else:
             backbone = DenseBackbone(model, options.precision, dtype)
         embedding, project = take_ends(model, head, options.precision)
-        shape = KVShape.of(model.config, dtype)
+        shape = kv_shape(model.config, options.precision, device)
         limits = ChatLimits.choose(options, shape, model.config.max_position_embeddings, device)
-        return cls(embedding, backbone, project, shape, limits)
+        return cls(embedding, backbone, project, shape, limits, dtype)
 
     def capture(self, example: ChatSequence) -> None:
         """From now on, steps that only decode are replayed. The example gives the shapes of the inputs."""
@@ -90,7 +94,7 @@ class LanguageModel:
         return self.decoder.run(self.embed(counts), self.positions(counts), dict(counts.items()))
 
     def embed(self, counts: Counts) -> Tensor:
-        return splice_features(embed_tokens(self._embedding, counts).to(self.pool.dtype), counts)
+        return splice_features(embed_tokens(self.embedding, counts).to(self.dtype), counts)
 
     def positions(self, counts: Counts) -> Tensor:
         return upload(token_positions(counts), self.device)

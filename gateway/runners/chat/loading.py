@@ -77,7 +77,7 @@ class ChatLoader:
         context = options.choose_context(text.max_position_embeddings, self._device)
         if options.kv_cache_mb:
             return KVCacheNeeds(round(options.kv_cache_mb * MB), round(options.kv_cache_mb * MB))
-        page_bytes = PAGE_TOKENS * kv_shape(text, self._dtype).token_bytes
+        page_bytes = PAGE_TOKENS * kv_shape(text, options.precision, self._device).token_bytes
         least_pages = pages_for(options.context_tokens or min(context, LEAST_CONTEXT_TOKENS))
         on_cpu = self._device.type == "cpu"
         ample_pages = _CPU_KV_BYTES // page_bytes if on_cpu else pages_for(jobs * _GPU_KV_TOKENS_PER_JOB)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from gateway.engine.linear import Precision
+from gateway.engine.linear import Precision, compute_dtype
 from gateway.engine.memory import MB
 from gateway.engine.pages import PAGE_TOKENS, KVShape, pages_for
 from gateway.errors import SetupError
@@ -14,6 +14,7 @@ from gateway.errors import SetupError
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 LEAST_CONTEXT_TOKENS = 2048
+DENSE_TYPES = ("llama", "qwen2", "qwen3")
 
 
 class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -44,8 +45,17 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
         return context
 
 
-def kv_shape(config: Any, dtype: torch.dtype) -> KVShape:
+def runs_on_int8_kernels(config: Any, precision: Precision, device: torch.device) -> bool:
+    """Whether all of a text model's layers do. Otherwise `int8` on a CPU is for its products alone."""
+    if precision != "int8" or device.type != "cpu" or config.model_type not in DENSE_TYPES:
+        return False
+    return config.hidden_act == "silu" and KVShape.of(config, torch.float32).head_size % PAGE_TOKENS == 0
+
+
+def kv_shape(config: Any, precision: Precision, device: torch.device) -> KVShape:
     """Recurrent layers keep nothing in the pool."""
+    is_int8 = runs_on_int8_kernels(config, precision, device)
+    dtype = torch.bfloat16 if is_int8 else compute_dtype(device, precision, quantizes=True)
     recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
     return replace(KVShape.of(config, dtype), layers=config.num_hidden_layers - recurrent)
 

@@ -1,0 +1,40 @@
+"""Writes LLVM's vector instructions over numba's arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+_INT32 = ir.IntType(32)
+
+
+class Vectors:
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def address(self, kind: Any, array: Any, *indexes: Any) -> Any:
+        """Of `array[indexes]`, as a pointer to `kind`."""
+        builder, address = self.builder, self.builder.ptrtoint(array.data, cgutils.intp_t)
+        for index, stride in zip(indexes, cgutils.unpack_tuple(builder, array.strides), strict=False):
+            address = builder.add(address, builder.mul(index, stride))
+        return builder.inttoptr(address, kind.as_pointer())
+
+    def load(self, kind: Any, count: int, array: Any, *indexes: Any) -> Any:
+        return self.builder.load(self.address(ir.VectorType(kind, count), array, *indexes), align=1)
+
+    def pick(self, vector: Any, lanes: Iterable[int]) -> Any:
+        chosen = list(lanes)
+        return self.builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, len(chosen))(chosen))
+
+    def prefetch(self, address: Any) -> None:
+        """Has memory fetch later bytes while these are multiplied. An address past the end does no harm."""
+        signature = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        for_reading, into_every_cache, as_data = map(_INT32, (0, 3, 1))
+        self.builder.call(function, [address, for_reading, into_every_cache, as_data])
+
+    def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
+        signature = ir.FunctionType(total.type, [total.type] * 3)
+        name = f"llvm.fmuladd.v{total.type.count}f32"
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), [left, right, total])
