@@ -55,7 +55,7 @@ async def overview(request: Request, check_voices: FromQuery[bool] = False) -> J
     workers = [_load(id, lease, models) for id, lease in sorted(services.dispatcher.leases.items())]
     return {
         "models": [_abilities(services, name) for name in [*cascades, *models]],
-        "defaults": _defaults(registry),
+        "defaults": {tab: name for tab, name in _defaults(registry).items() if name in [*cascades, *models]},
         "workers": [worker for worker in workers if worker["models"]],
         "queues": {model: await _waiting(services, model) for model in models},
         "limited": context.key.models is not None,

@@ -148,7 +148,7 @@ def test_resources_level_off_over_500_mixed_requests_with_a_tenth_aborted(redis_
             [
                 (SPEECH, {"input": text, "response_format": rng.choice(["pcm", "mp3", "opus"])}),
                 (CHAT, {"messages": user(text), "stream": rng.random() < 0.5, "n": 2}),
-                (RESPONSES, {"input": text, "stream": True}),
+                (RESPONSES, {"input": text, "stream": True, "store": False}),
                 (TRANSCRIPTIONS, upload),
             ]
         )

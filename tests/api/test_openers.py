@@ -38,8 +38,8 @@ def test_a_recorded_request_is_answered(fake, sent):
 
     options = body or dict(sent.get("form", []))
     if sent["path"] == "/v1/":
-        # LiveKit only warms its connection with this.
-        assert refusal(reply, 404)
+        # LiveKit only warms its connection with this. The path takes its Responses WebSocket.
+        assert refusal(reply, 405)
     elif options.get("voice") == {"id": "voice_1"}:
         assert refusal(reply)["code"] == "voice_not_found"
     elif options.get("stream") or options.get("stream_format") == "sse":

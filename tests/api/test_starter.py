@@ -35,7 +35,7 @@ def share_heard(said, heard):
 
 @pytest.mark.parametrize(("format", "voice"), list(zip(FORMATS, ["alloy", "onyx"] * 3, strict=True)))
 def test_speech_in_each_format_is_transcribed_back_to_its_last_word(starter, format, voice):
-    text = "Good morning. The train leaves today."
+    text = "Good morning. The train is late today."
     audio = say(starter, text, format, voice)
     assert words_of(hear(starter, encode_whole(audio, "wav") if format == "pcm" else audio).text) == words_of(text)
 

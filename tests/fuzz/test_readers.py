@@ -1,4 +1,4 @@
-"""The readers of offers and of a model's text, called directly. An offer is only parsed, so nothing is sent anywhere."""
+"""The readers of offers and of a model's text, called directly. An offer is only parsed, so nothing is sent."""
 
 from contextlib import suppress
 

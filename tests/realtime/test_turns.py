@@ -131,10 +131,13 @@ def test_only_the_reply_that_is_released_counts_in_the_times_to_first_token_and_
     def counts():
         return [fake.metric(f"gateway_time_to_first_{what}_seconds_count") for what in ("token", "audio")]
 
+    def speech_steps():
+        return fake.metric("gateway_worker_step_seconds_count", model="fake-speech")
+
     phone.listen(turn_detection={"silence_duration_ms": 1000})
-    before, spoken = counts(), fake.metric("gateway_key_audio_seconds_total", direction="output")
+    before, spoken = counts(), speech_steps()
     phone.play(voice() + quiet(0.5))
-    wait_until(lambda: fake.metric("gateway_key_audio_seconds_total", direction="output") > spoken)
+    wait_until(lambda: speech_steps() > spoken)
     assert counts() == before
     phone.play(voice() + quiet(1.3))
     phone.until("response.done")

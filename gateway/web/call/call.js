@@ -7,7 +7,7 @@ import { RtcLink, SocketLink } from "./links.js";
 import { Stopwatch } from "./stopwatch.js";
 
 // How long hanging up waits to learn which words were heard.
-const LEAVING_MS = 1500;
+const LEAVING_MS = 5000;
 
 export class Call {
   #view;
