@@ -1,7 +1,7 @@
 """Attention over the KV pool. A step's tokens lie end to end, whatever rows they belong to, and metadata says which."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,10 +19,10 @@ from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 _SHORT_ROW_TOKENS = 256
 
 
-def page_table(rows: Sequence[BlockTable], count: int) -> np.ndarray:
-    """The pages of each row, as far as its next `count` positions, padded with zeros."""
-    used = [row.pages[: pages_for(row.length + count)] for row in rows]
-    table = np.zeros((len(rows), max(map(len, used))), np.int64)
+def page_table(counts: Mapping[BlockTable, int]) -> np.ndarray:
+    """The pages of each row, as far as its next `counts[row]` positions, padded with zeros."""
+    used = [row.pages[: pages_for(row.length + count)] for row, count in counts.items()]
+    table = np.zeros((len(used), max(map(len, used))), np.int64)
     for line, pages in zip(table, used, strict=True):
         line[: len(pages)] = pages
     return table
@@ -39,8 +39,8 @@ class AttentionGroup:
     dtype: torch.dtype
 
     def attend(self, queries: Tensor, layer: Tensor, scale: float) -> Tensor:
-        if self.count == 1 and runs_kernels(layer) and not PAGED_ATTENTION.has_failed:
-            variant = queries.shape[1:], layer.shape[1:], layer.dtype
+        if runs_kernels(layer) and not PAGED_ATTENTION.has_failed:
+            variant = queries.shape[1:], layer.shape[1:], layer.dtype, self.count > 1
             return PAGED_ATTENTION(variant, queries, layer, self.table, self.past, scale)
         return self.attend_gathered(queries, layer, scale)
 
@@ -73,19 +73,21 @@ class AttentionGroup:
         return torch.zeros_like(unseen, dtype=self.dtype).masked_fill_(unseen, -torch.inf)
 
 
-def attend_one_token(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> Tensor:
-    return AttentionGroup(slice(None), table, past, 1, layer.dtype).attend_gathered(queries, layer, scale)
+def attend_to_pages(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> Tensor:
+    count = len(queries) // len(table)
+    return AttentionGroup(slice(None), table, past, count, layer.dtype).attend_gathered(queries, layer, scale)
 
 
 def _example(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> tuple[Any, ...]:
     """A short row and a long one, on scattered pages."""
     pages = torch.arange(20, device=layer.device).view(10, 2).T.contiguous()
     pool = random_like(layer, pages.numel() * PAGE_TOKENS, *layer.shape[1:])
-    two_queries = random_like(queries, 2, queries[0].numel()).view(2, *queries.shape[1:])
-    return two_queries, pool, pages, upload([2, 150], layer.device), scale
+    tokens = 2 if len(queries) == len(table) else 2 * 37
+    asked = random_like(queries, tokens, queries[0].numel()).view(tokens, *queries.shape[1:])
+    return asked, pool, pages, upload([2, 120], layer.device), scale
 
 
-PAGED_ATTENTION = CheckedKernel("the attention kernel", "gateway.engine.paged_kernel", attend_one_token, _example)
+PAGED_ATTENTION = CheckedKernel("the attention kernel", "gateway.engine.paged_kernel", attend_to_pages, _example)
 
 
 @dataclass
@@ -108,7 +110,7 @@ class AttentionMetadata:
         groups = [
             AttentionGroup(
                 tokens=upload(list(members.values()), pool.device).flatten(),
-                table=upload(page_table(list(members), count), pool.device),
+                table=upload(page_table(dict.fromkeys(members, count)), pool.device),
                 past=upload([row.length for row in members], pool.device),
                 count=count,
                 dtype=pool.dtype,

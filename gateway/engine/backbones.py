@@ -9,6 +9,8 @@ from torch import Tensor
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.experts import Experts
+from gateway.engine.fusion import fused
+from gateway.engine.layers import add_and_norm, norm_and_rotate, rms_norm, swiglu
 from gateway.engine.linear import Precision, compact, fuse, fuse_quantized
 from gateway.engine.quantization import QuantizedLinear
 from gateway.errors import SetupError
@@ -40,39 +42,39 @@ class DenseBackbone:
         check_supported(model.config)
         self._layers = [_DenseLayer(model.layers.pop(0).to(dtype), precision) for _ in range(len(model.layers))]
         self._rotary = model.rotary_emb
-        self._norm = _Norm(model.norm.to(dtype))
+        self._epsilon = model.norm.variance_epsilon
+        self._gains = [*(layer.attention_gain for layer in self._layers), _gain(model.norm.to(dtype))]
 
     def __call__(
         self,
         embeddings: Tensor,
         positions: Tensor,
         metadata: AttentionMetadata,
-        visit: Callable[[int, Tensor], None] | None = None,
+        visit: Callable[[int, Tensor, Tensor], None] | None = None,
     ) -> Tensor:
-        """`visit` is given each layer's index and output, which it may change in place."""
-        cos, sin = (each[0, :, None] for each in self._rotary(embeddings, _ids(positions)))
-        sin[..., : sin.shape[-1] // 2].neg_()
-        hidden = embeddings.clone()
+        """`visit` is given each layer's index, and two tensors whose sum is its output. It may change the second."""
+        cos, signed_sin = _angles(self._rotary, embeddings, positions)
+        hidden, normed = embeddings, rms_norm(embeddings, self._gains[0], self._epsilon)
         for index, layer in enumerate(self._layers):
-            layer.add_to(hidden, cos, sin, metadata)
+            attended = layer.attend(normed, cos, signed_sin, metadata)
+            hidden, normed = add_and_norm(hidden, attended, layer.mlp_gain, self._epsilon)
+            branch = layer.mlp(normed)
             if visit:
-                visit(index, hidden)
-        return self._norm(hidden)
+                visit(index, hidden, branch)
+            hidden, normed = add_and_norm(hidden, branch, self._gains[index + 1], self._epsilon)
+        return normed
 
 
-class _Norm:
-    def __init__(self, stock: Any) -> None:
-        self._weight = stock.weight.detach().clone()
-        self._epsilon = stock.variance_epsilon
-        # A CPU has no fused kernel, and dividing by the vector's length takes half as many calls as `rms_norm` makes.
-        self._by_length = self._weight.is_cpu and self._weight.dtype == torch.float32
-        self._gain = self._weight * len(self._weight) ** 0.5
-        self._least_length = torch.tensor((self._epsilon * len(self._weight)) ** 0.5)
+@fused
+def _angles(rotary: Any, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines, and the sines with their first half negated."""
+    cos, sin = (each[0, :, None] for each in rotary(embeddings, _ids(positions)))
+    size = sin.shape[-1]
+    return cos, torch.where(torch.arange(size, device=sin.device) < size // 2, -sin, sin)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        if self._by_length:
-            return (hidden * self._gain).div_(torch.linalg.vector_norm(hidden, 2, -1, True).hypot_(self._least_length))
-        return torch.rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+
+def _gain(norm: Any) -> Tensor:
+    return norm.weight.detach().clone()
 
 
 def joined(precision: Precision, *linears: Any) -> Callable[[Tensor], Tensor]:
@@ -96,6 +98,8 @@ def fused_mlp(stock: Any, precision: Precision) -> Callable[[Tensor], Tensor]:
         return Experts(stock)
     gate_up, down = joined(precision, stock.gate_proj, stock.up_proj), joined(precision, stock.down_proj)
     activation = stock.act_fn.forward
+    if type(stock.act_fn).__name__.startswith("SiLU"):
+        return lambda hidden: down(swiglu(gate_up(hidden)))
 
     def gated(hidden: Tensor) -> Tensor:
         gate, up = gate_up(hidden).chunk(2, 1)
@@ -108,23 +112,19 @@ class _DenseLayer:
     def __init__(self, stock: Any, precision: Precision) -> None:
         attention = stock.self_attn
         self._index, self._head_size, self._scale = attention.layer_idx, attention.head_dim, attention.scaling
-        self._heads, self._kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
-        self._attention_norm = _Norm(stock.input_layernorm)
+        heads, kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+        self.attention_gain, self.mlp_gain = _gain(stock.input_layernorm), _gain(stock.post_attention_layernorm)
+        self._heads, self._epsilon = heads, stock.input_layernorm.variance_epsilon
+        self._is_value = torch.arange(heads + 2 * kv_heads, device=self.mlp_gain.device)[:, None] >= heads + kv_heads
+        self._head_gains = None
+        if hasattr(attention, "q_norm"):
+            self._head_gains = torch.stack([_gain(attention.q_norm)] * heads + [_gain(attention.k_norm)] * 2 * kv_heads)
         self._qkv = joined(precision, attention.q_proj, attention.k_proj, attention.v_proj)
-        self._head_norms = [_Norm(attention.q_norm), _Norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
         self._out = joined(precision, attention.o_proj)
-        self._mlp_norm = _Norm(stock.post_attention_layernorm)
-        self._mlp = fused_mlp(stock.mlp, precision)
+        self.mlp = fused_mlp(stock.mlp, precision)
 
-    def add_to(self, hidden: Tensor, cos: Tensor, signed_sin: Tensor, metadata: AttentionMetadata) -> None:
-        heads, kv_heads = self._heads, self._kv_heads
-        qkv = self._qkv(self._attention_norm(hidden)).view(-1, heads + 2 * kv_heads, self._head_size)
-        rotated = qkv.narrow(1, 0, heads + kv_heads)
-        if self._head_norms:
-            for part, norm in zip(rotated.split_with_sizes((heads, kv_heads), 1), self._head_norms, strict=True):
-                part.copy_(norm(part))
-        swapped = rotated.roll(self._head_size // 2, 2)
-        rotated.mul_(cos).addcmul_(swapped, signed_sin)
-        queries, keys_values = qkv.split_with_sizes((heads, 2 * kv_heads), 1)
-        hidden.add_(self._out(metadata.attend(self._index, queries, keys_values, self._scale).flatten(1)))
-        hidden.add_(self._mlp(self._mlp_norm(hidden)))
+    def attend(self, normed: Tensor, cos: Tensor, signed_sin: Tensor, metadata: AttentionMetadata) -> Tensor:
+        qkv = self._qkv(normed).view(len(normed), -1, self._head_size)
+        qkv = norm_and_rotate(qkv, self._head_gains, self._epsilon, cos, signed_sin, self._is_value)
+        queries, keys_values = qkv.tensor_split([self._heads], 1)
+        return self._out(metadata.attend(self._index, queries, keys_values, self._scale).flatten(1))

@@ -3,31 +3,44 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gateway.engine.attention import PAGED_ATTENTION, AttentionMetadata, page_table
 from gateway.engine.devices import upload
 from gateway.engine.graphs import CUDAGraphRunner
-from gateway.engine.pages import KVPool, pages_for
+from gateway.engine.kernels import runs_kernels
+from gateway.engine.pages import BlockTable, KVPool, pages_for
 
 Backbone = Callable[[Tensor, Tensor, AttentionMetadata], Tensor]
 """Takes embeddings (tokens, width), rotary positions (tokens, ...) and the metadata. Returns (tokens, width)."""
 
+# A captured step has room for this many tokens, so that a spoken question or a turn of a chat fits beside the replies.
+_CAPTURED_TOKENS = 512
+# There each token of a prompt reads its keys alone. Past this many reads in all, launching the layers is the faster.
+_MAX_CAPTURED_READS = 2**19
+
 
 class PagedDecoder:
-    def __init__(self, backbone: Backbone, pool: KVPool) -> None:
+    def __init__(self, backbone: Backbone, pool: KVPool, captures_prompts: bool = True) -> None:
+        """`captures_prompts` is for a backbone whose tokens affect each other through keys and values alone."""
         self._backbone = backbone
         self._pool = pool
+        self._captures_prompts = captures_prompts
         self._graphs = CUDAGraphRunner(self._decode)
 
     def capture(
         self, embeddings: Tensor, positions: Tensor, context_tokens: int, reset: Callable[[], object] = lambda: None
     ) -> None:
-        """From now on, replays the steps that add one token to each row. Takes zeros shaped for the largest batch.
+        """From now on, decoding rows and short prompts are replayed. Takes zeros shaped for the largest batch.
 
         `reset` clears any state besides keys and values that the backbone keeps for padding rows.
         """
+        if self._captures_prompts and runs_kernels(embeddings) and len(embeddings) < _CAPTURED_TOKENS:
+            embeddings, positions = (
+                each.new_zeros(_CAPTURED_TOKENS, *each.shape[1:]) for each in (embeddings, positions)
+            )
         places = torch.zeros(len(embeddings), dtype=torch.int64, device=self._pool.device)
         table = places.new_zeros(len(embeddings), pages_for(context_tokens))
         self._graphs.capture(embeddings, positions, places, table, torch.zeros_like(places), before_check=reset)
@@ -38,11 +51,36 @@ class PagedDecoder:
 
         The rows have pages for them. Inputs and result hold each row's tokens in turn, in the order of `counts`.
         """
-        if not self._graphs.is_captured or len(embeddings) > len(counts):
-            return self._backbone(embeddings, positions, AttentionMetadata.causal(self._pool, counts))
-        rows, device = list(counts), self._pool.device
-        places, past = upload([[row.place(row.length) for row in rows], [row.length for row in rows]], device)
-        return self._graphs(embeddings, positions, places, upload(page_table(rows, 1), device), past)
+        replayed = self._choose_replayed(counts)
+        if len(replayed) in (0, len(counts)):
+            return (self._replay if replayed else self._launch)(embeddings, positions, counts)
+        is_replayed = np.repeat([row in replayed for row in counts], list(counts.values()))
+        first, second = (upload(np.flatnonzero(each), self._pool.device) for each in (is_replayed, ~is_replayed))
+        rest = {row: count for row, count in counts.items() if row not in replayed}
+        # The device runs the graph while the host launches the rest.
+        part = self._replay(embeddings[first], positions[first], replayed)
+        hidden = part.new_empty(len(embeddings), *part.shape[1:]).index_copy_(0, first, part)
+        return hidden.index_copy_(0, second, self._launch(embeddings[second], positions[second], rest))
+
+    def _choose_replayed(self, counts: Mapping[BlockTable, int]) -> Mapping[BlockTable, int]:
+        """Every row if the prompts are short enough, and otherwise those that decode."""
+        if not self._graphs.is_captured:
+            return {}
+        reads = sum(count * (row.length + count // 2) for row, count in counts.items() if count > 1)
+        if self._captures_prompts and sum(counts.values()) <= self._graphs.max_rows and reads <= _MAX_CAPTURED_READS:
+            return counts
+        return {row: 1 for row, count in counts.items() if count == 1}
+
+    def _launch(self, embeddings: Tensor, positions: Tensor, counts: Mapping[BlockTable, int]) -> Tensor:
+        return self._backbone(embeddings, positions, AttentionMetadata.causal(self._pool, counts))
+
+    def _replay(self, embeddings: Tensor, positions: Tensor, counts: Mapping[BlockTable, int]) -> Tensor:
+        """Each token is a row of the graph. A layer stores all their keys before any attends."""
+        device = self._pool.device
+        tokens = [(row.place(row.length + n), row.length + n) for row, count in counts.items() for n in range(count)]
+        places, past = upload(tokens, device).unbind(1)
+        table = page_table(counts).repeat(list(counts.values()), 0)
+        return self._graphs(embeddings, positions, places, upload(table, device), past)
 
     def _decode(self, embeddings: Tensor, positions: Tensor, places: Tensor, table: Tensor, past: Tensor) -> Tensor:
         # Without the kernel, a graph would copy a whole context for every row at every step.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gateway.engine.fallbacks import fall_back
-from gateway.engine.kernels import compare, random_like
+from gateway.engine.fusion import fusing
+from gateway.engine.kernels import compare, random_like, runs_kernels
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
@@ -28,6 +29,11 @@ class CUDAGraphRunner:
     def is_captured(self) -> bool:
         return bool(self._buffers)
 
+    @property
+    def max_rows(self) -> int:
+        """0 unless it is captured."""
+        return len(self._buffers[0]) if self._buffers else 0
+
     @torch.inference_mode()
     def capture(self, *buffers: Tensor, before_check: Callable[[], object] = lambda: None) -> None:
         """Takes zeros, one tensor for each argument, with as many rows as the largest batch.
@@ -40,8 +46,9 @@ class CUDAGraphRunner:
         self._buckets = [rows for rows in _BUCKETS if rows < len(buffers[0])] + [len(buffers[0])]
         try:
             before_check()
-            expected = self.function(*_first(example))
-            self._record()
+            with fusing(runs_kernels(buffers[0])):
+                expected = self.function(*_first(example))
+                self._record()
             before_check()
             compare(self(*example), expected)
         except Exception as error:

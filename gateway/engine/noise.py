@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from gateway.engine.fusion import fused
+
 
 def as_int64(number: int) -> int:
     """Wraps any integer, such as a client's seed, into the range of a tensor."""
@@ -15,6 +17,7 @@ _ROUNDS = ((30, as_int64(0xBF58476D1CE4E5B9)), (27, as_int64(0x94D049BB133111EB)
 _BITS = 23
 
 
+@fused
 def uniform(seeds: Tensor, stage: int, positions: Tensor, count: int) -> Tensor:
     """(rows, count) float32 values strictly between 0 and 1, the same on every device. The tensors are int64."""
     streams = _scramble(_scramble(_scramble(seeds + _GOLDEN) + stage) + positions)

@@ -15,6 +15,7 @@ from torch.nn.functional import pad, silu
 from transformers.models.qwen3_5.modeling_qwen3_5 import l2norm, torch_chunk_gated_delta_rule
 
 from gateway.engine.attention import AttentionGroup, AttentionMetadata
+from gateway.engine.fusion import fused
 
 _CHUNK_TOKENS = 64
 
@@ -109,11 +110,9 @@ class RecurrentMetadata:
         tails, matrices = self._state.tails[layer], self._state.matrices[layer]
         window = torch.cat([tails.index_select(0, slots), inputs[:, None]], 1)
         tails.index_copy_(0, slots, window[:, 1:])
-        queries, keys, values = (each[:, :, None] for each in self._heads((window * taps).sum(1)))
-        matrix = matrices.index_select(0, slots).mul_(log_decay.exp()[..., None, None])
-        matrix.addcmul_(keys.mT, (values - keys @ matrix) * rate[..., None, None])
-        matrices.index_copy_(0, slots, matrix)
-        return (queries @ matrix)[:, :, 0] * keys.shape[-1] ** -0.5
+        outputs, after = _delta_step(window, taps, matrices, slots, log_decay, rate)
+        matrices.index_copy_(0, slots, after)
+        return outputs
 
     def _chunks(
         self, layer: int, rows: _Rectangle, inputs: Tensor, taps: Tensor, log_decay: Tensor, rate: Tensor
@@ -126,17 +125,29 @@ class RecurrentMetadata:
             convolved.addcmul_(window.narrow(1, shift, inputs.shape[1]), tap)
         before = matrices.index_select(0, rows.slots)
         outputs, after = _delta_rule(
-            *self._heads(convolved), g=log_decay, beta=rate, initial_state=before, output_final_state=True
+            *_heads(convolved, matrices), g=log_decay, beta=rate, initial_state=before, output_final_state=True
         )
         matrices.index_copy_(0, rows.slots, after)
         return outputs
 
-    def _heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries and keys of length 1, and values. Each is (..., heads, size)."""
-        heads, key_size, value_size = self._state.matrices.shape[2:]
-        queries_keys, values = silu(convolved).tensor_split([-heads * value_size], -1)
-        queries_keys = l2norm(queries_keys.unflatten(-1, (2, -1, key_size)))
-        if (sharing := heads // queries_keys.shape[-2]) > 1:
-            queries_keys = queries_keys.repeat_interleave(sharing, -2)
-        queries, keys = queries_keys.unbind(-3)
-        return queries, keys, values.unflatten(-1, (heads, value_size))
+
+@fused
+def _delta_step(
+    window: Tensor, taps: Tensor, matrices: Tensor, slots: Tensor, log_decay: Tensor, rate: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One token's outputs, and the matrices after it."""
+    queries, keys, values = (each[:, :, None] for each in _heads((window * taps).sum(1), matrices))
+    matrix = matrices.index_select(0, slots).mul_(log_decay.exp()[..., None, None])
+    matrix.addcmul_(keys.mT, (values - keys @ matrix) * rate[..., None, None])
+    return (queries @ matrix)[:, :, 0] * keys.shape[-1] ** -0.5, matrix
+
+
+def _heads(convolved: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries and keys of length 1, and values. Each is (..., heads, size)."""
+    heads, key_size, value_size = matrices.shape[1:]
+    activated, value_width = silu(convolved), heads * value_size
+    queries_keys = l2norm(activated[..., :-value_width].unflatten(-1, (2, -1, key_size)))
+    if (sharing := heads // queries_keys.shape[-2]) > 1:
+        queries_keys = queries_keys.repeat_interleave(sharing, -2)
+    queries, keys = queries_keys.unbind(-3)
+    return queries, keys, activated[..., -value_width:].unflatten(-1, (heads, value_size))

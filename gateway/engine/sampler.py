@@ -12,12 +12,14 @@ from torch.nn.functional import pad
 
 from gateway.broker.messages import Sampling
 from gateway.engine.devices import download, upload
+from gateway.engine.fusion import fused
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.noise import as_int64, uniform
 
 _BLOCK = 256
 
 
+@fused
 def draw(weights: Tensor, seeds: Tensor, stage: int, positions: Tensor) -> Tensor:
     """One index per row, in proportion to `weights`.
 
@@ -56,11 +58,17 @@ def choose(
     truncating: bool,
 ) -> Tensor:
     """One token per row of float32 `scores`; the best where the temperature is 0. Can be captured."""
-    peaks, best = scores.max(1, keepdim=True)
-    probabilities = ((scores - peaks) / temperatures.clamp_min(1e-6)[:, None]).softmax(1)
+    probabilities, best = _temper(scores, temperatures)
     if truncating:
         probabilities = truncate(probabilities, top_k, top_p)
-    return torch.where(temperatures > 0, draw(probabilities, seeds, stage, positions), best[:, 0])
+    return torch.where(temperatures > 0, draw(probabilities, seeds, stage, positions), best)
+
+
+@fused
+def _temper(scores: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities, and the best token."""
+    peaks, best = scores.max(1, keepdim=True)
+    return ((scores - peaks) / temperatures.clamp_min(1e-6)[:, None]).softmax(1), best[:, 0]
 
 
 @dataclass

@@ -1,53 +1,58 @@
-"""Prints the Triton kernels' largest error against the plain paths. A program, as Triton picks its mode on import."""
+"""Runs every Triton kernel beside its plain path. A program, as Triton picks its mode on import.
+
+python -m tests.engine.kernel_check DEVICE TYPE    # prints the largest error, as a share of the largest value
+"""
 
 import sys
 
 import torch
 
-from gateway.engine import experts, experts_kernel, quantized_kernel
-from gateway.engine.attention import AttentionGroup
-from gateway.engine.paged_kernel import attend_one_token
+from gateway.engine import attention, experts, experts_kernel, paged_kernel, quantization, quantized_kernel
 from gateway.engine.pages import PAGE_TOKENS
-from gateway.engine.quantization import Scheme, multiply, quantize
+from gateway.engine.quantization import Scheme, quantize
 
-# Query heads, key heads, head size, and each row's past. Past 1,024, a split of the keys has several blocks.
-CASES = [(6, 2, 24, [0, 64]), (4, 1, 64, [1100])]
 
-torch.manual_seed(0)
-errors = []
-for heads, kv_heads, size, pasts in CASES:
-    width = max(pasts) // PAGE_TOKENS + 2
-    table, past = torch.randperm(len(pasts) * width).view(-1, width), torch.tensor(pasts)
-    layer = torch.randn(table.numel() * PAGE_TOKENS, 2 * kv_heads, size)
-    queries = torch.randn(len(pasts), heads + 2 * kv_heads, size)
-    expected = AttentionGroup(slice(None), table, past, 1, layer.dtype).attend(queries[:, :heads], layer, 0.2)
-    queries, layer, table, past = (each.to(sys.argv[1]) for each in (queries, layer, table, past))
-    errors.append((attend_one_token(queries[:, :heads], layer, table, past, 0.2).cpu() - expected).abs().max())
-# Tokens, width and inner width. Expert 0 is never chosen, and many tokens take several blocks of the larger size.
-for tokens, width, inner in [(1, 72, 40), (150, 32, 16)]:
+def attention_call(like, heads, kv_heads, size, pasts, count):
+    width = (max(pasts) + count) // PAGE_TOKENS + 1
+    table = torch.randperm(len(pasts) * width).view(-1, width).to(like.device)
+    layer = torch.randn(table.numel() * PAGE_TOKENS, 2 * kv_heads, size).to(like)
+    queries = torch.randn(len(pasts) * count, heads + 2 * kv_heads, size).to(like)[:, :heads]
+    given = queries, layer, table, torch.tensor(pasts, device=like.device), 0.2
+    return paged_kernel.attend_to_pages, attention.attend_to_pages, given
+
+
+def experts_call(like, tokens, width, inner, scheme=None):
+    """Expert 0 is never chosen."""
     ranked, order = (1 + torch.rand(tokens, 3).argsort()[:, :2]).flatten().sort()
     ends = torch.searchsorted(ranked, torch.arange(4), right=True, out_int32=True)
-    weights = torch.randn(4, 2 * inner, width) / width**0.5, torch.randn(4, width, inner) / inner**0.5
-    given = [torch.randn(tokens, width), *weights, order, ends, torch.rand(2 * tokens)]
-    actual = experts_kernel.apply_experts(*(each.to(sys.argv[1]) for each in given)).cpu()
-    errors.append((actual - experts.apply_experts(*given)).abs().max())
-# The same with quantised weights, and the product of one matrix, for few rows and for many.
-for scheme, rows in [(Scheme(4, 32), 3), (Scheme(4, 128), 70), (Scheme(8, 64), 1)]:
-    ranked, order = (1 + torch.rand(rows, 3).argsort()[:, :2]).flatten().sort()
-    ends = torch.searchsorted(ranked, torch.arange(4), right=True, out_int32=True)
-    gate_up, down, hidden, order, ends, shares = (
-        each.to(sys.argv[1])
-        for each in (
-            torch.randn(4, 256, 128) / 11,
-            torch.randn(4, 128, 128) / 11,
-            torch.randn(rows, 128),
-            order,
-            ends,
-            torch.rand(2 * rows),
-        )
+    weights = [(torch.randn(4, *shape) / shape[1] ** 0.5).to(like) for shape in [(2 * inner, width), (width, inner)]]
+    weights = [quantize(each, scheme) if scheme else each for each in weights]
+    routing = (each.to(like.device) for each in (order, ends, torch.rand(2 * tokens)))
+    return (
+        experts_kernel.apply_experts,
+        experts.apply_experts,
+        (torch.randn(tokens, width).to(like), *weights, *routing),
     )
-    given = hidden, quantize(gate_up, scheme), quantize(down, scheme), order, ends, shares
-    errors.append((experts_kernel.apply_experts(*given) - experts.apply_experts(*given)).abs().max().cpu())
-    matrix = quantize(gate_up[0, :150], scheme)
-    errors.append((quantized_kernel.multiply(hidden, matrix) - multiply(hidden, matrix)).abs().max().cpu())
-print(torch.stack(errors).max().item())
+
+
+def product_call(like, rows, scheme):
+    given = torch.randn(rows, 128).to(like), quantize((torch.randn(150, 128) / 11).to(like), scheme)
+    return quantized_kernel.multiply, quantization.multiply, given
+
+
+def small_calls(like):
+    # Past 1,024, a split of the keys has several blocks. Many tokens take several blocks of lines, or of pairs.
+    for case in [(6, 2, 24, [0, 64], 1), (4, 1, 64, [1100], 1), (6, 2, 24, [0, 70], 45), (2, 2, 16, [3], 2)]:
+        yield attention_call(like, *case)
+    yield from (experts_call(like, 1, 72, 40), experts_call(like, 150, 32, 16))
+    for scheme, rows in [(Scheme(4, 32), 3), (Scheme(4, 128), 70), (Scheme(8, 64), 1)]:
+        yield from (experts_call(like, rows, 128, 128, scheme), product_call(like, rows, scheme))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    errors = []
+    for kernel, plain, given in small_calls(torch.empty(0, device=sys.argv[1], dtype=getattr(torch, sys.argv[2]))):
+        actual, expected = kernel(*given).float(), plain(*given).float()
+        errors.append((actual - expected).abs().max() / expected.abs().max())
+    print(torch.stack(errors).max().item())

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel
@@ -28,9 +23,9 @@ def tiny(model_type, device="cpu", **settings):
     return model
 
 
-def decoder_of(model):
+def decoder_of(model, captures_prompts=True):
     pool = KVPool(KVShape.of(model.config, torch.float32), 2**22, model.device)
-    return PagedDecoder(DenseBackbone(model, "float32"), pool), pool
+    return PagedDecoder(DenseBackbone(model, "float32"), pool, captures_prompts), pool
 
 
 def step(decoder, pool, inputs, counts):
@@ -56,21 +51,24 @@ def test_rows_in_mixed_chunks_equal_each_row_whole(model_type, captured, device)
     if captured:
         decoder.capture(torch.zeros(8, WIDTH, device=device), torch.zeros(8, device=device).long(), 320)
     a, b, c = inputs
-    steps = [{a: 280}, {b: 7, a: 1, c: 7}, {c: 20, b: 30}, *[{a: 1, b: 1, c: 1}] * 6, {c: 1}, {b: 1, a: 1}, {c: 4}]
+    steps = [{a: 280}, {b: 7, a: 1, c: 7}, {c: 20, b: 30}, *[{a: 1, b: 1, c: 1}] * 6, {c: 1}, {b: 1, c: 4, a: 2}]
     for counts in steps:
         for row, hidden in step(decoder, pool, inputs, counts).items():
             torch.testing.assert_close(hidden, expected[row][row.length - counts[row] : row.length], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_paged_kernel_equals_the_plain_path(device):
-    if pytest.importorskip("triton").__version__.startswith("3.6.") and device == "cpu":
-        pytest.skip("Triton 3.6's interpreter cannot read a loop's bounds with a recent NumPy")
-    command = [sys.executable, "-m", "tests.engine.kernel_check", device]
-    environment = os.environ | {"TRITON_INTERPRET": str(int(device == "cpu"))}
-    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert float(result.stdout) < 1e-4
+@pytest.mark.parametrize(("captures_prompts", "prompt", "launched"), [(True, 6, 0), (True, 7, 7), (False, 2, 2)])
+def test_decoding_rows_stay_captured_beside_a_prompt_and_a_short_one_joins_them(
+    captures_prompts, prompt, launched, monkeypatch
+):
+    decoder, pool = decoder_of(tiny("qwen3"), captures_prompts)
+    decoder.capture(torch.zeros(8, WIDTH), torch.zeros(8).long(), 64)
+    traces, uncaptured, launch = trace_replays(monkeypatch), [], decoder._launch
+    monkeypatch.setattr(decoder, "_launch", lambda *given: uncaptured.append(len(given[0])) or launch(*given))
+    a, b, c = inputs = {BlockTable(): torch.randn(8, WIDTH) for _ in range(3)}
+    step(decoder, pool, inputs, {a: 1, b: prompt, c: 1})
+    assert sum(uncaptured) == launched
+    assert [rows for _, rows in traces] == [2 + prompt - launched]
 
 
 def test_a_captured_step_has_fixed_shapes_and_addresses(monkeypatch):

@@ -121,6 +121,26 @@ def test_a_folder_equals_generate_under_preemption_and_prefix_reuse(tmp_path, mo
     assert model.stats().kv_used_bytes == 0
 
 
+def test_running_a_step_ahead_changes_no_reply_under_preemption_or_a_pause():
+    settings = {"precision": "float32", "context_tokens": 192, "kv_cache_mb": 0.11, "prefill_tokens": 24}
+    plain, ahead = (load(random_weights="tiny", max_jobs=5, **settings) for _ in range(2))
+    ahead.warm_up(capture=True)
+    texts = [STORY, "Hi", STORY + "The end.", "?" * 30, STORY * 2]
+    tasks = [ask(text, max_tokens=40, temperature=1, seed=5, logit_bias=ENDLESS) for text in texts]
+    expected, outcomes = (run(model, tasks, steps_apart=3) for model in (plain, ahead))
+    assert [each.ids for each in outcomes] == [each.ids for each in expected]
+    assert any(each.job.was_preempted for each in outcomes)
+    paused = ahead.prepare(tasks[1], "")
+    ahead.admit(paused)
+    while len(paused.tokens) == paused.input_tokens:
+        ahead.step([paused])
+    assert not paused.pending
+    run(ahead, tasks[2:])
+    assert ahead.step([paused])[paused][0].id == expected[1].ids[1]
+    ahead.release(paused)
+    assert not ahead._logits and ahead.stats().kv_used_bytes == 0
+
+
 def test_a_seeded_reply_is_the_same_alone_or_in_a_batch(tiny):
     settings = [{"seed": 1}, {"seed": 2}, {"seed": 1, "top_p": 0.5, "frequency_penalty": 1}, {"top_k": 4}]
     tasks = [ask("Hello", max_tokens=30, temperature=1, logit_bias=ENDLESS, **each) for each in settings]

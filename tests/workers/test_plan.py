@@ -100,6 +100,7 @@ def test_qwen3_4b_joins_the_starter_models_on_24_gb_whatever_their_order(qwen3):
         ("vibevoice", "auto", 8, 2),
         ("vibevoice-7b", "int8", 16, 2),
         ("moss-voicegen", "int8", 12, 2),
+        ("moss-voicegen", "auto", 80, 192),
     ],
 )
 def test_a_large_family_fits_beside_a_transcriber(name, precision, card_gb, least_streams):

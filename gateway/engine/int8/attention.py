@@ -59,7 +59,14 @@ def attend(
 
 @kernel()
 def _attend_block(
-    queries: ndarray, scale: float, layer: ndarray, kv_head: int, block: ndarray, pages: ndarray, past: int, out: ndarray
+    queries: ndarray,
+    scale: float,
+    layer: ndarray,
+    kv_head: int,
+    block: ndarray,
+    pages: ndarray,
+    past: int,
+    out: ndarray,
 ) -> None:
     """It has one line for each token of the block, and each query head that shares the key head."""
     _, both_heads, size = layer.shape

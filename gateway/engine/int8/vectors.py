@@ -37,4 +37,6 @@ class Vectors:
     def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
         signature = ir.FunctionType(total.type, [total.type] * 3)
         name = f"llvm.fmuladd.v{total.type.count}f32"
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), [left, right, total])
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, signature, name), [left, right, total]
+        )

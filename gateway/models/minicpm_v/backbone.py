@@ -1,7 +1,5 @@
 """Qwen3.5's layers, with fused projections. Most are recurrent, and every fourth attends to the KV pool."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +9,8 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import check_supported, fused_mlp, joined
+from gateway.engine.fusion import fused
+from gateway.engine.layers import add_and_norm, rms_norm
 from gateway.engine.linear import Precision
 from gateway.engine.recurrent import RecurrentMetadata, RecurrentState
 
@@ -26,7 +26,8 @@ class HybridBackbone:
             for index, kind in enumerate(kinds)
         ]
         self._rotary = model.rotary_emb
-        self._norm = _norm(model.norm.to(dtype))
+        self._epsilon = model.norm.eps
+        self._gains = [*(layer.mixer_gain for layer in self._layers), _gain(model.norm.to(dtype))]
 
     def __call__(
         self, state: RecurrentState, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata
@@ -34,29 +35,31 @@ class HybridBackbone:
         """Each row of `positions` is a token's index in its job, then the job's slot in `state`."""
         indexes, slots = positions.T.contiguous()
         cos, sin = (each[0] for each in self._rotary(embeddings, indexes[None]))
-        recurrent, hidden = RecurrentMetadata(state, metadata, slots), embeddings.clone()
-        for layer in self._layers:
-            normed, mixer = layer.mixer_norm(hidden), layer.mixer
-            hidden.add_(mixer(normed, recurrent) if isinstance(mixer, _DeltaNet) else mixer(normed, cos, sin, metadata))
-            hidden.add_(layer.mlp(layer.mlp_norm(hidden)))
-        return self._norm(hidden)
+        recurrent = RecurrentMetadata(state, metadata, slots)
+        hidden, normed = embeddings, rms_norm(embeddings, self._gains[0], self._epsilon)
+        for layer, next_gain in zip(self._layers, self._gains[1:], strict=True):
+            mixer = layer.mixer
+            mixed = mixer(normed, recurrent) if isinstance(mixer, _DeltaNet) else mixer(normed, cos, sin, metadata)
+            hidden, normed = add_and_norm(hidden, mixed, layer.mlp_gain, self._epsilon)
+            hidden, normed = add_and_norm(hidden, layer.mlp(normed), next_gain, self._epsilon)
+        return normed
 
 
-def _norm(stock: Any) -> Callable[[Tensor], Tensor]:
+def _gain(norm: Any) -> Tensor:
     """The checkpoint stores each gain less 1."""
-    return partial(torch.rms_norm, normalized_shape=stock.weight.shape, weight=1 + stock.weight, eps=stock.eps)
+    return 1 + norm.weight
 
 
 class _Layer:
     def __init__(self, stock: Any, index: int, precision: Precision) -> None:
         """`index` counts the earlier layers of the same kind."""
-        self.mixer_norm = _norm(stock.input_layernorm)
+        self.mixer_gain = _gain(stock.input_layernorm)
         self.mixer = (
             _DeltaNet(stock.linear_attn, index, precision)
             if hasattr(stock, "linear_attn")
             else _GatedAttention(stock.self_attn, index, precision)
         )
-        self.mlp_norm = _norm(stock.post_attention_layernorm)
+        self.mlp_gain = _gain(stock.post_attention_layernorm)
         self.mlp = fused_mlp(stock.mlp, precision)
 
 
@@ -74,11 +77,20 @@ class _DeltaNet:
         self._out = joined(precision, stock.out_proj)
 
     def __call__(self, hidden: Tensor, recurrent: RecurrentMetadata) -> Tensor:
-        inputs, gate, decay, rate = self._in(hidden).float().split_with_sizes(self._widths, 1)
-        log_decay = self._decay_scale * softplus(decay + self._decay_bias)
-        mixed = recurrent.advance(self._index, inputs, self._taps, log_decay, rate.sigmoid())
-        mixed = torch.rms_norm(mixed, self._gain.shape, self._gain, self._epsilon).flatten(1)
-        return self._out((mixed * silu(gate)).to(hidden.dtype))
+        inputs, gate, decay, rate = self._in(hidden).split_with_sizes(self._widths, 1)
+        log_decay, rate = _decay_and_rate(decay, self._decay_scale, self._decay_bias, rate)
+        mixed = recurrent.advance(self._index, inputs.float(), self._taps, log_decay, rate)
+        return self._out(_norm_and_gate(mixed, self._gain, self._epsilon, gate))
+
+
+@fused
+def _decay_and_rate(decay: Tensor, scale: Tensor, bias: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+    return scale * softplus(decay.float() + bias), rate.float().sigmoid()
+
+
+@fused
+def _norm_and_gate(mixed: Tensor, gain: Tensor, epsilon: float, gate: Tensor) -> Tensor:
+    return (rms_norm(mixed, gain, epsilon) * silu(gate.float().view_as(mixed))).to(gate.dtype).flatten(1)
 
 
 class _GatedAttention:
@@ -86,12 +98,19 @@ class _GatedAttention:
         self._index, self._head_size, self._scale = index, stock.head_dim, stock.scaling
         inputs = stock.q_proj, stock.k_proj, stock.v_proj
         self._in, self._heads = joined(precision, *inputs), [each.out_features // stock.head_dim for each in inputs]
-        self._query_norm, self._key_norm = _norm(stock.q_norm), _norm(stock.k_norm)
+        self._norms = _gain(stock.q_norm), _gain(stock.k_norm), stock.q_norm.eps
         self._out = joined(precision, stock.o_proj)
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, metadata: AttentionMetadata) -> Tensor:
         paired, keys, values = self._in(hidden).unflatten(1, (-1, self._head_size)).split_with_sizes(self._heads, 1)
         queries, gates = paired[:, 0::2], paired[:, 1::2]
-        queries, keys = apply_rotary_pos_emb(self._query_norm(queries), self._key_norm(keys), cos, sin)
+        queries, keys = _norm_and_turn(queries, keys, cos, sin, *self._norms)
         mixed = metadata.attend(self._index, queries, torch.cat([keys, values], 1), self._scale)
         return self._out((mixed * gates.sigmoid()).flatten(1))
+
+
+@fused
+def _norm_and_turn(
+    queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, query_gain: Tensor, key_gain: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    return apply_rotary_pos_emb(rms_norm(queries, query_gain, epsilon), rms_norm(keys, key_gain, epsilon), cos, sin)

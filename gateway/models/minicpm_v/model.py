@@ -36,6 +36,8 @@ class HybridSequence(ChatSequence):
 
 
 class HybridLanguageModel(LanguageModel):
+    is_recurrent = True
+
     def __init__(self, model: Any, head: nn.Linear, options: ChatOptions) -> None:
         """Takes apart the backbone of a Qwen3.5, which may still be in its checkpoint's type."""
         config, device = model.config, model.embed_tokens.weight.device

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from torch.nn.functional import linear, scaled_dot_product_attention
 
 from gateway.engine.attention import AttentionMetadata
+from gateway.engine.fusion import fused
+from gateway.engine.layers import swiglu
 from gateway.engine.noise import uniform
 from gateway.engine.quantization import QuantizedWeight
 from gateway.models.personaplex.config import CODEBOOKS, STREAMS, Sizes
@@ -34,8 +36,7 @@ class _Layer:
 
     def finish(self, hidden: Tensor, mixed: Tensor) -> None:
         _add_product(hidden, mixed.flatten(1), self._out)
-        gate, values = _product(_norm(hidden, self._norm2), self._gate_in).chunk(2, 1)
-        _add_product(hidden, silu(gate).mul_(values), self._gate_out)
+        _add_product(hidden, swiglu(_product(_norm(hidden, self._norm2), self._gate_in)), self._gate_out)
 
 
 def _product(inputs: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
@@ -123,5 +124,9 @@ class Depformer:
 
 
 def pick(logits: Tensor, noise: Tensor, top_k: int) -> Tensor:
-    scores, ids = logits.topk(min(top_k, logits.shape[1]), sorted=False)
+    return _best_with_noise(*logits.topk(min(top_k, logits.shape[1]), sorted=False), noise)
+
+
+@fused
+def _best_with_noise(scores: Tensor, ids: Tensor, noise: Tensor) -> Tensor:
     return ids.gather(1, (scores + noise.gather(1, ids)).argmax(1, keepdim=True))[:, 0]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gateway.engine.attention import AttentionGroup, AttentionMetadata
 from gateway.engine.backbones import DenseBackbone
+from gateway.engine.fusion import fused
 from gateway.engine.noise import uniform
 from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape
 
@@ -74,7 +75,11 @@ def pick(scores: Tensor, delays: Tensor, temperature: float, top_p: float) -> Te
     """
     if not temperature:
         return scores.argmax(1, keepdim=True)
-    best, codes = scores.topk(_TOP_K)
+    return _race(*scores.topk(_TOP_K), delays, temperature, top_p)
+
+
+@fused
+def _race(best: Tensor, codes: Tensor, delays: Tensor, temperature: float, top_p: float) -> Tensor:
     chances = (best if temperature == 1 else best / temperature).softmax(1)
     if top_p < 1:
         chances.masked_fill_(chances.cumsum(1).sub_(chances) >= top_p, 0)

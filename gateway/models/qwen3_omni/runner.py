@@ -32,6 +32,7 @@ _RECORDINGS_PER_STEP = 8
 
 class Qwen3OmniRunner(ChatRunner):
     sequence_type = OmniSequence
+    may_run_ahead = False  # The talker's frames would queue behind the thinker's next token.
 
     def __init__(
         self, thinker: Thinker, tokenizer: ChatTokenizer, processor: OmniProcessor, talker: Talker | None

@@ -59,10 +59,10 @@ class Thinker(LanguageModel):
     def _run_layers(self, inputs: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         embeddings, *deeper = torch.split(inputs, self._width, 1)
 
-        def visit(index: int, hidden: Tensor) -> None:
+        def visit(index: int, hidden: Tensor, branch: Tensor) -> None:
             if index == self._tapped_layer:
-                self._taps.index_copy_(0, metadata.places, hidden)
+                self._taps.index_copy_(0, metadata.places, hidden + branch)
             if index < len(deeper):
-                hidden.add_(deeper[index])
+                branch.add_(deeper[index])
 
         return self._layers(embeddings, positions, metadata, visit)

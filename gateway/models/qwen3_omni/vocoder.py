@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import DenseBackbone
+from gateway.engine.fusion import fused
 from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape, pages_for
 from gateway.models.codec.convolution import Chain, Convolution, Link, extend
 
@@ -91,7 +92,12 @@ class _Snake:
         self._frequency, self._gain = stock.alpha.exp(), 1 / (stock.beta.exp() + stock.no_div_by_zero)
 
     def __call__(self, signal: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]:
-        return signal.addcmul((signal * self._frequency).sin_().square_(), self._gain), tail
+        return _snake(signal, self._frequency, self._gain), tail
+
+
+@fused
+def _snake(signal: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
+    return signal.addcmul((signal * frequency).sin_().square_(), gain)
 
 
 class _Residual:

@@ -4,7 +4,7 @@ Signals are (rows, time, channels) throughout. transformers' modules transpose t
 streams those copies cost more than the arithmetic.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
+from gateway.engine.fusion import fused
+from gateway.engine.layers import add_and_norm, rms_norm
 from gateway.engine.linear import Precision, compact
 from gateway.models.codec.convolution import Chain, Convolution, Link, extend
 
@@ -29,11 +31,13 @@ def _layers(stock: Any, precision: Precision) -> Iterator[Link]:
 
 
 class _Block:
-    """ConvNeXt: a depthwise convolution, then an MLP, each scaled and added to the signal in place."""
+    """ConvNeXt: a depthwise convolution, then an MLP, each scaled and added to the signal."""
 
     def __init__(self, stock: Any, precision: Precision) -> None:
         mixer = stock.mixer.conv
-        self._mixer_norm, self._mlp_norm = fused_norm(stock.norm), fused_norm(stock.ffn_norm)
+        self._mixer_norm, self._mlp_norm = (
+            (each.weight, each.variance_epsilon) for each in (stock.norm, stock.ffn_norm)
+        )
         self._kernel = mixer.weight[:, :, None].contiguous(memory_format=torch.channels_last)
         self._bias = mixer.bias
         self._mixer_scale, self._mlp_scale = stock.gamma, stock.ffn_gamma
@@ -42,15 +46,16 @@ class _Block:
         self.tail_shape = (mixer.kernel_size[0] - 1, mixer.in_channels)
 
     def __call__(self, signal: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]:
-        extended, tail = extend(tail, self._mixer_norm(signal))
+        extended, tail = extend(tail, rms_norm(signal, *self._mixer_norm))
         # As an image one pixel high with its channels last, the signal is convolved where it lies.
         image = extended[:, None].permute(0, 3, 1, 2)
         mixed = conv2d(image, self._kernel, self._bias, groups=len(self._kernel))
-        signal.addcmul_(mixed[:, :, 0].transpose(1, 2), self._mixer_scale)
-        return signal.addcmul_(self._down(self._activation(self._up(self._mlp_norm(signal)))), self._mlp_scale), tail
+        signal, normed = _add_scaled_and_norm(
+            signal, mixed[:, :, 0].transpose(1, 2), self._mixer_scale, *self._mlp_norm
+        )
+        return signal.addcmul_(self._down(self._activation(self._up(normed))), self._mlp_scale), tail
 
 
-def fused_norm(stock: Any) -> Callable[[Tensor], Tensor]:
-    """transformers' RMS norm in one kernel instead of eight."""
-    weight, epsilon = stock.weight, stock.variance_epsilon
-    return lambda hidden: torch.rms_norm(hidden, weight.shape, weight, epsilon)
+@fused
+def _add_scaled_and_norm(signal: Tensor, branch: Tensor, scale: Tensor, *norm: Any) -> tuple[Tensor, Tensor]:
+    return add_and_norm(signal, branch * scale, *norm)

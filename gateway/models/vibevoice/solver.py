@@ -4,6 +4,7 @@ Rows of one batch may take different numbers of steps. So the unit of work is a 
 coefficients each row looks up for itself.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from gateway.engine.fusion import fused
+from gateway.engine.layers import rms_norm, swiglu
 from gateway.engine.linear import Precision, compact, fuse
-from gateway.models.vibevoice.codec import fused_norm
 
 MAX_STEPS = 50
 ROUND_STEPS = 5
@@ -59,7 +61,9 @@ class Solver:
         self._condition = compact(stock.cond_proj, precision).forward
         self._modulation = compact(_all_modulations(stock), precision).forward
         self._entry = compact(stock.noisy_images_proj, precision).forward
-        self._layers = [_Layer(layer, precision) for layer in stock.layers]
+        self._mlps = [_mlp(layer.ffn, precision) for layer in stock.layers]
+        # The last norm has no gain.
+        self._gains = [*(layer.norm.weight for layer in stock.layers), torch.ones_like(stock.layers[0].norm.weight)]
         self._epsilon = final.rms_norm_eps
         self._exit = compact(final.linear_2, precision).forward
 
@@ -74,21 +78,43 @@ class Solver:
         modulations = self._modulation(silu(timed).contiguous())
         latent, earlier = state.unbind(1)
         for modulation, coefficients in zip(modulations, plan[..., 1:, None], strict=True):
-            signal, noise, latent_weight, estimate_weight, earlier_weight = coefficients.unbind(1)
-            prompted, unprompted = self._velocities(latent, modulation).float().unbind(1)
-            estimate = (signal * latent).addcmul_(noise, unprompted.lerp(prompted, guidance[:, None]), value=-1)
-            latent = (latent_weight * latent).addcmul_(estimate_weight, estimate).addcmul_(earlier_weight, earlier)
-            earlier = estimate
+            latent, earlier = _solver_step(
+                latent, earlier, self._velocities(latent, modulation), guidance, coefficients
+            )
         return torch.stack([latent, earlier], 1)
 
     def _velocities(self, latent: Tensor, modulation: Tensor) -> Tensor:
         hidden = self._entry(latent.to(modulation.dtype))[:, None]
-        width = hidden.shape[-1]
-        *inner, last = modulation.split(3 * width, -1)
-        for layer, each in zip(self._layers, inner, strict=True):
-            hidden = layer(hidden, *each.chunk(3, -1))
-        shift, scale = last.chunk(2, -1)
-        return self._exit(shift.addcmul(torch.rms_norm(hidden, (width,), None, self._epsilon), scale))
+        parts = modulation.split(hidden.shape[-1], -1)
+        shifts, scales, gates = parts[0::3], parts[1::3], parts[2::3]
+        normed = _modulate(hidden, self._gains[0], self._epsilon, shifts[0], scales[0])
+        for after, (mlp, gate) in enumerate(zip(self._mlps, gates, strict=True), 1):
+            hidden, normed = _add_and_modulate(
+                hidden, gate, mlp(normed), self._gains[after], self._epsilon, shifts[after], scales[after]
+            )
+        return self._exit(normed)
+
+
+@fused
+def _solver_step(
+    latent: Tensor, earlier: Tensor, velocities: Tensor, guidance: Tensor, coefficients: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The next latent, and this step's estimate."""
+    signal, noise, latent_weight, estimate_weight, earlier_weight = coefficients.unbind(1)
+    prompted, unprompted = velocities.float().unbind(1)
+    estimate = signal * latent - noise * unprompted.lerp(prompted, guidance[:, None])
+    return latent_weight * latent + estimate_weight * estimate + earlier_weight * earlier, estimate
+
+
+@fused
+def _modulate(hidden: Tensor, gain: Tensor, epsilon: float, shift: Tensor, scale: Tensor) -> Tensor:
+    return shift.addcmul(rms_norm(hidden, gain, epsilon), scale)
+
+
+@fused
+def _add_and_modulate(hidden: Tensor, gate: Tensor, branch: Tensor, *modulation: Any) -> tuple[Tensor, Tensor]:
+    hidden = hidden.addcmul(gate, branch)
+    return hidden, _modulate(hidden, *modulation)
 
 
 def _all_modulations(stock: Any) -> nn.Linear:
@@ -100,12 +126,7 @@ def _all_modulations(stock: Any) -> nn.Linear:
     return linear
 
 
-class _Layer:
-    def __init__(self, stock: Any, precision: Precision) -> None:
-        self._norm = fused_norm(stock.norm)
-        self._gate_up = compact(fuse(stock.ffn.gate_proj, stock.ffn.up_proj), precision).forward
-        self._down = compact(stock.ffn.down_proj, precision).forward
-
-    def __call__(self, hidden: Tensor, shift: Tensor, scale: Tensor, gate: Tensor) -> Tensor:
-        inner_gate, up = self._gate_up(shift.addcmul(self._norm(hidden), scale)).chunk(2, -1)
-        return hidden.addcmul(gate, self._down(silu(inner_gate).mul_(up)))
+def _mlp(stock: Any, precision: Precision) -> Callable[[Tensor], Tensor]:
+    gate_up = compact(fuse(stock.gate_proj, stock.up_proj), precision).forward
+    down = compact(stock.down_proj, precision).forward
+    return lambda hidden: down(swiglu(gate_up(hidden)))

@@ -36,6 +36,8 @@ class LanguageModel:
     more columns of the embeddings or positions, and so reaches a captured graph too.
     """
 
+    is_recurrent = False
+
     def __init__(
         self,
         embedding: Tensor,
@@ -51,7 +53,7 @@ class LanguageModel:
         self.device = embedding.device
         self.vocab_size = len(embedding)
         self.pool = KVPool(shape, limits.kv_bytes, self.device)
-        self.decoder = PagedDecoder(backbone, self.pool)
+        self.decoder = PagedDecoder(backbone, self.pool, captures_prompts=not self.is_recurrent)
         self.head = head
         self.embedding = embedding
 
@@ -75,7 +77,7 @@ class LanguageModel:
         return cls(embedding, backbone, project, shape, limits, dtype)
 
     def capture(self, example: ChatSequence) -> None:
-        """From now on, steps that only decode are replayed. The example gives the shapes of the inputs."""
+        """From now on, steps are replayed where they can be. The example gives the shapes of the inputs."""
         embeddings, positions = (
             each.new_zeros(self.limits.max_jobs, *each.shape[1:])
             for each in (self.embed({example: 1}), self.positions({example: 1}))

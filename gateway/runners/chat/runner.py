@@ -9,7 +9,7 @@ from gateway.broker.messages import Chat, Event, Message, ModelInfo, Sampling, T
 from gateway.engine.batcher import Batcher
 from gateway.engine.sampler import Sampler
 from gateway.runners.base import Runner, RunnerStats, TaskError
-from gateway.runners.chat.language_model import Counts, LanguageModel
+from gateway.runners.chat.language_model import LanguageModel
 from gateway.runners.chat.multimodal import MultiModalProcessor
 from gateway.runners.chat.prompt_builder import Prompt, PromptBuilder
 from gateway.runners.chat.sequence import ChatSequence
@@ -19,6 +19,8 @@ from gateway.runners.chat.tokenizer import ChatTokenizer
 class ChatRunner(Runner[ChatSequence]):
     sequence_type = ChatSequence
     """A family with more state for each job, or with prefixes that cannot be shared, names its own subclass."""
+    may_run_ahead = True
+    """Once captured, a step ends by queueing the next one's layers, which run while the host sends out its tokens."""
 
     def __init__(
         self, network: LanguageModel, tokenizer: ChatTokenizer, processor: MultiModalProcessor | None = None
@@ -32,11 +34,14 @@ class ChatRunner(Runner[ChatSequence]):
         self._prompt_builder = PromptBuilder(tokenizer.renderer, processor, limits.context_tokens)
         self._batcher = Batcher(network.pool, limits.prefill_tokens)
         self._sampler = Sampler(network.vocab_size, network.device)
+        self._logits: dict[ChatSequence, torch.Tensor] = {}
+        self._runs_ahead = False
 
     @torch.inference_mode()
     def capture(self) -> None:
         self.network.capture(self._example())
         self._sampler.capture(self.info.max_jobs)
+        self._runs_ahead = self.may_run_ahead
 
     def warm_up_jobs(self) -> Iterable[ChatSequence]:
         return [self._example()]
@@ -61,11 +66,15 @@ class ChatRunner(Runner[ChatSequence]):
         events: dict[ChatSequence, list[Event]] = {sequence: [] for sequence in slots if sequence.ending}
         running = [sequence for sequence in slots if not sequence.ending]
         events |= {sequence: [] for sequence in self._encode(running)}
-        if counts := self._batcher.schedule([sequence for sequence in running if sequence.unencoded() is None]):
-            events |= self._compute(counts)
+        if not any(sequence in self._logits for sequence in running):
+            events |= self._compute(running)
+        events |= (written := self._sample(running))
+        if self._runs_ahead and written:
+            events = self._compute(running) | events
         return {sequence: [*made, sequence.ending] if sequence.ending else made for sequence, made in events.items()}
 
     def release(self, slot: ChatSequence) -> None:
+        self._logits.pop(slot, None)
         self._batcher.release(slot)
 
     def stats(self) -> RunnerStats:
@@ -92,18 +101,26 @@ class ChatRunner(Runner[ChatSequence]):
         self._processor.cache.advance(first)
         return [sequence for sequence, features in waiting.items() if features is first]
 
-    def _compute(self, counts: Counts) -> dict[ChatSequence, list[Event]]:
+    def _compute(self, sequences: list[ChatSequence]) -> dict[ChatSequence, list[Event]]:
+        """Queues the layers' work on the device, and waits for none of it."""
+        ready = [each for each in sequences if not each.ending and each.unencoded() is None]
+        if not (counts := self._batcher.schedule(ready)):
+            return {}
         logits = self.network.logits(counts)
         for sequence, count in counts.items():
             self._batcher.advance(sequence, count)
-        events: dict[ChatSequence, list[Event]] = {sequence: [] for sequence in counts}
-        if logits is None:
-            return events
-        writing = [sequence for sequence in counts if not sequence.pending]
+        if logits is not None:
+            self._logits |= zip((each for each in counts if not each.pending), logits, strict=True)
+        return {sequence: [] for sequence in counts}
+
+    def _sample(self, sequences: list[ChatSequence]) -> dict[ChatSequence, list[Event]]:
+        if not (writing := [each for each in sequences if each in self._logits]):
+            return {}
+        logits = torch.stack([self._logits.pop(each) for each in writing])
+        # A paused reply's row must not keep its whole batch's logits alive.
+        self._logits = {each: row.clone() for each, row in self._logits.items()}
         # On a GPU, the grammars work while the layers do.
         choices = self._sampler.sample(
-            logits, [sequence.sampling for sequence in writing], [sequence.allowed() for sequence in writing]
+            logits, [each.sampling for each in writing], [each.allowed() for each in writing]
         )
-        for sequence, choice in zip(writing, choices, strict=True):
-            events[sequence] = sequence.accept(choice)
-        return events
+        return {each: each.accept(choice) for each, choice in zip(writing, choices, strict=True)}
