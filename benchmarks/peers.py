@@ -1,18 +1,17 @@
 """The starter models through the server, beside other ways to run the same weights, one after the other.
 
-    python -m benchmarks.peers [chat] [transcription] [speech] [overhead] [--recording FILE]
+    python -m benchmarks.peers [transcription] [speech] [overhead] [--recording FILE]
 
-`chat` and `transcription` need `transformers[serving]` and librosa, and `overhead` the `litellm` program from
-`litellm[proxy]`. benchmarks/transcription.py compares long recordings.
+`transcription` needs `transformers[serving]` and librosa, and `overhead` the `litellm` program from `litellm[proxy]`.
+benchmarks/transcription.py compares long recordings, and benchmarks/chat.py chat.
 """
 
 import argparse
 import asyncio
 import random
-import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -32,27 +31,10 @@ from tests.servers import ROOT, serve
 Row = tuple[str, str, str, str]
 """The work, our figure, the peer's, and the ratio."""
 
-STORY = "Write a long story about a lighthouse keeper."
 _STOCK = ("--device", "cpu", "--dtype", "float32")
 _SPEECH_ROUNDS = 25
 # piper-tts's threads go on spinning after it has returned.
 _SPINNING_S = 0.05
-
-
-def chat(options: argparse.Namespace) -> Iterator[Row]:
-    def tokens_per_s(url: str, model: str) -> list[float]:
-        runs = [measure(url, "chat", model, clients, requests, text=STORY) for clients, requests in ((1, 6), (8, 24))]
-        return [each.per_second["tokens"] for each in runs]
-
-    with serve("--model", "smollm2") as server:
-        ours = tokens_per_s(server.url, "smollm2")
-    source, modes = CATALOGUE["smollm2"].source, []
-    for mode in ((), ("--continuous-batching", "--max-model-len", "256")):
-        with program("transformers", "serve", source, *_STOCK, *mode) as url:
-            modes.append(tokens_per_s(url, source))
-    for clients, mine, (plain, batched) in zip((1, 8), ours, zip(*modes, strict=True), strict=True):
-        peer = f"transformers serve: {plain:.1f}, or {batched:.1f} batching"
-        yield f"SmolLM2, 64 tokens, {clients} at once", f"{mine:.1f} tokens/s", peer, _times(mine / max(plain, batched))
 
 
 def transcription(options: argparse.Namespace) -> Iterator[Row]:
@@ -137,21 +119,12 @@ def overhead(options: argparse.Namespace) -> Iterator[Row]:
     )
 
 
-def _median_s(work: Callable[[], object], repeats: int) -> float:
-    taken = []
-    for _ in range(repeats + 1):
-        started = time.perf_counter()
-        work()
-        taken.append(time.perf_counter() - started)
-    return statistics.median(taken[1:])
-
-
 def _times(ratio: float) -> str:
     return f"{ratio:.1f} times"
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (chat, transcription, speech, overhead)}
+    cases = {case.__name__: case for case in (transcription, speech, overhead)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", choices=[*cases, "all"], default="all")
     parser.add_argument("--recording", type=Path, help="speech, for `transcription`")

@@ -16,9 +16,9 @@ from benchmarks.gpu.results import Results, table
 from tests.servers import ROOT
 
 TESTS = "tests"
-USUAL = [TESTS, "vibevoice", "moss-voicegen", "qwen3-omni", "minicpm-v", "personaplex"]
-# It downloads its weights.
-ON_REQUEST = ["smolvlm"]
+USUAL = [TESTS, "vibevoice", "moss-voicegen", "qwen3-omni", "minicpm-v", "personaplex", "kokoro"]
+# These download their weights.
+ON_REQUEST = ["smolvlm", "parakeet", "whisper-turbo", "assistant"]
 
 
 def command_for(part: str, arguments: argparse.Namespace) -> list[str]:
@@ -61,8 +61,8 @@ def end_with_children(process: psutil.Process) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    names = ", ".join(USUAL + ON_REQUEST)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{names}; by default all but the last")
+    names = f"{', '.join(USUAL)}, and on request, with real weights, {', '.join(ON_REQUEST)}"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=names)
     parser.add_argument("--size", choices=["tiny", "full"], default="full")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu", help="for the table, its figures and the logs")

@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from benchmarks.gpu import calls, omni, speech, vision
+from benchmarks.gpu import calls, cascade, omni, speech, vision
+from benchmarks.gpu.__main__ import ON_REQUEST
 from benchmarks.gpu.trial import Trial
 
 FAMILIES = {
@@ -13,8 +14,12 @@ FAMILIES = {
     "minicpm-v": vision.minicpm_v,
     "smolvlm": vision.smolvlm,
     "personaplex": calls.personaplex,
+    "kokoro": cascade.kokoro,
+    "parakeet": cascade.transcriber,
+    "whisper-turbo": cascade.transcriber,
+    "assistant": cascade.voice_to_voice,
 }
 
 if __name__ == "__main__":
     model, size, device, file = sys.argv[1:]
-    FAMILIES[model](Trial(model, None if model == "smolvlm" else size, device, Path(file)))
+    FAMILIES[model](Trial(model, None if model in ON_REQUEST else size, device, Path(file)))

@@ -27,7 +27,7 @@ REPEATS = 3
 class Trial:
     def __init__(self, model: str, size: Any, device: str, file: Path) -> None:
         """`size` is None for real weights."""
-        self.spec = ModelSpec(model, CATALOGUE[model].source, Device(device).name, size)
+        self.spec = ModelSpec(model, CATALOGUE[model].source if model in CATALOGUE else "", Device(device).name, size)
         self.device = torch.device(self.spec.device)
         self.dtype = compute_dtype(self.device, "auto")
         self.on_gpu = self.device.type == "cuda"
