@@ -11,14 +11,15 @@ import importlib
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._inductor.utils import get_code
+from torch._inductor.exc import InductorError
+from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton import JITFunction
@@ -94,7 +95,7 @@ def fast_paths(counter: LaunchCounter) -> Iterator[None]:
 def count_steps(name: str) -> LaunchCounter:
     """The steps of one job, once it is under way."""
     counter, family = LaunchCounter(), importlib.import_module(f"gateway.models.{CATALOGUE[name].family}")
-    with stand_in_gpu(), fast_paths(counter):
+    with stand_in_gpu(), fast_paths(counter), patch("gateway.engine.memory.free_bytes", lambda _: 85 * 10**9):
         model = family.load(ModelSpec(name, CATALOGUE[name].source, "meta", "full", {"max_jobs": 2}))
         model.warm_up(capture=True)
         job, wanted, made = model.prepare(TASKS[name], ""), Audio if model.info.voices else Token, 0
@@ -122,13 +123,32 @@ def compiled_kernels(function: Callable[..., Any], arguments: tuple[Any, ...]) -
 
     key = repr([function, *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in arguments)])
     if key not in _kernels:
-        torch.compiler.reset()
-        as_for_a_gpu = torch._inductor.config.patch(cpu_backend="triton")
-        with as_for_a_gpu, patch("torch.utils._triton.triton_hash_with_backend", str), torch.inference_mode():
-            (code,) = get_code(torch.compile(function, fullgraph=True), *map(on_cpu, arguments))
-        calls = code[code.index("def call(") :]
+        calls = _generated_code(function, map(on_cpu, arguments)).partition("def call(")[2]
         _kernels[key] = len(re.findall(r"^ *[^#\n]*(\.run\(|extern_kernels\.|torch\.ops\.aten\.)", calls, re.MULTILINE))
     return _kernels[key]
+
+
+def _generated_code(function: Callable[..., Any], arguments: Iterable[Any]) -> str:
+    """Stops the compiler once it has written its Triton, which only a GPU could run."""
+    written = []
+
+    def write_and_stop(graph: GraphLowering) -> None:
+        written.append(graph.codegen()[0].value)
+        raise InterruptedError
+
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False),
+        patch("torch.utils._triton.triton_hash_with_backend", str),
+        patch.object(GraphLowering, "compile_to_module", write_and_stop),
+        torch.inference_mode(),
+    ):
+        try:
+            torch.compile(function, fullgraph=True)(*arguments)
+        except InductorError:
+            if not written:
+                raise
+    return written[0]
 
 
 def main() -> None:

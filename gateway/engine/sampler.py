@@ -58,17 +58,17 @@ def choose(
     truncating: bool,
 ) -> Tensor:
     """One token per row of float32 `scores`; the best where the temperature is 0. Can be captured."""
-    probabilities, best = _temper(scores, temperatures)
+    weights, best = _temper(scores, temperatures)
     if truncating:
-        probabilities = truncate(probabilities, top_k, top_p)
-    return torch.where(temperatures > 0, draw(probabilities, seeds, stage, positions), best)
+        weights = truncate(weights, top_k, top_p)
+    return torch.where(temperatures > 0, draw(weights, seeds, stage, positions), best)
 
 
 @fused
 def _temper(scores: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-    """The probabilities, and the best token."""
+    """Weights in proportion to the probabilities, and the best token."""
     peaks, best = scores.max(1, keepdim=True)
-    return ((scores - peaks) / temperatures.clamp_min(1e-6)[:, None]).softmax(1), best[:, 0]
+    return ((scores - peaks) / temperatures.clamp_min(1e-6)[:, None]).exp_(), best[:, 0]
 
 
 @dataclass
