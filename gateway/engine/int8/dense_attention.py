@@ -10,10 +10,12 @@ from numba import njit, prange
 
 from gateway.engine.int8.compiling import kernel
 from gateway.engine.int8.rows import exp
-from gateway.engine.int8.tile import PANEL_OUTPUTS, tile
+from gateway.engine.int8.tile import tile
+from gateway.engine.int8.vectors import HAS_AVX512
 
+PANEL_OUTPUTS = 16
 # The scores of this many queries stay in the first cache.
-_BLOCK_ROWS = 4
+_BLOCK_ROWS = 8 if HAS_AVX512 else 4
 _PEAK = 32000
 # A row of weights that adds up to no more than this cannot overflow 32 bits, whatever the values.
 _MAX_TOTAL = 1.6e7
@@ -124,10 +126,10 @@ def _attend_head(queries: np.ndarray, packed: tuple[np.ndarray, ...], length: in
 def _multiply(count: int, arrays: tuple[np.ndarray, ...]) -> None:
     for panel in range(len(arrays[2])):
         if count == _BLOCK_ROWS:
-            tile(4, arrays, 0, panel)
+            tile(_BLOCK_ROWS, PANEL_OUTPUTS, arrays, 0, panel)
         else:
             for row in range(count):
-                tile(1, arrays, row, panel)
+                tile(1, PANEL_OUTPUTS, arrays, row, panel)
 
 
 @kernel()

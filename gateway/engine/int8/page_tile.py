@@ -3,15 +3,15 @@
 from itertools import product
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gateway.engine.int8.vectors import Vectors
+from gateway.engine.int8.vectors import HAS_AVX512, Vectors
 
 LANES = 16
-PANELS = 4 if binding.get_host_cpu_features().get("avx512f") else 1
+PANELS = 4 if HAS_AVX512 else 1
 """How many panels a tile takes at once: as many as the registers hold sums for."""
 
 _INT8, _INT32, _FLOAT = ir.IntType(8), ir.IntType(32), ir.FloatType()
@@ -27,10 +27,8 @@ def page_tile(_: Any, count: Any, arrays: Any, row: Any, pairs: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        members = zip(arrays.types, cgutils.unpack_tuple(builder, values[1]), strict=True)
-        structs = [context.make_array(kind)(context, builder, value) for kind, value in members]
-        rows = [builder.add(values[2], cgutils.intp_t(more)) for more in range(count.literal_value)]
-        _emit(Vectors(builder), rows, values[3], *structs)
+        code = Vectors(builder)
+        _emit(code, code.run_of(values[2], count.literal_value), values[3], *code.arrays(context, arrays, values[1]))
 
     return types.void(count, arrays, types.intp, types.intp), emit
 

@@ -10,10 +10,12 @@ from numba import prange
 from torch import Tensor, nn
 
 from gateway.engine.int8.compiling import kernel
-from gateway.engine.int8.tile import PANEL_OUTPUTS, tile
+from gateway.engine.int8.tile import tile
+from gateway.engine.int8.vectors import HAS_AVX512
 
 # This many rows stay in the cache while all the weights pass.
 _BLOCK_ROWS = 192
+_PANEL_OUTPUTS = 32 if HAS_AVX512 else 16
 
 
 class Int8Linear(nn.Module):
@@ -28,9 +30,9 @@ class Int8Linear(nn.Module):
         weights, self._outputs = linear.weight.detach().numpy(), linear.out_features
         biases = np.zeros(len(weights), np.float32) if linear.bias is None else linear.bias.detach().numpy()
         scales = np.maximum(np.maximum(weights.max(1), -weights.min(1)), 1e-30) / 127
-        spare = (0, -len(weights) % PANEL_OUTPUTS)
+        spare = (0, -len(weights) % _PANEL_OUTPUTS)
         rounded = np.pad(np.rint(weights / scales[:, None]).astype(np.int8), [spare, (0, weights.shape[1] % 2)])
-        pairs = rounded.view(np.int16).reshape(len(rounded) // PANEL_OUTPUTS, PANEL_OUTPUTS, -1)
+        pairs = rounded.view(np.int16).reshape(len(rounded) // _PANEL_OUTPUTS, _PANEL_OUTPUTS, -1)
         # In the order in which they are read: (panel, pair of inputs, output, 2).
         self._panels = pairs.swapaxes(1, 2).copy()[..., None].view(np.int8)
         self._scales, self._biases = np.pad(scales, spare), np.pad(biases, spare)
@@ -58,14 +60,17 @@ def _multiply(
         block = outputs[start:end]
         for panel in range(share * len(panels) // shares, (share + 1) * len(panels) // shares):
             arrays, row = (rounded, row_scales, panels, scales, biases, block), 0
+            while HAS_AVX512 and row + 8 <= len(rounded):
+                tile(8, _PANEL_OUTPUTS, arrays, row, panel)
+                row += 8
             while row + 4 <= len(rounded):
-                tile(4, arrays, row, panel)
+                tile(4, _PANEL_OUTPUTS, arrays, row, panel)
                 row += 4
             if row + 2 <= len(rounded):
-                tile(2, arrays, row, panel)
+                tile(2, _PANEL_OUTPUTS, arrays, row, panel)
                 row += 2
             if row < len(rounded):
-                tile(1, arrays, row, panel)
+                tile(1, _PANEL_OUTPUTS, arrays, row, panel)
     return outputs
 
 

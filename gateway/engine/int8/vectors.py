@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
+
+HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
+"""Its registers hold four times as much as AVX2's or ARM's, so a tile can be larger."""
 
 _INT32 = ir.IntType(32)
 
@@ -12,6 +15,14 @@ _INT32 = ir.IntType(32)
 class Vectors:
     def __init__(self, builder: Any) -> None:
         self.builder = builder
+
+    def arrays(self, context: Any, kinds: Any, values: Any) -> list[Any]:
+        """The members of a tuple of arrays."""
+        members = zip(kinds.types, cgutils.unpack_tuple(self.builder, values), strict=True)
+        return [context.make_array(kind)(context, self.builder, value) for kind, value in members]
+
+    def run_of(self, first: Any, count: int) -> list[Any]:
+        return [self.builder.add(first, cgutils.intp_t(more)) for more in range(count)]
 
     def address(self, kind: Any, array: Any, *indexes: Any) -> Any:
         """Of `array[indexes]`, as a pointer to `kind`."""
