@@ -64,6 +64,12 @@ def pitch_hz(samples):
     return OUTPUT_RATE / np.median([60 + np.correlate(frame, frame, "full")[1083:1400].argmax() for frame in loud])
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_opening_pause_never_fills_the_first_window(model, seed):
+    request = model.prepare(Speak("Sure, I can help with that.", "john", seed=seed), "")
+    assert len(samples_of(model.step([request])[request])) > 0.1 * OUTPUT_RATE
+
+
 @pytest.mark.parametrize(("voice", "gender"), [("ljspeech", "female"), ("john", "male"), ("cori", "female")])
 def test_each_voice_is_understood_and_its_word_times_are_where_whisper_hears_the_words(model, voice, gender):
     events = speak(model, SENTENCE, voice)

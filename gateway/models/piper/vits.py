@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # A frame lasts about 12 ms. The first window is long enough to play until the second is made.
 _FIRST_FRAMES = 28
+# A voice may stretch the opening pause to a second, which would fill the first window with silence.
+_MAX_LEAD_IN_FRAMES = 12
 # About 50 ms on two cores, which is how long another stream may wait for its turn.
 _STEP_MULTIPLICATIONS = 2.5e9
 # A heavy voice's windows take longer, since with fewer frames their overlaps would dominate.
@@ -63,6 +65,8 @@ class StagedVits:
         frames, mean, log_deviation = (np.concatenate([each[i][0] for each in encoded], axis=1) for i in range(3))
         speaker = encoded[0][3][..., None] if speaker_id is not None else None
 
+        lead_in = frames[0, : utterance.lead_in_ids]
+        lead_in *= _MAX_LEAD_IN_FRAMES / max(lead_in.sum(), _MAX_LEAD_IN_FRAMES)
         # The graph rounds every id up to a whole frame, so its own length scale cannot make speech much faster.
         ends = np.cumsum(frames[0], dtype=np.float64) / utterance.speed
         utterance.id_ends_s = ends * self._frame_s

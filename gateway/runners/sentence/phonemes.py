@@ -31,6 +31,8 @@ class Phonemes:
     word_ends: list[int]
     """How many ids have been spoken when each whitespace-separated word ends. Empty for a huge text."""
     count: int
+    lead_in_ids: int
+    """How many of the first ids are only a pause to start from."""
 
 
 class Phonemizer(ABC):
@@ -54,10 +56,11 @@ class Phonemizer(ABC):
         """`given` has the IPA of some words."""
         sentences: list[list[int]] = []
         phonemes: list[str] = []
-        ids_spoken = [0]
+        ids_spoken, lead_in_ids = [0], 0
         for sentence in self._sentences(text, given):
-            if not sentences and not text[:1].islower():
+            if not sentences and not text[:1].islower() and self.lead_in:
                 sentence = [*self.lead_in, *sentence]
+                lead_in_ids = self.opening_ids + sum(self.widths[phoneme] for phoneme in self.lead_in)
             position = sum(map(len, sentences)) + self.opening_ids
             for phoneme in sentence:
                 position += self.widths[phoneme]
@@ -65,12 +68,11 @@ class Phonemizer(ABC):
             phonemes += sentence
             sentences.append(self.encode(sentence))
         if len(phonemes) ** 2 > _MAX_ALIGNMENT_CELLS:
-            return Phonemes(sentences, [], len(phonemes))
+            return Phonemes(sentences, [], len(phonemes), lead_in_ids)
         # Pinyin is padded by syllable, not by phoneme, so the count above can overshoot.
         total = sum(map(len, sentences))
-        return Phonemes(
-            sentences, [min(ids_spoken[end], total) for end in self._word_ends(text, given, phonemes)], len(phonemes)
-        )
+        word_ends = [min(ids_spoken[end], total) for end in self._word_ends(text, given, phonemes)]
+        return Phonemes(sentences, word_ends, len(phonemes), lead_in_ids)
 
     def _sentences(self, text: str, given: dict[str, str] | None) -> Iterator[list[str]]:
         for pattern, replacement in _REWRITES:

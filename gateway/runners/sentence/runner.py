@@ -40,6 +40,7 @@ class Utterance:
     sentences: list[list[int]]
     speed: float
     seed: int
+    lead_in_ids: int = 0
     id_ends_s: np.ndarray | None = None
 
 
@@ -69,7 +70,7 @@ class SentenceRequest:
     def __init__(self, task: Speak, speaker: Speaker, phonemes: Phonemes, synthesizer: Synthesizer[Any]) -> None:
         self._task = task
         self._phonemes = phonemes
-        self._utterance = Utterance(phonemes.sentences, task.speed, task.seed)
+        self._utterance = Utterance(phonemes.sentences, task.speed, task.seed, phonemes.lead_in_ids)
         self.stream = synthesizer.start(speaker, self._utterance) if phonemes.sentences else None
         self._postprocessor = Postprocessor(speaker.sample_rate, speaker.gain)
         self._room = int((_MAX_EXTRA_S + _MAX_S_PER_CHARACTER * len(task.text)) / task.speed * speaker.sample_rate)
