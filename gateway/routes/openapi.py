@@ -67,7 +67,7 @@ _PAGE = jinja2.Template(
 <title>omni-gateway API</title>
 <style>:root{color-scheme:light dark}body{font:16px/1.5 system-ui;max-width:60rem;margin:2rem auto;padding:0 1rem}
 td,th{padding:.3rem .6rem;text-align:left;vertical-align:top;border-top:1px solid #8884;overflow-wrap:anywhere}
-table{border-collapse:collapse;width:100%}td:first-child{white-space:nowrap}</style>
+table{border-collapse:collapse;width:100%}td:first-child{white-space:nowrap}td+td{min-width:14rem}</style>
 {% macro kind(s) -%}
 {% if s["$ref"] %}{% set name = s["$ref"].split("/")[-1] %}<a href="#{{ name }}">{{ name }}</a>
 {%- elif s.anyOf %}{% for option in s.anyOf %}{{ kind(option) }}{{ "" if loop.last else " or " }}{% endfor %}

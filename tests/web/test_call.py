@@ -39,6 +39,7 @@ def test_a_spoken_question_is_transcribed_answered_and_timed(tab, starter):
     assert sum(times) == pytest.approx(milliseconds(tab[".total"].inner_text()), abs=25)
     expect(tab["#call-transport"]).to_have_text("WebRTC")
     expect(tab[".server-timings dt"]).to_have_text(["Detection", "Transcription", "First token", "First audio"])
+    expect(tab["#call-form"]).to_be_in_viewport(ratio=1)
 
 
 def test_over_webrtc_the_server_cuts_a_reply_that_is_spoken_over(tab, fake):
