@@ -15,7 +15,7 @@ from gateway.broker.messages import Logprob, Word
 from gateway.errors import ApiError
 from gateway.media.pcm import from_pcm16
 from gateway.media.vad import RATE
-from gateway.pipelines.transcribe import Transcription, transcribe_whole
+from gateway.pipelines.transcription.transcribe import Transcription, transcribe_whole
 from gateway.realtime.context import CallContext
 from gateway.text.words import edit_distances, ends_sentence, spoken_form, with_spaces
 

@@ -7,7 +7,7 @@ from gateway.errors import ApiError, quoted
 from gateway.media.inline import decode_base64
 from gateway.media.pcm import to_pcm16
 from gateway.media.vad import RATE
-from gateway.pipelines.attachments import MediaLoader
+from gateway.pipelines.chat.attachments import MediaLoader
 from gateway.realtime.context import CallContext
 from gateway.realtime.formats import InputDecoder
 from gateway.realtime.items import (

@@ -9,8 +9,8 @@ from gateway.broker.messages import FRAME_BYTES, FRAME_S, MAX_BURST_FRAMES, Conv
 from gateway.errors import ApiError, about
 from gateway.media.inline import decode_base64
 from gateway.media.pcm import OUTPUT_RATE, Framer, is_quiet, to_pcm16
-from gateway.pipelines.duplex import DuplexStream
-from gateway.pipelines.timing import WordEnd
+from gateway.pipelines.chat.duplex import DuplexStream
+from gateway.pipelines.speech.timing import WordEnd
 from gateway.realtime.context import CallContext
 from gateway.realtime.conversation import Conversation
 from gateway.realtime.formats import InputDecoder

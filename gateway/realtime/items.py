@@ -17,8 +17,8 @@ from gateway.broker.messages import Logprob, Media, Partial
 from gateway.errors import ApiError
 from gateway.media.pcm import from_pcm16
 from gateway.media.vad import RATE
-from gateway.pipelines.timing import WordEnd
-from gateway.pipelines.transcribe import Transcription, transcribe, transcribe_whole
+from gateway.pipelines.speech.timing import WordEnd
+from gateway.pipelines.transcription.transcribe import Transcription, transcribe, transcribe_whole
 from gateway.realtime.captions import Captioned, logprobs_of
 from gateway.realtime.context import CallContext
 from gateway.realtime.session import Session

@@ -10,10 +10,10 @@ from typing import Literal
 
 from gateway.broker.messages import Chat, Done, Media, Message, Sampling, Token, Tool, ToolCall
 from gateway.errors import ApiError
-from gateway.pipelines.cascade import ReplyEvent, reply
+from gateway.pipelines.chat.cascade import ReplyEvent, reply
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.reading import SpeechOptions
-from gateway.pipelines.speak import speak
+from gateway.pipelines.speech.reading import SpeechOptions
+from gateway.pipelines.speech.speak import speak
 from gateway.realtime.items import FunctionCall, FunctionOutput, Item, MessageItem, SpokenText, Utterance
 from gateway.realtime.session import Session
 from gateway.text import ScriptLine

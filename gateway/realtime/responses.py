@@ -9,7 +9,7 @@ from contextlib import aclosing
 from gateway.broker.messages import Audio, Done, Token
 from gateway.errors import ApiError
 from gateway.media.pcm import seconds_of
-from gateway.pipelines.cascade import ReplyEvent
+from gateway.pipelines.chat.cascade import ReplyEvent
 from gateway.pipelines.context import DeferredMetrics
 from gateway.realtime.context import CallContext
 from gateway.realtime.items import Turn

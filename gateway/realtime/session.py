@@ -8,11 +8,11 @@ import msgspec
 
 from gateway.broker.messages import Sample, Transcribe
 from gateway.errors import ApiError, quoted
-from gateway.pipelines.cascade import voice_model
+from gateway.pipelines.chat.cascade import voice_model
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ModelRegistry, ServedModel
-from gateway.pipelines.transcribe import with_keywords
-from gateway.pipelines.voices import ResolvedVoices, find_sample, resolve_samples
+from gateway.pipelines.speech.voices import ResolvedVoices, find_sample, resolve_samples
+from gateway.pipelines.transcription.transcribe import with_keywords
 from gateway.wire.common import Json, new_id, voice_name
 from gateway.wire.decoding import invalid
 from gateway.wire.realtime import (

@@ -5,7 +5,7 @@ from typing import Literal
 from gateway.broker.messages import CallDelta, Done
 from gateway.errors import ApiError
 from gateway.media.pcm import seconds_of
-from gateway.pipelines.timing import WordEnd
+from gateway.pipelines.speech.timing import WordEnd
 from gateway.realtime.conversation import Conversation
 from gateway.realtime.items import FunctionCall, Item, MessageItem, SpokenText, describe
 from gateway.realtime.session import Session

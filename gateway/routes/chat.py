@@ -12,12 +12,12 @@ from gateway.errors import ApiError
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import encode_whole
 from gateway.pipelines.audio import StreamEncoder
-from gateway.pipelines.cascade import ReplyEvent, make_readable, reply, voice_model
+from gateway.pipelines.chat.cascade import ReplyEvent, make_readable, reply, voice_model
+from gateway.pipelines.chat.merge import merge
+from gateway.pipelines.chat.messages import AUDIO_LIFETIME_S, load_messages, remember_audio
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.merge import merge
-from gateway.pipelines.messages import AUDIO_LIFETIME_S, load_messages, remember_audio
-from gateway.pipelines.reading import SpeechOptions
-from gateway.pipelines.voices import resolve_voices
+from gateway.pipelines.speech.reading import SpeechOptions
+from gateway.pipelines.speech.voices import resolve_voices
 from gateway.wire.chat import ChatRequest
 from gateway.wire.common import Json, voice_name
 from gateway.wire.completion import Choice, Completion

@@ -8,8 +8,8 @@ from litestar.params import FromPath
 from gateway.errors import ApiError, quoted
 from gateway.http.auth import authenticate
 from gateway.http.exchange import Exchange, endpoint
+from gateway.pipelines.chat.responses import ResponseRun, response_store
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.responses import ResponseRun, response_store
 from gateway.wire.common import Json
 from gateway.wire.decoding import unsupported
 from gateway.wire.responses import ResponsesRequest

@@ -14,8 +14,8 @@ from gateway.http.auth import authenticate_key
 from gateway.http.errors import explain
 from gateway.http.quotas import within_quota
 from gateway.http.websockets import Socket
+from gateway.pipelines.chat.responses import ResponseRun
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.responses import ResponseRun
 from gateway.realtime.sink import ClientStalled, MessageSink
 from gateway.wire.common import Json
 from gateway.wire.decoding import convert, decode, invalid

@@ -7,9 +7,9 @@ from gateway.broker.messages import Done
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import CONTENT_TYPES
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.speak import speak
-from gateway.pipelines.speech_output import check_length, encoded, speech_options, timed_words
-from gateway.pipelines.timing import WordTimes
+from gateway.pipelines.speech.output import check_length, encoded, speech_options, timed_words
+from gateway.pipelines.speech.speak import speak
+from gateway.pipelines.speech.timing import WordTimes
 from gateway.text import ScriptLine, read_script
 from gateway.text.breaks import check_breaks
 from gateway.text.script import label_spans

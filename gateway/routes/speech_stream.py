@@ -14,10 +14,10 @@ from gateway.http.errors import explain
 from gateway.http.quotas import within_quota
 from gateway.http.websockets import Socket
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.passages import TextStream
-from gateway.pipelines.reading import SpeechOptions, make_readers
-from gateway.pipelines.speak import speak
-from gateway.pipelines.speech_output import check_length, encoded, speech_options, timed_words
+from gateway.pipelines.speech.output import check_length, encoded, speech_options, timed_words
+from gateway.pipelines.speech.passages import TextStream
+from gateway.pipelines.speech.reading import SpeechOptions, make_readers
+from gateway.pipelines.speech.speak import speak
 from gateway.realtime.sink import ClientStalled, MessageSink
 from gateway.wire import speech as wire
 from gateway.wire.common import Json

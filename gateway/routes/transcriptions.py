@@ -13,8 +13,8 @@ from gateway.http.forms import read_form
 from gateway.media.inline import decode_base64, decode_data_url
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
-from gateway.pipelines.speakers import SpokenSegment, diarize, known_speaker
-from gateway.pipelines.transcribe import Transcription, open_recording, transcribe, with_keywords
+from gateway.pipelines.transcription.speakers import SpokenSegment, diarize, known_speaker
+from gateway.pipelines.transcription.transcribe import Transcription, open_recording, transcribe, with_keywords
 from gateway.text import subtitles
 from gateway.wire import transcription as wire
 from gateway.wire.common import Json

@@ -12,10 +12,10 @@ from gateway.http.auth import authenticate, bearer_key
 from gateway.http.exchange import Exchange, endpoint
 from gateway.http.forms import read_form
 from gateway.media.voice_sample import read_sample
-from gateway.pipelines.cascade import voice_model
+from gateway.pipelines.chat.cascade import voice_model
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.design import design_voice
 from gateway.pipelines.registry import ModelRegistry
+from gateway.pipelines.speech.design import design_voice
 from gateway.storage.voices import VoiceListing, VoiceRecord, as_sample
 from gateway.wire.common import Json
 from gateway.wire.decoding import invalid

@@ -1,7 +1,7 @@
 import numpy as np
 
 from gateway.broker.messages import Segment
-from gateway.pipelines.speakers import Speakers
+from gateway.pipelines.transcription.speakers import Speakers
 
 
 def test_a_speaker_keeps_one_label_for_an_hour_and_labels_go_in_order_of_speaking():

@@ -3,7 +3,7 @@ import soxr
 
 from gateway.broker.messages import Segment, Transcript, Word
 from gateway.media.pcm import to_pcm16
-from gateway.pipelines.transcribe import Transcription
+from gateway.pipelines.transcription.transcribe import Transcription
 from gateway.realtime.captions import Captioned
 from tests.media import human
 from tests.models.real import needs_real

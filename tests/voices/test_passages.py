@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.pipelines.passages import passages
+from gateway.pipelines.speech.passages import passages
 from gateway.text import Reader, read_script
 from tests.api.calls import SPEECH, pcm_of, pitches, refusal, user
 from tests.fakes import pitch_hz

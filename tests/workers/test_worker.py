@@ -12,10 +12,10 @@ from gateway.broker.memory import MemoryBroker
 from gateway.broker.messages import Audio, Speak
 from gateway.config import Config, complete
 from gateway.pipelines.context import RequestContext, Services
-from gateway.pipelines.reading import SpeechOptions
 from gateway.pipelines.retries import TaskStream
-from gateway.pipelines.speak import speak
-from gateway.pipelines.voices import ResolvedVoices
+from gateway.pipelines.speech.reading import SpeechOptions
+from gateway.pipelines.speech.speak import speak
+from gateway.pipelines.speech.voices import ResolvedVoices
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.text import ScriptLine
 from gateway.workers.device import Device

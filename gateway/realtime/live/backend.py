@@ -7,9 +7,9 @@ import msgspec
 
 from gateway.broker.messages import Done, Token
 from gateway.errors import ApiError, about
-from gateway.pipelines.cascade import reply
+from gateway.pipelines.chat.cascade import reply
+from gateway.pipelines.chat.messages import load_messages
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.messages import load_messages
 from gateway.realtime.context import CallContext
 from gateway.realtime.inbox import Inbox, Notice
 from gateway.realtime.live.sink import LiveSink

@@ -12,7 +12,7 @@ from gateway.media.voice_sample import MAX_SAMPLE_S, MIN_SAMPLE_S, tidy_sample
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import Restarted, TaskStream
-from gateway.pipelines.voices import ResolvedVoices
+from gateway.pipelines.speech.voices import ResolvedVoices
 from gateway.storage.voices import as_sample
 
 # About ten seconds each, and no greeting, which a cloning model may take for the start of a show and add music to.

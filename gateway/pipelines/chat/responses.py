@@ -8,9 +8,9 @@ import msgspec
 from gateway.broker.base import BrokerError
 from gateway.broker.messages import Done, Token
 from gateway.errors import ApiError, quoted
-from gateway.pipelines.cascade import reply
+from gateway.pipelines.chat.cascade import reply
+from gateway.pipelines.chat.messages import load_messages
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.messages import load_messages
 from gateway.storage.responses import ResponseStore, StoredResponse
 from gateway.wire.common import Json
 from gateway.wire.decoding import convert

@@ -10,13 +10,13 @@ from gateway.broker.messages import Audio, Done, Speak
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
 from gateway.pipelines.audio import PlaybackClock, SpeedControl
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.design import DesignedSpeakers
-from gateway.pipelines.passages import Passage, TextStream, passages
-from gateway.pipelines.reading import Alternatives, SpeechOptions, make_readers
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import Restarted, TaskStream
-from gateway.pipelines.timing import WordEnd, WordTimes, estimate_word_ends
-from gateway.pipelines.voices import ResolvedVoices
+from gateway.pipelines.speech.design import DesignedSpeakers
+from gateway.pipelines.speech.passages import Passage, TextStream, passages
+from gateway.pipelines.speech.reading import Alternatives, SpeechOptions, make_readers
+from gateway.pipelines.speech.timing import WordEnd, WordTimes, estimate_word_ends
+from gateway.pipelines.speech.voices import ResolvedVoices
 from gateway.text import ScriptLine
 
 _SHORT_SILENCE = bytes(2 * OUTPUT_RATE // 5)

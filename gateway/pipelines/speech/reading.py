@@ -7,7 +7,7 @@ from functools import lru_cache
 from gateway.config import Config
 from gateway.errors import ApiError, quoted
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.voices import ResolvedVoices, voices_by_language
+from gateway.pipelines.speech.voices import ResolvedVoices, voices_by_language
 from gateway.text import Reader, ScriptLine, Splitter
 from gateway.text.languages import language_of_tag, load_detector
 from gateway.text.lexicon import Lexicon

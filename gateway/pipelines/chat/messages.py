@@ -5,7 +5,7 @@ from contextlib import suppress
 from gateway.broker.base import BrokerError
 from gateway.broker.messages import Media, Message
 from gateway.errors import ApiError, quoted
-from gateway.pipelines.attachments import MediaLoader
+from gateway.pipelines.chat.attachments import MediaLoader
 from gateway.pipelines.context import RequestContext
 from gateway.wire.conversation import InputMessage, MediaReference
 

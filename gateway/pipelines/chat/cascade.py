@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from gateway.broker.messages import Audio, Chat, Done, Media, Message, Token
 from gateway.errors import ApiError
-from gateway.pipelines.chat import chat
+from gateway.pipelines.chat.duplex import answer_recording
+from gateway.pipelines.chat.generate import chat
+from gateway.pipelines.chat.merge import merge
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.duplex import answer_recording
-from gateway.pipelines.merge import merge
-from gateway.pipelines.passages import TextStream
-from gateway.pipelines.reading import SpeechOptions
 from gateway.pipelines.registry import ModelRegistry, ServedModel
-from gateway.pipelines.speak import speak
-from gateway.pipelines.timing import WordTimes
-from gateway.pipelines.transcribe import open_recording, transcribe_whole
+from gateway.pipelines.speech.passages import TextStream
+from gateway.pipelines.speech.reading import SpeechOptions
+from gateway.pipelines.speech.speak import speak
+from gateway.pipelines.speech.timing import WordTimes
+from gateway.pipelines.transcription.transcribe import open_recording, transcribe_whole
 
 ReplyEvent = Token | Audio | WordTimes | Done
 

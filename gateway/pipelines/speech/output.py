@@ -8,9 +8,9 @@ from gateway.broker.messages import Audio, Done
 from gateway.errors import ApiError
 from gateway.pipelines.audio import StreamEncoder
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.reading import SpeechOptions
-from gateway.pipelines.timing import WordTimes
-from gateway.pipelines.voices import resolve_voices
+from gateway.pipelines.speech.reading import SpeechOptions
+from gateway.pipelines.speech.timing import WordTimes
+from gateway.pipelines.speech.voices import resolve_voices
 from gateway.wire.common import Json, VoiceId, voice_name
 from gateway.wire.speech import SpeechSettings, timed_word
 

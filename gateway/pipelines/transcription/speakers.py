@@ -13,7 +13,7 @@ from gateway.broker.messages import Segment, Transcribe, Transcript
 from gateway.errors import ApiError, quoted
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
-from gateway.pipelines.transcribe import Transcription, transcribe, transcribe_whole
+from gateway.pipelines.transcription.transcribe import Transcription, transcribe, transcribe_whole
 from gateway.text.words import ends_sentence
 
 # Two groups of phrases are one speaker's if their voiceprints are this alike, as a cosine.

@@ -1,0 +1,1 @@
+"""Speech to text: cutting a recording into windows, and joining their words and speakers."""
