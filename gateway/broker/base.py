@@ -2,11 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple, get_args
-
-Priority = Literal["live", "ongoing", "standard"]
-"""For a call's jobs; for the later jobs of a request that was already admitted; and for a request's first job."""
-PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+from typing import Literal, NamedTuple
 
 WINDOW_S = 60
 """The most debt that an account may run up."""
@@ -28,23 +24,10 @@ class Admission(NamedTuple):
     """How long until the account could again spend a whole window's worth at once."""
 
 
-def queue_name(model: str, priority: Priority, worker: str = "") -> str:
-    """A model's shared queue, or the one that only `worker` takes from."""
-    return f"{priority}:{worker}:{model}"
-
-
-def owner_of(job: str) -> str:
-    """Whose turn a job takes. A job's id ends in `@` and a mark of its API key, if it has one."""
-    return job.partition("@")[2]
-
-
 class Broker(ABC):
     @abstractmethod
-    async def enqueue(self, queue: str, job: str, body: bytes, *, limit: int | None, ttl_s: float) -> bool:
-        """Owners take turns: an owner's nth waiting job goes behind every other's nth.
-
-        If `limit` are waiting, it refuses an owner that has its even share of them.
-        """
+    async def enqueue(self, queue: str, job: str, body: bytes, *, owner: str, limit: int | None, ttl_s: float) -> bool:
+        """Adds a job where `admission.position_for` says. False if that refuses it."""
 
     @abstractmethod
     async def claim(self, queues: Sequence[str], timeout_s: float) -> bytes | None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.broker.base import Broker, BrokerError, Priority, queue_name
+from gateway.broker.admission import priority_of, queue_name
+from gateway.broker.base import Broker, BrokerError
 from gateway.broker.client import BrokerClient
 from gateway.broker.inputs import LARGE_BYTES, StoredInput, input_size
 from gateway.broker.messages import (
@@ -45,6 +46,7 @@ class Attempt:
         self.id = job.id
         self.model = job.model
         self.live = job.live
+        self.owner = job.owner
         self.queue = queue
         self.worker: str | None = None
         self.claimed = asyncio.Event()
@@ -65,7 +67,7 @@ class Attempt:
         return event
 
     def feed(self, pcm: bytes) -> None:
-        """Only once the job is claimed."""
+        """Sends the job more input, once it has been claimed."""
         assert self.worker
         self._dispatcher.send(self.worker, Feed(self.id, pcm))
 
@@ -101,10 +103,10 @@ class Dispatcher(BrokerClient):
         await asyncio.wait([self._refreshing])
 
     async def submit(self, job: Job, *, follow_up: bool, prefer: str | None = None) -> Attempt:
-        """A follow-up belongs to a request that was already admitted, so it is never refused."""
+        """Queues a job, or raises `QueueFull`. A follow-up's request was already admitted, so it is never refused."""
         host = self.hosts(job.model).get(prefer or "")
         worker = prefer if prefer and host and host.jobs < host.info.max_jobs else ""
-        priority: Priority = "live" if job.live else "ongoing" if follow_up else "standard"
+        priority = priority_of(live=job.live, follow_up=follow_up)
         try:
             job = await self._with_input_stored(job)
         except BaseException:
@@ -131,9 +133,8 @@ class Dispatcher(BrokerClient):
             self._start(self.broker.withdraw(attempt.queue, attempt.id))
 
     async def _with_input_stored(self, job: Job) -> Job:
-        """The choices of one request share their input."""
-        task, hosts = job.task, self.hosts(job.model).values()
-        if not (isinstance(task, Chat) and hosts and all(host.reads_inputs for host in hosts)):
+        """Moves a large conversation out of its job. The choices of one request share one copy."""
+        if not isinstance(task := job.task, Chat):
             return job
         if not (stored := next((each for each in self._inputs if each.holds(task)), None)):
             if input_size(task) < LARGE_BYTES:
@@ -144,7 +145,7 @@ class Dispatcher(BrokerClient):
         return msgspec.structs.replace(job, task=await stored.taken_out_of(task), input_key=stored.key)
 
     def _forget(self, job: str) -> bool:
-        """Whether its attempt was still open."""
+        """Drops all that is kept for a job. Returns whether its attempt was still open."""
         for stored in [each for each in self._inputs if job in each.users]:
             stored.users.remove(job)
             if not stored.users:
@@ -154,7 +155,9 @@ class Dispatcher(BrokerClient):
 
     async def _enqueue(self, attempt: Attempt, body: bytes, limit: int | None) -> None:
         ttl_s = self._settings.wait_s + self._settings.lease_s
-        if not await self.broker.enqueue(attempt.queue, attempt.id, body, limit=limit, ttl_s=ttl_s):
+        if not await self.broker.enqueue(
+            attempt.queue, attempt.id, body, owner=attempt.owner, limit=limit, ttl_s=ttl_s
+        ):
             self._forget(attempt.id)
             raise QueueFull
 

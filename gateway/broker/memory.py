@@ -2,18 +2,26 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from gateway.broker.base import WINDOW_S, Admission, Broker, Renewal, owner_of
+from gateway.broker.admission import position_for
+from gateway.broker.base import WINDOW_S, Admission, Broker, Renewal
+
+
+class _Waiting(NamedTuple):
+    job: str
+    owner: str
+    body: bytes
 
 
 class MemoryBroker(Broker):
     """Jobs and messages need no expiry here, because their owner cannot die and leave the broker running."""
 
     def __init__(self) -> None:
-        self._queues: defaultdict[str, deque[tuple[str, bytes]]] = defaultdict(deque)
+        self._queues: defaultdict[str, deque[_Waiting]] = defaultdict(deque)
         self._inboxes: defaultdict[str, list[bytes]] = defaultdict(list)
         self._leases: dict[str, tuple[float, bytes]] = {}
         self._values: dict[str, tuple[float, bytes]] = {}
@@ -23,38 +31,26 @@ class MemoryBroker(Broker):
         self._permits: defaultdict[str, dict[str, tuple[float, bytes]]] = defaultdict(dict)
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
 
-    async def enqueue(self, queue: str, job: str, body: bytes, *, limit: int | None, ttl_s: float) -> bool:
-        jobs, owner = self._queues[queue], owner_of(job)
-        owners = [owner_of(other) for other, _ in jobs]
-        own = owners.count(owner)
-        if limit is not None and len(jobs) >= limit and own * len({owner, *owners}) >= limit:
+    async def enqueue(self, queue: str, job: str, body: bytes, *, owner: str, limit: int | None, ttl_s: float) -> bool:
+        position = position_for(owner, [each.owner for each in self._queues[queue]], limit)
+        if position is None:
             return False
-        turns: Counter[str] = Counter()
-        for place, other in enumerate([*owners, owner]):
-            turns[other] += 1
-            if place == len(jobs) or (turns[owner] == own and turns[other] > own + 1):
-                jobs.insert(place, (job, body))
-                break
+        self._queues[queue].insert(position, _Waiting(job, owner, body))
         self._wake(queue)
         return True
 
     async def claim(self, queues: Sequence[str], timeout_s: float) -> bytes | None:
         await self._wait(queues, lambda: any(self._queues[queue] for queue in queues), timeout_s)
-        return next((self._queues[queue].popleft()[1] for queue in queues if self._queues[queue]), None)
+        return next((self._queues[queue].popleft().body for queue in queues if self._queues[queue]), None)
 
     async def claim_for_others(self, queue: str, owners: Collection[str]) -> bytes | None:
-        job, body = next((entry for entry in self._queues[queue] if owner_of(entry[0]) not in owners), ("", None))
-        await self.withdraw(queue, job)
-        return body
+        return self._take(queue, lambda each: each.owner not in owners)
 
     async def withdraw(self, queue: str, job: str) -> bool:
-        found = next((entry for entry in self._queues[queue] if entry[0] == job), None)
-        if found:
-            self._queues[queue].remove(found)
-        return found is not None
+        return self._take(queue, lambda each: each.job == job) is not None
 
     async def waiting(self, queue: str) -> list[str]:
-        return [job for job, _ in self._queues[queue]]
+        return [each.job for each in self._queues[queue]]
 
     async def send(self, inbox: str, *messages: bytes) -> None:
         self._inboxes[inbox].extend(messages)
@@ -109,6 +105,12 @@ class MemoryBroker(Broker):
     async def get(self, key: str) -> bytes | None:
         expires, value = self._values.get(key, (0, None))
         return value if expires > time.monotonic() else None
+
+    def _take(self, queue: str, wanted: Callable[[_Waiting], bool]) -> bytes | None:
+        found = next(filter(wanted, self._queues[queue]), None)
+        if found:
+            self._queues[queue].remove(found)
+        return found.body if found else None
 
     def _wake(self, name: str) -> None:
         for event in self._watchers[name]:

@@ -263,13 +263,15 @@ class Job(_Plain):
     """One attempt at a task."""
 
     id: str
-    """The request's id, the task's number within the API process, the attempt's number, and its owner."""
+    """The request's id, the task's number within the API process, and the attempt's number."""
     api: str
     model: str
     task: Task
     credit: int
     """How many events the worker may send before it is given more credit."""
     tenant: str = ""
+    owner: str = ""
+    """The name of the API key whose turn the job takes. Empty on a server without keys."""
     live: bool = False
     lead_s: float = 0.0
     """How much audio the listener had yet to play when the job was submitted."""
@@ -279,7 +281,7 @@ class Job(_Plain):
     """How much the API speeds up the job's audio before the listener gets it."""
     traceparent: str = ""
     input_key: str = ""
-    """Where a large chat task's messages, tools and schema are stored. Only for workers that say `reads_inputs`."""
+    """Where a large chat task's messages, tools and schema are stored."""
 
 
 class Chunk(Struct, array_like=True):
@@ -373,7 +375,6 @@ class Hosted(_Plain):
     jobs: int
     problem: str = ""
     """Why it is not ready, if its upstream server does not answer."""
-    reads_inputs: bool = False
 
 
 class Lease(_Plain):

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError, ResponseError
 
+from gateway.broker.admission import POSITION_FOR_LUA
 from gateway.broker.base import WINDOW_S, Admission, Broker, BrokerError, Renewal
 from gateway.broker.messages import PROTOCOL_VERSION
 from gateway.errors import SetupError
@@ -20,38 +21,32 @@ _RECEIVE_COUNT = 256
 # Longer than any blocking command that is sent, and short enough that a silent Redis becomes a quick error.
 _TIMEOUT_S = 5
 
-_OWNER_OF = """
-local function owner_of(job) return string.match(job, '@(.*)') or '' end
-"""
-
-_ENQUEUE = f"""{_OWNER_OF}
-local owner, limit, jobs = owner_of(ARGV[1]), tonumber(ARGV[3]), redis.call('LRANGE', KEYS[1], 0, -1)
-local counts, owners, turns, last_own = {{[owner] = 0}}, 1, {{}}, 0
-for index, job in ipairs(jobs) do
-    local other = owner_of(job)
-    if not counts[other] then counts[other], owners = 0, owners + 1 end
-    counts[other] = counts[other] + 1
-    turns[index] = counts[other]
-    if other == owner then last_own = index end
-end
-if limit and #jobs >= limit and counts[owner] * owners >= limit then return 0 end
-redis.call('SET', KEYS[2], ARGV[2], 'PX', ARGV[4])
-local place = last_own + 1
-while jobs[place] and turns[place] <= counts[owner] + 1 do place = place + 1 end
-if jobs[place] then
-    redis.call('LINSERT', KEYS[1], 'BEFORE', jobs[place], ARGV[1])
+# Beside a queue's list of ids is a hash of their owners. A claim cannot tidy it, so the next job's arrival does.
+_ENQUEUE = f"""{POSITION_FOR_LUA}
+local jobs, waiting, left = redis.call('LRANGE', KEYS[1], 0, -1), {{}}, {{}}
+local flat = redis.call('HGETALL', KEYS[2])
+for index = 1, #flat, 2 do left[flat[index]] = flat[index + 1] end
+for index, job in ipairs(jobs) do waiting[index], left[job] = left[job] or '', nil end
+local position = position_for(ARGV[3], waiting, tonumber(ARGV[4]))
+if not position then return 0 end
+redis.call('SET', KEYS[3], ARGV[2], 'PX', ARGV[5])
+for job in pairs(left) do redis.call('HDEL', KEYS[2], job) end
+redis.call('HSET', KEYS[2], ARGV[1], ARGV[3])
+if jobs[position] then
+    redis.call('LINSERT', KEYS[1], 'BEFORE', jobs[position], ARGV[1])
 else
     redis.call('RPUSH', KEYS[1], ARGV[1])
 end
-redis.call('PEXPIRE', KEYS[1], ARGV[4])
+redis.call('PEXPIRE', KEYS[1], ARGV[5])
+redis.call('PEXPIRE', KEYS[2], ARGV[5])
 return 1
 """
 
-_POP_FOR_OTHERS = f"""{_OWNER_OF}
-local passed = {{}}
+_POP_FOR_OTHERS = """
+local passed = {}
 for _, owner in ipairs(ARGV) do passed[owner] = true end
 for _, job in ipairs(redis.call('LRANGE', KEYS[1], 0, -1)) do
-    if not passed[owner_of(job)] then
+    if not passed[redis.call('HGET', KEYS[2], job) or ''] then
         redis.call('LREM', KEYS[1], 1, job)
         return job
     end
@@ -140,16 +135,16 @@ class RedisBroker(Broker):
             ) from None
         self._redis = Redis.from_pool(pool)
 
-    async def enqueue(self, queue: str, job: str, body: bytes, *, limit: int | None, ttl_s: float) -> bool:
-        keys = (_key("queue", queue), _key("job", job))
-        return bool(await self.script(_ENQUEUE, keys, job, body, "" if limit is None else limit, _ms(ttl_s)))
+    async def enqueue(self, queue: str, job: str, body: bytes, *, owner: str, limit: int | None, ttl_s: float) -> bool:
+        keys = (_key("queue", queue), _key("owners", queue), _key("job", job))
+        return bool(await self.script(_ENQUEUE, keys, job, body, owner, "" if limit is None else limit, _ms(ttl_s)))
 
     async def claim(self, queues: Sequence[str], timeout_s: float) -> bytes | None:
         popped = await self.command("BLPOP", *(_key("queue", queue) for queue in queues), timeout_s)
         return await self.command("GETDEL", _key("job", popped[1].decode())) if popped else None
 
     async def claim_for_others(self, queue: str, owners: Collection[str]) -> bytes | None:
-        job = await self.script(_POP_FOR_OTHERS, [_key("queue", queue)], *owners)
+        job = await self.script(_POP_FOR_OTHERS, (_key("queue", queue), _key("owners", queue)), *owners)
         return await self.command("GETDEL", _key("job", job.decode())) if job else None
 
     async def withdraw(self, queue: str, job: str) -> bool:

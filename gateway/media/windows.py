@@ -52,11 +52,17 @@ class SpeechDetector:
 
 def speech_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window]:
     """Lazily yields windows of a 16 kHz recording, in order and without overlap, that hold all of its speech."""
+    return filter(None, scan_for_windows(blocks))
+
+
+def scan_for_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window | None]:
+    """The same windows, with a None after every 2 s of the recording, so that no step takes long even in silence."""
     detector, cutter = SpeechDetector(), _Cutter()
     for batch in _batches(blocks):
         for index, probability in enumerate(detector.push(batch).tolist()):
             if window := cutter.push(batch[index * FRAME_SAMPLES : (index + 1) * FRAME_SAMPLES], probability):
                 yield window
+        yield None
     if window := cutter.finish():
         yield window
 

@@ -5,8 +5,9 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +29,7 @@ from gateway.pipelines.registry import ModelRegistry
 from gateway.storage.backends import FolderVoiceStorage, VoiceStorage
 from gateway.storage.voices import CustomVoices
 from gateway.telemetry.metrics import ApiMetrics
+from gateway.threads import FairThreadPool, Owner
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,25 +37,34 @@ R = TypeVar("R")
 logger = logging.getLogger(__name__)
 
 
+_current_owner: ContextVar[Owner] = ContextVar("current_owner")
+
+
 class ThreadPool:
-    """Threads for work that would hold up the event loop. Bad media comes out as an `ApiError`."""
+    """Threads for work that would hold up the event loop. Bad media comes out as an `ApiError`.
+
+    Work takes the turn of the `RequestContext` that the calling task made or inherited. Give it in short pieces.
+    """
 
     def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(max(2, min(8, usable_cpus())), name)
+        self._threads = FairThreadPool(max(2, min(8, usable_cpus())), name)
 
     async def run(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, partial(function, *args, **kwargs))
+            return await asyncio.wrap_future(self._submit(partial(function, *args, **kwargs)))
         except MediaError as error:
             raise ApiError.from_media(error) from None
 
     def start(self, work: Callable[[], object]) -> None:
-        """Does not wait, so it is safe in a task that is being cancelled. After `close` it does nothing."""
+        """Starts work without waiting, as a task that is being cancelled must. After `close` it does nothing."""
         with suppress(RuntimeError):
-            self._threads.submit(work)
+            self._submit(work)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
+
+    def _submit(self, work: Callable[[], R]) -> Future[R]:
+        return self._threads.submit(_current_owner.get(Owner()), work)
 
 
 class Services:
@@ -149,6 +160,10 @@ class RequestContext:
     timings: DeferredMetrics | None = None
     usage: dict[str, dict[str, float]] = field(default_factory=dict)
     """By model, for the log. A call's turns share one."""
+
+    def __post_init__(self) -> None:
+        # Here, so that no route, transport or listener can forget to say whose turn its work in the pools takes.
+        _current_owner.set(Owner(self.key.name, self.live))
 
     @property
     def tenant(self) -> str:

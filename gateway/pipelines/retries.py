@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import logging
 import time
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -184,14 +183,14 @@ class TaskStream:
 
     async def _submit(self) -> Attempt:
         context = self._context
-        owner = "" if context.key is ANONYMOUS else f"@{zlib.crc32(context.key.name.encode()):x}"
         job = Job(
-            id=f"{context.request_id}.{self._number}.{self._retries}{owner}",
+            id=f"{context.request_id}.{self._number}.{self._retries}",
             api=self._dispatcher.id,
             model=self._model,
             task=self._task(),
             credit=self._credit,
             tenant=context.tenant,
+            owner="" if context.key is ANONYMOUS else context.key.name,
             live=context.live,
             lead_s=self._lead_s,
             alone=self._alone,

@@ -8,7 +8,7 @@ from litestar import Request, Response, get
 from litestar.exceptions import NotFoundException
 from litestar.params import FromPath, FromQuery
 
-from gateway.broker.base import PRIORITIES, queue_name
+from gateway.broker.admission import PRIORITIES, queue_name
 from gateway.broker.messages import Lease, ModelInfo
 from gateway.errors import ApiError
 from gateway.http.auth import authenticate

@@ -6,7 +6,8 @@ from contextlib import suppress
 from litestar import Request, Response, get
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gateway.broker.base import PRIORITIES, BrokerError, queue_name
+from gateway.broker.admission import PRIORITIES, queue_name
+from gateway.broker.base import BrokerError
 from gateway.pipelines.context import Services
 from gateway.pipelines.retries import broker_unavailable
 from gateway.telemetry.metrics import exposition

@@ -1,6 +1,7 @@
 """A pronunciation lexicon: each word maps to a respelling, or to IPA between slashes."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from unicodedata import normalize
 
 import regex
@@ -14,12 +15,12 @@ _PHONEMES = regex.compile(r"/([^/\[\]]+)/")
 # Stress and length are often typed with what a keyboard has.
 _TYPED_IPA = str.maketrans("'’:g", "ˈˈːɡ", ".")
 _LETTER = r"[^\W\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
+_EDGE = regex.compile(rf"(?:(?<!{_LETTER})|(?!{_LETTER}))")
 
 
-def words_pattern(words: Iterable[str], flags: int = 0) -> regex.Pattern[str]:
+def words_pattern(words: Iterable[str]) -> regex.Pattern[str]:
     """Finds any of the words, but not inside a longer one."""
-    edge = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
-    return regex.compile(rf"{edge}\L<words>{edge}", flags, words=list(words), cache_pattern=False)
+    return regex.compile(rf"{_EDGE.pattern}\L<words>{_EDGE.pattern}", words=list(words), cache_pattern=False)
 
 
 class Lexicon:
@@ -33,19 +34,31 @@ class Lexicon:
         self.has_phonemes = any(map(_PHONEMES.fullmatch, own.values()))
         inherited = base._readings if base else {}
         self._readings: dict[str, str] = {word: inherited[word] for word in inherited if word.lower() not in own} | own
-        self._pattern = words_pattern(self._readings, regex.IGNORECASE) if self._readings else None
 
     def apply(self, text: str) -> tuple[str, dict[str, str]]:
         """`text` with its respellings, and the IPA of the words in it that have some."""
-        phonemes = {}
-
-        def respell(word: regex.Match[str]) -> str:
-            reading = self._readings.get(word[0]) or self._readings.get(word[0].lower(), word[0])
+        if not self._readings:
+            return text, {}
+        text, parts, phonemes, done = normalize("NFC", text), [], {}, 0
+        for start, end, reading in self._matches(text):
             if ipa := _PHONEMES.fullmatch(reading):
-                phonemes[word[0]] = ipa[1].translate(_TYPED_IPA)
-            return word[0] if ipa else reading
+                phonemes[text[start:end]] = ipa[1].translate(_TYPED_IPA)
+            else:
+                parts += [text[done:start], reading]
+                done = end
+        return "".join(parts) + text[done:], phonemes
 
-        return self._pattern.sub(respell, normalize("NFC", text)) if self._pattern else text, phonemes
+    def _matches(self, text: str) -> Iterator[tuple[int, int, str]]:
+        """The start, end and reading of the longest word at each place. A pattern would take seconds to compile."""
+        edges, done = [edge.start() for edge in _EDGE.finditer(text)], 0
+        for index, start in enumerate(edges):
+            if start < done:
+                continue
+            for end in reversed(edges[index + 1 : bisect_right(edges, start + _MAX_WORD_CHARS)]):
+                if reading := self._readings.get(text[start:end]) or self._readings.get(text[start:end].lower()):
+                    yield start, end, reading
+                    done = end
+                    break
 
 
 def _entry(word: str, reading: str) -> tuple[str, str]:

@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from gateway.errors import SetupError
+from gateway.threads import FairThreadPool
 from gateway.workers.gpus import GpuSurvey, survey_gpus
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,9 @@ class Device:
 
     def threads(self, count: int, purpose: str) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(count, purpose, initializer=self._select)
+
+    def fair_threads(self, per_owner: int, purpose: str) -> FairThreadPool:
+        return FairThreadPool(per_owner, purpose, self._select)
 
     def check(self) -> None:
         """Raises if an error has left the GPU unusable for this process, which must then end. Frees cached memory."""

@@ -3,25 +3,27 @@
 import asyncio
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
-from gateway.broker.base import Priority
+from gateway.broker.admission import Priority
 from gateway.broker.messages import Audio, Chunk, Claimed, Done, Event, Failed, Job, Token
 from gateway.errors import MediaError
 from gateway.media.pcm import seconds_of
 from gateway.runners.base import Runner, TaskError
 from gateway.telemetry.logs import fields
 from gateway.telemetry.metrics import WorkerMetrics
+from gateway.threads import Owner
 from gateway.workers.device import Device
 from gateway.workers.running_job import RunningJob
-from gateway.workers.scheduler import Scheduler, spare_places, standard_places
+from gateway.workers.scheduler import Scheduler
 from gateway.workers.ticker import Ticker
 
-# For each model, so that a few long videos do not hold up another model's short jobs.
+# For each model and key, so that a few long videos do not hold up another's short jobs.
 _PREPARE_THREADS = 4
 # After running out of memory, a model's limit on jobs doubles this often until it is back.
 _RECOVERY_S = 60
@@ -49,7 +51,7 @@ class Executor:
         self._device = device
         self._metrics = metrics
         self._report = report
-        self._side_threads = {name: device.threads(_PREPARE_THREADS, "prepare") for name in runners}
+        self._side_threads = {name: device.fair_threads(_PREPARE_THREADS, "prepare") for name in runners}
         self._jobs: dict[str, RunningJob] = {}
         self._to_release: list[RunningJob] = []
         self._unreported: defaultdict[str, list[Chunk]] = defaultdict(list)
@@ -66,7 +68,8 @@ class Executor:
     def start(self, job: Job, lane: Priority) -> None:
         running = self._jobs[job.id] = RunningJob(job, self._runners[job.model], lane)
         self.scheduler.add(running, job.lead_s, time.monotonic())
-        running.preparing = self._side_threads[job.model].submit(running.runner.prepare, job.task, job.tenant)
+        prepare = partial(running.runner.prepare, job.task, job.tenant)
+        running.preparing = self._side_threads[job.model].submit(Owner(job.owner, job.live), prepare)
         asyncio.wrap_future(running.preparing).add_done_callback(lambda future: self._prepared(running, future))
         self._emit(running, [Claimed()])
         self._flush()
@@ -108,7 +111,7 @@ class Executor:
                             await self._work.wait()
         finally:
             for threads in self._side_threads.values():
-                threads.shutdown(wait=False, cancel_futures=True)
+                threads.close()
 
     def _prepared(self, running: RunningJob, future: asyncio.Future[Any]) -> None:
         if future.cancelled():
@@ -133,34 +136,17 @@ class Executor:
         return batch if batch and batch[0].runner.batches else batch[:1]
 
     def _admit(self) -> None:
-        """In order of urgency. None passes a job that has to wait, or a large one might wait for ever."""
         waiting = [running for running in self._jobs.values() if not running.admitted and not running.preparing]
-        if not waiting:
-            return
-        admitted = Counter(each.model for each in self._jobs.values() if each.admitted)
-        standard = Counter(each.model for each in self._jobs.values() if each.admitted and not each.job.live)
-        seated = {(each.model, each.owner) for each in self._jobs.values() if each.admitted}
-        full: set[str] = set()
-        for running in sorted(waiting, key=lambda each: each.deadline):
-            model, max_jobs = running.model, self.scheduler.max_jobs[running.model]
-            if model in full and not running.is_call:
-                continue
-            spare = spare_places(max_jobs) if running.owner and (model, running.owner) not in seated else 0
-            # The lanes claim at the same time, so together they can take a job or two too many.
-            if not running.job.live and standard[model] >= standard_places(max_jobs) + spare:
-                continue
-            try:
-                running.admitted = admitted[model] < max_jobs and running.runner.admit(running.slot)
-                if running.admitted:
-                    admitted[model] += 1
-                    seated.add((model, running.owner))
-                    standard[model] += not running.job.live
-                else:
-                    full.add(model)
-                    if running.is_call:
-                        self._emit(running, [Failed("The worker has no free seat.", "rate_limit_exceeded", "worker")])
-            except Exception as error:
-                self._fail([running], error)
+        for refused in self.scheduler.admit(waiting, self._reserve):
+            if refused.is_call:
+                self._emit(refused, [Failed("The worker has no free seat.", "rate_limit_exceeded", "worker")])
+
+    def _reserve(self, running: RunningJob) -> bool:
+        try:
+            return running.runner.admit(running.slot)
+        except Exception as error:
+            self._fail([running], error)
+            return False
 
     async def _step(self, batch: list[RunningJob], thread: ThreadPoolExecutor) -> None:
         runner, name = batch[0].runner, batch[0].model

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from typing import Any
 
-from gateway.broker.base import Priority, owner_of
+from gateway.broker.admission import Priority
 from gateway.broker.messages import Converse, Job, Speak
 from gateway.runners.base import Runner
 from gateway.telemetry.traces import Span
@@ -14,11 +14,10 @@ class RunningJob(SchedulerEntry):
     def __init__(self, job: Job, runner: Runner[Any], lane: Priority) -> None:
         super().__init__(job.model, lane, job.credit, isinstance(job.task, Speak), job.alone)
         self.job = job
-        self.owner = owner_of(job.id)
+        self.owner = job.owner
         self.runner = runner
         self.span = Span(f"job {job.model}", "CONSUMER", job.traceparent)
         self.is_call = isinstance(job.task, Converse) and job.task.recording is None
         self.preparing: Future[Any] | None = None
         self.slot: Any = None
-        self.admitted = False
         self.sequence = 0

@@ -1,11 +1,14 @@
-"""Decides which jobs a worker takes and which step next: the earliest deadline first. It reads no clock."""
+"""Decides which jobs a worker claims, which get a slot, and which step next: the earliest deadline first.
+
+It reads no clock. `broker/admission.py` orders the jobs that wait in the queues.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from gateway.broker.base import Priority
+from gateway.broker.admission import Priority
 
 # Audio is due this long before its listener would run out.
 MARGIN_S = 0.5
@@ -39,7 +42,10 @@ class SchedulerEntry:
     heard_at: float = 0.0
     """When such a call's latest input came."""
     owner: str = ""
-    """A mark of its API key."""
+    """The name of its API key."""
+    is_call: bool = False
+    """Whether it is a duplex call, which cannot wait for a slot."""
+    admitted: bool = False
 
     @property
     def deadline(self) -> float:
@@ -59,21 +65,24 @@ class Scheduler(Generic[Entry]):
         return len(self._entries[model])
 
     def has_room(self, model: str, lane: Priority) -> bool:
-        """Some places are kept for live calls, and jobs yet to start leave some for requests that are under way."""
-        entries, places = self._entries[model], self.max_jobs[model]
-        standard, allowed = [entry for entry in entries if entry.lane != "live"], standard_places(places)
-        # A standard job that was claimed beyond its share waits without a place.
+        """Whether to claim another job.
+
+        Some slots are kept for live calls, and jobs yet to start leave some for requests that are under way.
+        """
+        entries, slots = self._entries[model], self.max_jobs[model]
+        standard, allowed = [entry for entry in entries if entry.lane != "live"], standard_slots(slots)
+        # A standard job that was claimed beyond its share waits without a slot.
         taken = len(entries) - max(0, len(standard) - allowed)
-        if lane == "live" or taken >= places:
-            return taken < places
+        if lane == "live" or taken >= slots:
+            return taken < slots
         unstarted = sum(entry.lane == "standard" and not entry.started for entry in standard)
         return len(standard) < allowed and (lane == "ongoing" or 2 * unstarted < allowed)
 
     def crowding_owners(self, model: str) -> set[str]:
-        """When there is no room: the owners that hold the places, if a job of any other could still be taken."""
-        standard, places = [entry for entry in self._entries[model] if entry.lane != "live"], self.max_jobs[model]
+        """When there is no room: the owners that hold the slots, if a job of any other could still be taken."""
+        standard, slots = [entry for entry in self._entries[model] if entry.lane != "live"], self.max_jobs[model]
         # The two lanes may have claimed that many too many.
-        has_spare = len(standard) < standard_places(places) + spare_places(places) + 2
+        has_spare = len(standard) < standard_slots(slots) + spare_slots(slots) + 2
         return {entry.owner for entry in standard if entry.owner} if has_spare else set()
 
     def add(self, entry: Entry, lead_s: float, now: float) -> None:
@@ -81,6 +90,27 @@ class Scheduler(Generic[Entry]):
         entry.due = now + min(lead_s, MAX_LEAD_S) - MARGIN_S
         entry.playing = lead_s > 0
         self._entries[entry.model][entry] = None
+
+    def admit(self, waiting: list[Entry], reserve: Callable[[Entry], bool]) -> list[Entry]:
+        """Gives slots to claimed jobs in order of urgency, and returns those that were offered one and did not fit.
+
+        `reserve` asks the model for a job's memory. No job passes one that did not fit, or a large one might starve.
+        """
+        refused: list[Entry] = []
+        for entry in sorted(waiting, key=lambda each: each.deadline):
+            if not entry.is_call and any(each.model == entry.model for each in refused):
+                continue
+            entries, slots = self._entries[entry.model], self.max_jobs[entry.model]
+            admitted = [each for each in entries if each.admitted]
+            is_newcomer = entry.owner and all(each.owner != entry.owner for each in admitted)
+            allowed = standard_slots(slots) + (spare_slots(slots) if is_newcomer else 0)
+            # The lanes claim at the same time, so together they can take a job or two too many.
+            if entry.lane != "live" and sum(each.lane != "live" for each in admitted) >= allowed:
+                continue
+            entry.admitted = len(admitted) < slots and reserve(entry)
+            if not entry.admitted and entry in entries:
+                refused.append(entry)
+        return refused
 
     def remove(self, entry: Entry) -> None:
         self._entries[entry.model].pop(entry, None)
@@ -119,24 +149,27 @@ class Scheduler(Generic[Entry]):
             entry.due = max(entry.due, now)
 
 
-def standard_places(max_jobs: int) -> int:
+def standard_slots(max_jobs: int) -> int:
     """How many jobs that are not a call's may run at once."""
     return max(1, max_jobs - max(1, max_jobs // 8))
 
 
-def spare_places(max_jobs: int) -> int:
-    """How many of the places that are kept for calls may go to owners that have no other."""
-    return (max_jobs - standard_places(max_jobs)) // 2
+def spare_slots(max_jobs: int) -> int:
+    """How many of the slots that are kept for calls may go to owners that have no other."""
+    return (max_jobs - standard_slots(max_jobs)) // 2
 
 
 def _strained(entries: Iterable[SchedulerEntry], now: float) -> bool:
-    """One stream alone does not count: a model slower than real time would keep everyone else out."""
+    """Whether a listener is close to running out of audio.
+
+    One stream alone does not count: a model slower than real time would keep everyone else out.
+    """
     leads_s = [entry.due + MARGIN_S - now for entry in entries if entry.playing]
     return len(leads_s) > 1 and min(leads_s) < min(len(leads_s) * SAFE_LEAD_PER_STREAM_S, MAX_SAFE_LEAD_S)
 
 
 def _rank(entry: SchedulerEntry, strained: bool) -> tuple[int, float]:
-    """A tick's answers reach their callers one by one, so the caller who has waited longest goes first."""
+    """The sort key for a step. A tick's answers leave one by one, so the caller who has waited longest is first."""
     if entry.ticking:
         return 0, entry.heard_at
     is_new_stream = entry.speaks and entry.lane == "standard" and not entry.started

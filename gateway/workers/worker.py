@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 from prometheus_client import generate_latest
 
-from gateway.broker.base import PRIORITIES, Broker, BrokerError, Priority, queue_name
+from gateway.broker.admission import PRIORITIES, Priority, queue_name
+from gateway.broker.base import Broker, BrokerError
 from gateway.broker.client import BLOCK_S, RECONNECT_S, BrokerClient
 from gateway.broker.inputs import read_input, with_input
 from gateway.broker.messages import Cancel, Chat, Chunk, Control, Credit, Hosted, Job, Lease, Results, Retire
@@ -156,14 +157,8 @@ class Worker(BrokerClient):
         if memory := self._device.gpu_memory_bytes():
             for gauge, size in zip((self._metrics.gpu_used, self._metrics.gpu_total), memory, strict=True):
                 gauge.labels(self._device.name).set(size)
-        hosted = (
-            {}
-            if self._draining
-            else {
-                name: Hosted(each.info, held[name], each.problem, reads_inputs=True)
-                for name, each in self._runners.items()
-            }
-        )
+        serving = {} if self._draining else self._runners
+        hosted = {name: Hosted(runner.info, held[name], runner.problem) for name, runner in serving.items()}
         metrics = generate_latest(self._metrics.registry) if self._announce_metrics else b""
         # An API process announces itself before it submits, so only a roster read after a claim must list it.
         claimed = self._executor.jobs()

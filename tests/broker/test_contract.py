@@ -1,6 +1,7 @@
 """What both brokers must do alike."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -25,7 +26,8 @@ async def broker(request):
 
 
 async def enqueue(broker, queue, job, limit=None):
-    return await broker.enqueue(queue, job, f"body of {job}".encode(), limit=limit, ttl_s=60)
+    owner = job[1:]
+    return await broker.enqueue(queue, job, f"body of {job}".encode(), owner=owner, limit=limit, ttl_s=60)
 
 
 async def test_jobs_are_claimed_once_in_order_from_the_first_queue_that_has_one(broker):
@@ -151,9 +153,22 @@ async def test_more_commands_than_connections_wait_their_turn_and_values_of_any_
 
 
 async def test_owners_take_turns_and_a_full_queue_refuses_only_those_that_filled_it(broker):
-    jobs = ["1@a", "2@a", "3@a", "4@a", "5@a", "1@b", "2@b", "3@b", "1@c"]
-    assert [job for job in jobs if not await enqueue(broker, "q", job, limit=4)] == ["5@a", "3@b"]
-    assert await broker.waiting("q") == ["1@a", "1@b", "1@c", "2@a", "2@b", "3@a", "4@a"]
+    jobs = ["1a", "2a", "3a", "4a", "5a", "1b", "2b", "3b", "1c"]
+    assert [job for job in jobs if not await enqueue(broker, "q", job, limit=4)] == ["5a", "3b"]
+    assert await broker.waiting("q") == ["1a", "1b", "1c", "2a", "2b", "3a", "4a"]
     claims = [await broker.claim_for_others("q", {"a", "b"}) for _ in range(2)]
-    assert claims == [b"body of 1@c", None]
-    assert "1@c" not in await broker.waiting("q")
+    assert claims == [b"body of 1c", None]
+    assert "1c" not in await broker.waiting("q")
+
+
+async def test_redis_and_memory_order_any_arrivals_and_claims_alike(redis_server):
+    rng, brokers = random.Random(0), (MemoryBroker(), RedisBroker(redis_server.url))
+    for number in range(400):
+        owner, claims = rng.choice("aaabbc"), rng.random() < 0.3
+        for broker in brokers:
+            await broker.enqueue("q", str(number), b"body", owner=owner, limit=12, ttl_s=60)
+            if claims:
+                await broker.claim(["q"], BRIEF_S)
+        assert await brokers[0].waiting("q") == await brokers[1].waiting("q")
+    assert await brokers[1].command("HLEN", _key("owners", "q")) < 30
+    await brokers[1].close()

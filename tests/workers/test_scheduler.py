@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.broker.base import PRIORITIES
+from gateway.broker.admission import PRIORITIES
 from gateway.workers.scheduler import Scheduler, SchedulerEntry
 
 
@@ -143,3 +143,13 @@ def test_a_key_with_one_new_stream_takes_turns_with_one_whose_many_streams_are_r
     assert leaders[1::2] == [other] * 3 and own not in leaders
     record(scheduler, other, 1, audio_s=3)
     assert other not in [scheduler.pick(always, 1)[0] for _ in range(6)]
+
+
+def test_a_key_with_no_slot_gets_a_spare_one_and_no_job_passes_one_that_does_not_fit(scheduler):
+    busy = [add(scheduler, owner="busy") for _ in range(15)]
+    newcomer = add(scheduler, 1, owner="other")
+    assert scheduler.admit([*busy, newcomer], always) == []
+    assert [entry.admitted for entry in (*busy[-2:], newcomer)] == [True, False, True]
+    large, small = add(scheduler, model="b"), add(scheduler, 1, model="b")
+    assert scheduler.admit([small, large], lambda entry: entry is small) == [large]
+    assert not small.admitted

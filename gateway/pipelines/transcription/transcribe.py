@@ -1,10 +1,10 @@
 """Speech to text: one job for each window of speech in a recording, joined into one transcript."""
 
-import threading
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import islice
 from typing import BinaryIO
 
 import numpy as np
@@ -14,7 +14,7 @@ from gateway.broker.messages import Done, Partial, Segment, Transcribe, Transcri
 from gateway.media.audio import check_recording, decode_audio
 from gateway.media.pcm import to_pcm16
 from gateway.media.vad import RATE
-from gateway.media.windows import Window, speech_windows
+from gateway.media.windows import Window, scan_for_windows
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.retries import Restarted, TaskStream
@@ -134,19 +134,17 @@ class _WindowJobs:
         self.seconds = 0.0
         self.likely_language = task.likely_language
         self._context, self._model, self._task = context, model, task
-        self._closed = threading.Event()
-        self._windows = speech_windows(self._counted(blocks))
+        self._scan = scan_for_windows(self._counted(blocks))
         self._unsent: Window | None = None
         self._submitted: deque[tuple[TaskStream, Window]] = deque()
 
     async def next(self, ahead: int) -> tuple[TaskStream, Window] | None:
         """The job after the one that this last returned, which has ended."""
-        services, is_admitted = self._context.services, bool(self._submitted)
-        pool = services.streaming if self._context.live else services.decoding
+        is_admitted = bool(self._submitted)
         if self._submitted:
             self._submitted.popleft()
         while len(self._submitted) < ahead:
-            self._unsent = window = self._unsent or await pool.run(self._next_window)
+            self._unsent = window = self._unsent or await self._next_window()
             if window is None or self._waits_for_language(window):
                 break
             self._unsent = None
@@ -156,7 +154,6 @@ class _WindowJobs:
         return self._submitted[0] if self._submitted else None
 
     def close(self) -> None:
-        self._closed.set()
         for stream, _ in self._submitted:
             stream.close()
 
@@ -169,13 +166,16 @@ class _WindowJobs:
         task = replace(self._task, pcm=to_pcm16(window.samples), speech=speech, likely_language=self.likely_language)
         return TaskStream(self._context, self._model.name, lambda: task, follow_up=follow_up, credit=_AMPLE_CREDIT)
 
-    def _next_window(self) -> Window | None:
-        return next(self._windows, None)
+    async def _next_window(self) -> Window | None:
+        """Searches in short pieces, since it may have to get through hours of silence."""
+        services = self._context.services
+        pool = services.streaming if self._context.live else services.decoding
+        while found := await pool.run(list, islice(self._scan, 1)):
+            if found[0]:
+                return found[0]
+        return None
 
     def _counted(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for block in blocks:
-            # The search for the next window can run through hours of silence.
-            if self._closed.is_set():
-                return
             self.seconds += len(block) / RATE
             yield block
