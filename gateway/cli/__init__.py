@@ -123,7 +123,7 @@ def _api(arguments: argparse.Namespace) -> None:
     async def run(drain: asyncio.Event) -> None:
         broker = RedisBroker(arguments.redis)
         services = Services(config, broker, RedisVoiceStorage(broker))
-        api = ApiServer(services, ROUTES, listener, allow_anonymous=arguments.allow_anonymous)
+        api = ApiServer(services, ROUTES, listener)
 
         async def reconfigure() -> None:
             changed = complete(await asyncio.to_thread(read_config, arguments.config))

@@ -52,7 +52,7 @@ class Supervisor:
             redis_url = arguments.redis or await self._start_redis(stack)
             broker: Broker = RedisBroker(redis_url) if redis_url else MemoryBroker()
             services = Services(self._selection.config, broker, FolderVoiceStorage(arguments.data_dir))
-            api = ApiServer(services, ROUTES, listener, allow_anonymous=arguments.allow_anonymous)
+            api = ApiServer(services, ROUTES, listener)
             workers = LocalWorkers(group, services.dispatcher, redis_url, arguments.random_weights)
             manager = group.create_task(self._manage(api, workers, url_of(listener), reload))
             await api.run(drain)

@@ -7,6 +7,7 @@ from litestar.datastructures import State
 from litestar.types import ControllerRouterHandler, Receive, Scope, Send
 
 from gateway.config.keys import read_keys
+from gateway.http.connections import Connections
 from gateway.http.errors import error_response
 from gateway.http.middleware import RequestContextMiddleware
 from gateway.http.origins import OriginPolicy
@@ -21,9 +22,10 @@ class App:
 
     def __init__(self, services: Services, routes: Routes, *, on_loopback: bool = True) -> None:
         self._on_loopback = on_loopback
+        self.connections = Connections()
         self._routes = Litestar(
             routes,
-            state=State({"sidebands": SidebandRouter(services)}),
+            state=State({"sidebands": SidebandRouter(services), "connections": self.connections}),
             exception_handlers={Exception: error_response},
             request_max_body_size=int(services.config.limits.request_body_mb * 1e6),
             openapi_config=None,
@@ -32,10 +34,11 @@ class App:
         self.use(services)
 
     def use(self, services: Services) -> None:
-        """For the requests that come from now on."""
+        """Serves new requests with `services`, and ends those under way whose key it has revoked."""
         keys = read_keys(services.config)
         origins = OriginPolicy(services.config.access, has_keys=bool(keys), on_loopback=self._on_loopback)
         self._routes.state.update(services=services, api_keys=keys)
+        self.connections.use_keys(keys)
         self._outermost = RequestContextMiddleware(self._routes, origins, services.metrics)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -7,7 +7,6 @@ from gateway.errors import ApiError
 from gateway.http.middleware import record_of
 from gateway.pipelines.context import RequestContext
 from gateway.realtime import client_secrets
-from gateway.wire.common import Json
 
 
 def bearer_key(connection: ASGIConnection) -> str | None:
@@ -20,18 +19,20 @@ def authenticate(connection: ASGIConnection) -> RequestContext:
     return authenticate_key(connection, bearer_key(connection))
 
 
-async def authenticate_key_or_secret(connection: ASGIConnection, given: str | None) -> tuple[RequestContext, Json]:
-    """A client secret acts as the key that it was issued to, and comes with a session's settings."""
+async def authenticate_key_or_secret(
+    connection: ASGIConnection, given: str | None
+) -> tuple[RequestContext, client_secrets.Grant | None]:
+    """A client secret acts as the key that it was issued to, within the limits of its grant."""
     state = connection.app.state
     if not given or not given.startswith(client_secrets.PREFIX) or digest(given) in state.api_keys:
-        return authenticate_key(connection, given), {}
+        return authenticate_key(connection, given), None
     grant = await client_secrets.redeem(state.services, given)
     key = (state.api_keys or {ANONYMOUS.sha256: ANONYMOUS}).get(grant.key_sha256)
     if key is None:
         raise ApiError(
             "The API key that this client secret came from is no longer valid.", "invalid_api_key", status=401
         )
-    return _context(connection, key), grant.settings
+    return _context(connection, key), grant
 
 
 def authenticate_key(connection: ASGIConnection, given: str | None) -> RequestContext:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from litestar import Request
 
+from gateway.errors import ApiError
 from gateway.http.auth import authenticate, authenticate_key
 from gateway.http.exchange import Exchange
 from gateway.http.websockets import Socket
@@ -18,6 +19,7 @@ from gateway.realtime.sideband import CallRecord, Dialect, HostedCall, SidebandR
 from gateway.realtime.sink import Sink
 from gateway.realtime.webrtc import Peer
 from gateway.wire.common import Json, new_id
+from gateway.wire.realtime import event_id
 
 
 def hosting(
@@ -62,11 +64,20 @@ async def beside(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
 async def join(socket: Socket, call_id: str, dialect: Dialect, refusals: Sink) -> None:
     """Takes an API key, never a client secret. The call holds a place in the quota already, so this takes none."""
     router: SidebandRouter = socket.connection.app.state.sidebands
+
+    def refusal(error: ApiError, command: bytes) -> bytes:
+        cause = {"event_id" if dialect == "realtime" else "client_event_id": event_id(command)}
+        return msgspec.json.encode(
+            {"type": "error", "event_id": new_id("event_"), "error": error.envelope()["error"] | cause}
+        )
+
     try:
-        record = await router.find(authenticate_key(socket.connection, socket.key), call_id, dialect)
+        request = authenticate_key(socket.connection, socket.key)
+        record = await router.find(request, call_id, dialect)
         socket.record.model = record.model
         await socket.accept()
-        await router.join(record, socket.record.id, socket.messages(), socket.transmit)
+        async with socket.connections.guard(request):
+            await router.join(record, request, socket.messages(), socket.transmit, refusal)
     except Exception as error:
         await socket.refuse(error, refusals, "sideband")
     else:

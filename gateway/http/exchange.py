@@ -23,7 +23,9 @@ from gateway.http.auth import authenticate, authenticate_key_or_secret, bearer_k
 from gateway.http.errors import error_headers, explain
 from gateway.http.middleware import record_of
 from gateway.http.quotas import within_quota
+from gateway.http.uvicorn_internals import abandon_reply
 from gateway.pipelines.context import RequestContext, Services
+from gateway.realtime.client_secrets import Grant
 from gateway.wire.common import Json
 from gateway.wire.decoding import decode
 
@@ -61,8 +63,10 @@ class Exchange:
 
     def __init__(self, request: Request, *, takes_secrets: bool = False) -> None:
         self.request = request
-        self.granted: Json = {}
-        """The settings of the client secret that was given in place of a key."""
+        self.grant: Grant | None = None
+        """That of the client secret that was given in place of a key."""
+        self.outcome = "ok"
+        """What is recorded if the handler returns."""
         self._takes_secrets = takes_secrets
         self.model = ""
         """The served name that answers, once it is known. Never a client's own text, since it labels metrics."""
@@ -141,6 +145,8 @@ class Exchange:
         finally:
             if self._watcher:
                 self._watcher.cancel()
+            if not self._ended:
+                abandon_reply(self.request.scope)
             self._record.model, self._record.outcome = self.model, self._outcome
             self._services.metrics.requests.labels(self.model, endpoint_name, self._outcome).inc()
             if self._outcome == "ok":
@@ -150,34 +156,20 @@ class Exchange:
     async def _answer(self, handler: Handler) -> None:
         try:
             if self._takes_secrets:
-                context, self.granted = await authenticate_key_or_secret(self.request, bearer_key(self.request))
+                context, self.grant = await authenticate_key_or_secret(self.request, bearer_key(self.request))
             else:
                 context = authenticate(self.request)
-            async with within_quota(context, self._record.reply_headers):
-                await self._until_shutdown(handler(self, context))
+            # A handler that has ended its reply is hosting a call, which tells its client by itself.
+            guard = self.request.app.state.connections.guard(context, unless=lambda: self._ended)
+            async with within_quota(context, self._record.reply_headers), guard:
+                await handler(self, context)
             if not self._ended:
                 await self._send(b"", more=False)
-            self._outcome = "ok"
+            self._outcome = self.outcome
         except _HungUp:
             raise
         except Exception as error:
             await self._fail(explain(self.request, error))
-
-    async def _until_shutdown(self, work: Awaitable[None]) -> None:
-        """A handler that has ended its reply is hosting a call, which tells its client by itself."""
-        reasons: list[ApiError] = []
-
-        def stop(error: ApiError) -> None:
-            if not self._ended:
-                reasons.append(error)
-                limit.reschedule(0)
-
-        try:
-            async with asyncio.timeout(None) as limit:
-                with self._services.stopped_by(stop):
-                    await work
-        except TimeoutError as error:
-            raise (reasons[0] if reasons else error) from None
 
     async def _fail(self, error: ApiError) -> None:
         """Once plain audio has begun, the only way to report a failure is to leave the body unfinished."""

@@ -4,18 +4,16 @@ import asyncio
 import gc
 import logging
 import socket
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
 from ipaddress import ip_address
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gateway.config import Config
 from gateway.config.keys import read_keys
 from gateway.errors import SetupError
 from gateway.http.app import App, Routes
-from gateway.http.protocol import http_protocol
+from gateway.http.uvicorn_internals import DrainingServer, http_protocol
 from gateway.pipelines.context import Services
 
 _BACKLOG = 4096
@@ -23,8 +21,6 @@ _BACKLOG = 4096
 _KEEP_ALIVE_S = 75
 # The kernel would hold megabytes, and take no more until a third had gone: a listener at playing speed looks stalled.
 _UNSENT_BYTES = 1 << 16
-# How long clients have to read the error that ends what was still running at shutdown.
-_FAREWELL_S = 2
 
 logger = logging.getLogger(__name__)
 
@@ -60,53 +56,13 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, services: Services, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self._services = services
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-    async def hang_up(self) -> None:
-        """Ends every request as if its client had gone, which is quieter than cancelling them."""
-        for server in getattr(self, "servers", ()):
-            server.close()
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-        if tasks := self.server_state.tasks:
-            await asyncio.wait(tasks, timeout=1)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Gives calls the same time to finish as requests. uvicorn alone would close them at once."""
-        for server in self.servers:
-            server.close()
-        for connection in [each for each in self.server_state.connections if isinstance(each, HttpToolsProtocol)]:
-            connection.shutdown()
-        await self._wait_until_idle(self._services.config.queue.drain_s)
-        self._services.stop_all()
-        await self._wait_until_idle(_FAREWELL_S)
-        await self.hang_up()
-        await super().shutdown(sockets)
-
-    async def _wait_until_idle(self, timeout_s: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                # A WebRTC call has a task, but no connection here.
-                while self.server_state.connections or self.server_state.tasks:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-
-
 class ApiServer:
-    def __init__(self, services: Services, routes: Routes, listener: socket.socket, *, allow_anonymous: bool) -> None:
+    def __init__(self, services: Services, routes: Routes, listener: socket.socket) -> None:
         self.services, config = services, services.config
         self._listener = listener
-        self._allow_anonymous = allow_anonymous
         self._retired: frozenset[str] = frozenset()
         self._app = App(services, routes, on_loopback=ip_address(listener.getsockname()[0]).is_loopback)
-        self._server = _Server(
-            services,
+        self._server = DrainingServer(
             uvicorn.Config(
                 self._app,
                 http=http_protocol(config.limits.stalled_client_s),
@@ -124,6 +80,8 @@ class ApiServer:
                 timeout_keep_alive=_KEEP_ALIVE_S,
                 timeout_graceful_shutdown=1,
             ),
+            config.queue.drain_s,
+            self._app.connections.close,
         )
 
     async def run(self, drain: asyncio.Event) -> None:
@@ -140,8 +98,12 @@ class ApiServer:
                 await self._server.hang_up()
 
     def check(self, config: Config) -> None:
-        """Raises a `SetupError` if its keys are bad, or would leave the server open to a network."""
-        _check_guarded(config, self._listener.getsockname()[0], self._allow_anonymous)
+        """Raises a `SetupError` if its keys are bad, or would leave open a server that has had keys."""
+        if not read_keys(config) and read_keys(self.services.config):
+            raise SetupError(
+                "It has no keys, which would open the server to everyone. To revoke the last key, put another in its "
+                "place. To run without keys, restart the server."
+            )
 
     def reconfigure(self, config: Config, retiring: Collection[str] = ()) -> set[asyncio.Task[None]]:
         """Returns the requests that are under way. Models in `retiring` are hidden, unless `config` serves them."""
@@ -152,4 +114,4 @@ class ApiServer:
             raise SetupError(misfit)
         self._app.use(services)
         self.services, self._retired = services, retired
-        return set(self._server.server_state.tasks)
+        return self._server.requests

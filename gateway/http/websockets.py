@@ -11,6 +11,7 @@ from litestar.status_codes import WS_1000_NORMAL_CLOSURE, WS_1008_POLICY_VIOLATI
 
 from gateway.errors import ApiError
 from gateway.http.auth import bearer_key
+from gateway.http.connections import Connections
 from gateway.http.errors import explain
 from gateway.http.middleware import record_of
 from gateway.realtime.sink import ClientStalled, Sink
@@ -24,6 +25,7 @@ class Socket:
     def __init__(self, connection: WebSocket) -> None:
         self.connection = connection
         self.record = record_of(connection.scope)
+        self.connections: Connections = connection.app.state.connections
         self.subprotocols = list(connection.scope["subprotocols"])
         self.stalled_s: float = connection.app.state.services.config.limits.stalled_client_s
 
@@ -62,6 +64,7 @@ class Socket:
     async def close(self, failure: ApiError | None = None) -> None:
         code = WS_1000_NORMAL_CLOSURE
         if failure:
+            self.record.code = failure.code
             code = WS_1013_TRY_AGAIN_LATER if failure.retry_after_s else WS_1008_POLICY_VIOLATION
         with suppress(WebSocketDisconnect, OSError, TimeoutError):
             async with asyncio.timeout(_CLOSE_S):

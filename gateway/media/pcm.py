@@ -16,7 +16,7 @@ def to_pcm16(samples: np.ndarray) -> bytes:
     return np.rint(bounded * _FULL_SCALE).astype("<i2").tobytes()
 
 
-def from_pcm16(pcm: bytes) -> np.ndarray:
+def from_pcm16(pcm: bytes | bytearray | memoryview) -> np.ndarray:
     """Float32 samples in [-1, 1). A trailing half sample is ignored."""
     return np.frombuffer(pcm, "<i2", len(pcm) // 2).astype(np.float32) / _FULL_SCALE
 

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
@@ -87,21 +87,6 @@ class Services:
         )
         self.transcripts: OrderedDict[tuple[str, str, str], str] = OrderedDict()
         """Recent chat recordings' words, by tenant, transcriber and digest, since each turn sends them all again."""
-        self._stoppers: set[Callable[[ApiError], None]] = set()
-
-    @contextmanager
-    def stopped_by(self, stop: Callable[[ApiError], None]) -> Iterator[None]:
-        """`stop` is called with what to tell the client, if the server shuts down before the block has ended."""
-        self._stoppers.add(stop)
-        try:
-            yield
-        finally:
-            self._stoppers.discard(stop)
-
-    def stop_all(self) -> None:
-        error = ApiError("The server is shutting down.", "server_shutting_down", status=503, retry_after_s=1)
-        for stop in list(self._stoppers):
-            stop(error)
 
     def with_config(self, config: Config, retired: frozenset[str]) -> "Services":
         """For the requests that come after a reload. All but the configuration and the registry is shared."""

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from typing import Any
 
 from gateway.errors import ApiError
 from gateway.pipelines.context import RequestContext
 from gateway.realtime.context import CallContext
 from gateway.realtime.conversation import Conversation, ItemReader
 from gateway.realtime.duplex import Duplex
+from gateway.realtime.inbox import Command
+from gateway.realtime.senders import Sender
 from gateway.realtime.session import Session
 from gateway.realtime.sink import ClientStalled, Sink
 from gateway.realtime.state import State
@@ -16,7 +19,7 @@ from gateway.realtime.turns import TurnTaking
 from gateway.wire import realtime as wire
 from gateway.wire.common import Json
 
-Input = bytes | wire.ClientEvent | wire.Samples
+Input = bytes | Command | wire.ClientEvent | wire.Samples
 """An event as JSON or already parsed, or audio from a media track."""
 
 # Responses pause far below this, so only a client that asks for much and reads nothing is made to wait.
@@ -33,6 +36,7 @@ class Call:
         self._conversation = Conversation(self.context)
         self._turns = TurnTaking(self.context, self._conversation)
         self._duplex: Duplex | None = None
+        self.watch: Any = lambda *_: nullcontext()
 
     @property
     def state(self) -> State:
@@ -61,7 +65,7 @@ class Call:
                 async with self.context.deadline as deadline:
                     deadline.reschedule(asyncio.get_running_loop().time() + self._limits.call_s)
                     self._apply_session()
-                    with self.context.services.stopped_by(self.context.fail):
+                    with self.watch(self.context.request, self.context.fail):
                         async for message in messages:
                             await self._receive(message)
                             await self._sink.drain(_MAX_WAITING_BYTES)
@@ -76,8 +80,13 @@ class Call:
         self._sink.close()
 
     async def _receive(self, message: Input) -> None:
-        event = None
+        event, sender = None, Sender()
+        if isinstance(message, Command):
+            sender, message = message.sender, message.data
+        self.context.sender = sender
         try:
+            if sender.models is not None:
+                sender.check_models(self.context.request, *self.context.session.models)
             if not isinstance(message, bytes):
                 event = message
             elif len(message) <= wire.SMALL_MESSAGE_BYTES:
@@ -126,6 +135,7 @@ class Call:
 
     async def _update(self, changes: Json) -> None:
         wanted = await self.context.session.updated(changes).with_voice(self.context.request)
+        self.context.sender.check_change(self.context.request, self.context.session, wanted)
         self.context.session = self._duplex.restrict(wanted) if self._duplex else wanted
         self._sink.send("session.updated", session=self.context.session.describe())
         self._apply_session()

@@ -1,4 +1,4 @@
-"""Client secrets: keys that a browser may hold, because they expire and open nothing but calls."""
+"""Client secrets: keys that a browser may hold, because they expire and open only one kind of call."""
 
 import secrets
 
@@ -9,6 +9,7 @@ from gateway.errors import ApiError
 from gateway.pipelines.context import RequestContext, Services
 from gateway.realtime.session import Session
 from gateway.wire.common import Json
+from gateway.wire.realtime import Lock, SecretRequest
 
 PREFIX = "ek_"
 
@@ -17,16 +18,59 @@ _MAX_BYTES = 1_000_000
 
 
 class Grant(msgspec.Struct):
+    """What a client secret allows."""
+
+    id: str
     key_sha256: str
     settings: Json
+    lasts_s: int
+    locks: list[Lock]
+    max_calls: int | None
+
+    def check_change(self, before: Session, after: Session) -> None:
+        """Raises if the secret's holder may not make this change to a session."""
+        if before.transcribes_only != after.transcribes_only:
+            message = f"This client secret opens only a {before.settings.type} session."
+            raise ApiError(message, "secret_not_allowed", status=403, param="session.type")
+        for lock in self.locks:
+            if _locked(before)[lock] != _locked(after)[lock]:
+                self.check_unlocked(lock)
+
+    def check_unlocked(self, lock: Lock) -> None:
+        if lock in self.locks:
+            message = f"This client secret may not change the session's {lock}."
+            raise ApiError(message, "secret_not_allowed", status=403, param=f"session.{lock}")
+
+    async def count_call(self, context: RequestContext) -> None:
+        """Raises if the secret has opened all the calls that it may, over all API processes."""
+        if self.max_calls:
+            verdict, _ = await context.services.broker.admit(
+                self.id, context.request_id, cost_s=0, permits=self.max_calls, ttl_s=self.lasts_s
+            )
+            if verdict == "full":
+                message = f"This client secret has opened its limit of {self.max_calls} calls."
+                raise ApiError(message, "invalid_api_key", status=401)
 
 
-async def issue(context: RequestContext, session: Session, lasts_s: int) -> str:
-    grant = msgspec.json.encode(Grant(context.key.sha256, msgspec.to_builtins(session.settings)))
+def _locked(session: Session) -> dict[Lock, object]:
+    transcriber = session.transcription.model if session.transcription else ""
+    return {
+        "model": (session.model, "" if session.registry.leaves_choice(transcriber) else transcriber),
+        "instructions": session.instructions,
+        "tools": session.settings.tools,
+        "voice": session.settings.audio.output.voice,
+    }
+
+
+async def issue(context: RequestContext, session: Session, request: SecretRequest) -> str:
+    secret, lasts_s = PREFIX + secrets.token_hex(24), request.expires_after.seconds
+    settings = msgspec.to_builtins(session.settings)
+    grant = msgspec.json.encode(
+        Grant(_key(secret), context.key.sha256, settings, lasts_s, request.lock, request.max_calls)
+    )
     if len(grant) > _MAX_BYTES:
         message = f"The session is larger than the limit of {_MAX_BYTES / 1e6:g} MB for a client secret."
         raise ApiError(message, "limit_exceeded", param="session")
-    secret = PREFIX + secrets.token_hex(24)
     await context.services.broker.put(_key(secret), grant, lasts_s)
     return secret
 

@@ -12,6 +12,7 @@ from gateway.broker.base import BrokerError
 from gateway.errors import ApiError
 from gateway.pipelines.context import DeferredMetrics, RequestContext
 from gateway.pipelines.retries import broker_unavailable
+from gateway.realtime.senders import Sender
 from gateway.realtime.session import Session
 from gateway.realtime.sink import Sink
 
@@ -24,6 +25,8 @@ class CallContext:
         self.services = request.services
         self.session = session
         self.sink = sink
+        self.sender = Sender()
+        """That of the message being handled."""
         self.deadline = asyncio.Timeout(None)
         self.failure: ApiError | None = None
         """Why the server ended the call before its time, if it did."""

@@ -42,6 +42,7 @@ class Conversation:
         """Clients are told it as soon as the caller starts to speak."""
         self._context = context
         self._sink = context.sink
+        self._untranscribed_bytes = 0
         self._transcribing: deque[asyncio.Task[None]] = deque()
 
     @property
@@ -71,6 +72,7 @@ class Conversation:
         self.close(item)
         for content_index, part in enumerate(item.parts if isinstance(item, MessageItem) else []):
             if isinstance(part, Utterance):
+                self._untranscribed_bytes += round(part.seconds * 2 * RATE)
                 earlier = self._transcribing[-1] if self._transcribing else None
                 place = {"item_id": item.id, "content_index": content_index}
                 report = self._report(part, place, self._context.session, earlier)
@@ -124,6 +126,14 @@ class Conversation:
         while len(self._transcribing) >= _MAX_TRANSCRIBING:
             await asyncio.wait([self._transcribing[0]])
 
+    async def make_room(self, size_bytes: int) -> None:
+        """Waits until the call can hold that much audio, beside its items and all that is being transcribed."""
+        if size_bytes > MAX_BYTES:
+            message = f"The input buffer would pass the limit of {MAX_BYTES / 1e6:g} MB for a call. Commit or clear it."
+            raise ApiError(message, "limit_exceeded", param="audio")
+        while self._transcribing and self._untranscribed_bytes + size_bytes > MAX_BYTES:
+            await asyncio.wait([self._transcribing[0]])
+
     def _insert(self, item: Item, index: int) -> None:
         self.items.insert(index, item)
         self._announce("conversation.item.added", item)
@@ -156,6 +166,7 @@ class Conversation:
                 self._conclude(utterance, place, with_logprobs=bool(session.settings.include))
         finally:
             self._transcribing.popleft()
+            self._untranscribed_bytes -= round(utterance.seconds * 2 * RATE)
 
     def _conclude(self, utterance: Utterance, place: Json, *, with_logprobs: bool) -> None:
         if utterance.error:
@@ -181,6 +192,8 @@ class ItemReader:
             return FunctionCall(given.name, given.arguments, given.call_id or new_id("call_"), item_id)
         if isinstance(given, wire.OutputItem):
             return FunctionOutput(given.call_id, given.output, item_id)
+        if given.role in ("system", "developer"):
+            self._context.sender.check_unlocked("instructions")
         media = sum(isinstance(content, wire.ImageContent | wire.AudioContent) for content in given.content)
         if media and given.role != "user":
             raise invalid(f"{param}.content", "only a user's message can hold audio or pictures")
@@ -204,6 +217,9 @@ class ItemReader:
             if not self._context.session.sees:
                 message = f"Model {self._context.session.model!r} does not support image input."
                 raise ApiError(message, "unsupported_modality", param=param)
+            session = self._context.session
+            if vision := session.registry.find(session.model, "vision"):
+                self._context.sender.check_models(self._context.request, vision.name)
             return await self._media.from_url("image", content.image_url, f"{param}.image_url", content.detail)
         if isinstance(content, wire.OutputAudioContent) or not content.audio:
             return content.transcript

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from gateway.realtime.senders import Sender
 from gateway.wire.common import Json
 from gateway.wire.realtime import Samples
 
@@ -17,10 +18,10 @@ _ENTRY_BYTES = 200
 
 @dataclass(frozen=True)
 class Command:
-    """A client event, still as JSON. One from a data channel is not `trusted`: a browser sent it."""
+    """A client event, still as JSON."""
 
     data: bytes
-    trusted: bool = True
+    sender: Sender = field(default_factory=Sender)
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,10 @@ class Inbox:
             self._entries.task_done()
             yield entry
 
-    async def realtime_events(self) -> AsyncIterator[bytes | Samples]:
+    async def realtime_events(self) -> AsyncIterator[Command | Samples]:
         async for entry in self:
             if not isinstance(entry, Notice):
-                yield entry.data if isinstance(entry, Command) else entry
+                yield entry
 
 
 def _size_bytes(entry: Entry) -> int:

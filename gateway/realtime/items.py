@@ -51,7 +51,7 @@ class Utterance:
         self._recorded = asyncio.Event()
 
     @classmethod
-    def start(cls, context: CallContext, pcm: bytes, captioned: Captioned | None = None) -> "Utterance":
+    def start(cls, context: CallContext, pcm: bytes | bytearray, captioned: Captioned | None = None) -> "Utterance":
         """Begins to transcribe 16 kHz PCM, of which the client may already have been sent some captions."""
         utterance = cls(len(pcm), keeps_audio=context.session.hears)
         utterance._task = context.start(utterance._work(context, context.session, pcm, captioned or Captioned()))
@@ -86,18 +86,20 @@ class Utterance:
             pass
         return self.transcript or ""
 
-    async def _work(self, context: CallContext, session: Session, pcm: bytes, captioned: Captioned) -> None:
+    async def _work(self, context: CallContext, session: Session, pcm: bytes | bytearray, captioned: Captioned) -> None:
         try:
             if self._kept_bytes:
                 self._recording = await context.services.streaming.run(_as_wav, pcm)
             self._recorded.set()
-            await self._transcribe(context, session, captioned.audio(pcm), captioned)
+            await self._transcribe(context, session, captioned.audio(pcm) if captioned.start_s else pcm, captioned)
         except Exception as error:
             self.error = context.explain(error)
         self._recorded.set()
         self._progress.set()
 
-    async def _transcribe(self, context: CallContext, session: Session, pcm: bytes, captioned: Captioned) -> None:
+    async def _transcribe(
+        self, context: CallContext, session: Session, pcm: bytes | bytearray, captioned: Captioned
+    ) -> None:
         model, task = session.transcriber()
         blocks = (from_pcm16(pcm[start : start + _BLOCK_BYTES]) for start in range(0, len(pcm), _BLOCK_BYTES))
         if captioned.text:
@@ -127,7 +129,7 @@ class Turn:
     ended_at: float
 
 
-def _as_wav(pcm: bytes) -> Media:
+def _as_wav(pcm: bytes | bytearray) -> Media:
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:
         writer.setparams((1, 2, RATE, 0, "NONE", ""))

@@ -99,10 +99,20 @@ class Listener:
         if self._end - self._start > (limit_s := services.config.limits.call_s) * RATE:
             message = f"The input buffer holds more than the limit of {limit_s:g} s of audio. Commit or clear it."
             raise ApiError(message, "limit_exceeded", param="audio")
-        pool = services.streaming if len(audio) <= _LIVE_CHARS else services.decoding
-        with about("audio"):
-            pcm, probabilities = await pool.run(self._decode, audio)
-        self._pcm += pcm
+        probabilities: list[float] = []
+        if isinstance(audio, str):
+            with about("audio"):
+                pool = services.streaming if len(audio) <= _LIVE_CHARS else services.decoding
+                data, decoder = await pool.run(decode_base64, audio), self._decoder
+        else:
+            pool, data, decoder = services.streaming, audio, self._track
+        await self._conversation.make_room(
+            len(self._pcm) + len(data) * (2 if isinstance(decoder.format, Pcm) else 12) // 3
+        )
+        for start in range(0, len(data), _LIVE_CHARS):
+            pcm, more = await pool.run(self._decode, decoder, data[start : start + _LIVE_CHARS])
+            self._pcm += pcm
+            probabilities += more
         return probabilities
 
     def detect(self, probabilities: list[float], *, over_reply: bool) -> Iterator[Trigger]:
@@ -204,8 +214,8 @@ class Listener:
     def _pause_ms(self) -> int:
         return self._pause_frames * FRAME_SAMPLES // _SAMPLES_PER_MS
 
-    def _decode(self, audio: str | bytes) -> tuple[bytes, list[float]]:
-        samples = self._decoder.push(decode_base64(audio)) if isinstance(audio, str) else self._track.push(audio)
+    def _decode(self, decoder: InputDecoder, data: bytes) -> tuple[bytes, list[float]]:
+        samples = decoder.push(data)
         return to_pcm16(samples), self._vad.push(samples).tolist() if self._session.detection else []
 
     def _count_frame(self, probability: float, threshold: float) -> None:
@@ -259,10 +269,11 @@ class Listener:
             self.pause = None
 
     def _commit(self, end: int, pause: Pause | None, *, idle: bool = False) -> None:
-        pcm = bytes(self._pcm[: 2 * (end - self._start)])
+        pcm, size = self._pcm, 2 * (end - self._start)
+        self._pcm, self._start = pcm[size:], end
+        del pcm[size:]
         utterance = pause.utterance if pause else Utterance.start(self._context, pcm, self._captions.sent)
         self._end_captions()
-        self._drop_before(end)
         self._conversation.commit(utterance, idle=idle)
         self._unanswered = None if idle else Turn(utterance, self.spoke_at, time.monotonic())
 

@@ -17,7 +17,7 @@ from gateway.pipelines.speech.speak import speak
 from gateway.realtime.items import FunctionCall, FunctionOutput, Item, MessageItem, SpokenText, Utterance
 from gateway.realtime.session import Session
 from gateway.text import ScriptLine
-from gateway.wire.realtime import NamedFunction, Settings
+from gateway.wire.realtime import NamedFunction
 
 _SILENCE = "(The user has been silent for a while.)"
 # Keeps small models from wandering, and costs large ones nothing.
@@ -175,10 +175,10 @@ def _chat(session: Session, messages: list[Message]) -> Chat:
     if session.instructions:
         messages = [Message("system", [session.instructions]), *messages]
     max_tokens = None if settings.max_output_tokens == "inf" else settings.max_output_tokens
-    unset = ["top_p", "top_k", *["temperature"] * (settings.temperature == Settings().temperature)]
+    unset = ["top_p", "top_k", *["temperature"] * (settings.temperature is None)]
     return Chat(
         messages or [Message("user", [""])],
-        Sampling(max_tokens, settings.temperature, _TOP_P, seed=secrets.randbits(48), unset=unset),
+        Sampling(max_tokens, session.temperature, _TOP_P, seed=secrets.randbits(48), unset=unset),
         [Tool(tool.name, tool.description, tool.parameters) for tool in settings.tools],
         "required" if isinstance(choice, NamedFunction) else choice,
         only_tool=choice.name if isinstance(choice, NamedFunction) else None,

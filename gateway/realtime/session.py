@@ -1,6 +1,7 @@
 """A call's settings, and the models that they come to."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -95,6 +96,16 @@ class Session:
         return chat_model.name if chat_model else self.label
 
     @property
+    def models(self) -> list[str]:
+        """Those that hear, answer and speak."""
+        names = [self.main_model]
+        if not self.transcribes_only and (speaker := self.speaker):
+            names.append(self.voices(speaker).model.name)
+        with suppress(ApiError):
+            names.append(self.transcriber()[0].name)
+        return names
+
+    @property
     def transcribes_only(self) -> bool:
         return self.settings.type == "transcription"
 
@@ -158,6 +169,10 @@ class Session:
         return self.settings.instructions
 
     @property
+    def temperature(self) -> float:
+        return 0.7 if self.settings.temperature is None else self.settings.temperature
+
+    @property
     def transcription(self) -> Transcription | None:
         """None if the client wants no transcripts."""
         return self.settings.audio.input.transcription or (Transcription() if self.transcribes_only else None)
@@ -186,6 +201,7 @@ class Session:
             described["output_modalities"] = reply["output_modalities"]
             described["model"] = self.settings.model or self.model
             described["instructions"] = self.instructions
+            described["temperature"] = self.temperature
             # Pipecat, and the SDK's beta types, take only a string here.
             if isinstance(self.settings.tool_choice, NamedFunction):
                 described["tool_choice"] = "required"
@@ -222,6 +238,10 @@ class Session:
             settings = msgspec.structs.replace(settings, model=self.settings.model)
         if self._task(self.registry.name(settings.model, "realtime")) == "transcription":
             settings = msgspec.structs.replace(settings, type="transcription")
+        if _goes_live(self.settings, settings) and "turn_detection" not in (
+            (update.get("audio") or {}).get("input") or {}
+        ):
+            return replace(self, settings=settings)._changed({"audio": {"input": {"turn_detection": None}}}, param)
         return replace(self, settings=settings)
 
     def _checked(self) -> "Session":
@@ -254,6 +274,16 @@ class Session:
     def _task(self, name: str) -> str | None:
         info = self.registry.models().get(name)
         return info.task if info else None
+
+
+def _goes_live(old: Settings, new: Settings) -> bool:
+    """Whether a transcription session is changing to OpenAI's name for a model that takes no voice detection."""
+    was, now = (
+        each.type == "transcription"
+        and (each.audio.input.transcription or each).model.startswith("gpt-live-transcribe")
+        for each in (old, new)
+    )
+    return now and not was
 
 
 def merged(old: Any, new: Any) -> Any:

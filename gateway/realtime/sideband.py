@@ -13,8 +13,11 @@ import msgspec
 from gateway.broker.base import BrokerError
 from gateway.errors import ApiError, quoted
 from gateway.pipelines.context import RequestContext, Services
+from gateway.pipelines.retries import broker_unavailable
 from gateway.realtime.inbox import Command, Inbox
+from gateway.realtime.senders import Sender
 from gateway.realtime.sink import Transmit
+from gateway.wire.common import new_id
 
 MAX_SIDEBANDS = 8
 
@@ -43,6 +46,8 @@ class _Envelope(msgspec.Struct):
     sideband: str = ""
     api: str = ""
     data: bytes = b""
+    models: list[str] | None = None
+    """Those that the key of a command's sender may use."""
 
 
 @dataclass
@@ -120,14 +125,30 @@ class SidebandRouter:
     async def hang_up(self, record: CallRecord) -> None:
         await self._send(record.api, _Envelope("hangup", record.id))
 
-    async def join(self, record: CallRecord, name: str, commands: AsyncIterable[bytes], transmit: Transmit) -> None:
-        """Relays both ways until the backend leaves or the call ends."""
+    async def join(
+        self,
+        record: CallRecord,
+        request: RequestContext,
+        commands: AsyncIterable[bytes],
+        transmit: Transmit,
+        refusal: Callable[[ApiError, bytes], bytes],
+    ) -> None:
+        """Relays both ways until the backend leaves or the call ends. `refusal` answers a command that is lost."""
+        name = new_id("side_")
+
+        async def relay_commands() -> None:
+            async for command in commands:
+                try:
+                    await self._send(record.api, _Envelope("command", record.id, name, "", command, request.key.models))
+                except BrokerError:
+                    await transmit(refusal(broker_unavailable(), command))
+
         self._joined[name] = asyncio.Queue()
         with self._listening():
             tasks: list[asyncio.Task[None]] = []
             try:
                 await self._send(record.api, _Envelope("attach", record.id, name, self.api))
-                work = self._relay_events(name, transmit), self._relay_commands(record, name, commands)
+                work = self._relay_events(name, transmit), relay_commands()
                 tasks = [asyncio.create_task(each) for each in (*work, self._stay_attached(record, name))]
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
@@ -135,7 +156,8 @@ class SidebandRouter:
                 self._joined.pop(name)
                 for task in tasks:
                     task.cancel()
-        await self._send(record.api, _Envelope("detach", record.id, name))
+                with suppress(BrokerError):
+                    await self._send(record.api, _Envelope("detach", record.id, name))
 
     async def _relay_events(self, name: str, transmit: Transmit) -> None:
         envelopes = self._joined[name]
@@ -145,10 +167,6 @@ class SidebandRouter:
                     await transmit(envelope.data)
             if envelope.kind == "full":
                 raise ApiError(f"The call is at its limit of {MAX_SIDEBANDS} sidebands.", "limit_exceeded")
-
-    async def _relay_commands(self, record: CallRecord, name: str, commands: AsyncIterable[bytes]) -> None:
-        async for command in commands:
-            await self._send(record.api, _Envelope("command", record.id, name, data=command))
 
     async def _stay_attached(self, record: CallRecord, name: str) -> None:
         """Returns once the call's record has been missing twice, since a Redis that restarts loses it for a moment."""
@@ -201,7 +219,7 @@ class SidebandRouter:
         elif call and envelope.kind == "hangup":
             call.inbox.end("close_requested")
         elif call and envelope.sideband in call.sidebands:
-            call.inbox.put(Command(envelope.data))
+            call.inbox.put(Command(envelope.data, Sender(models=envelope.models)))
 
     def _attach(self, call: HostedCall, name: str, api: str) -> None:
         if name in call.sidebands:

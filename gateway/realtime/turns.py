@@ -62,6 +62,7 @@ class TurnTaking:
     async def create_response(self, request: Json) -> None:
         options = wire.convert_field("response", request, wire.ResponseOptions)
         session = await self._context.session.for_response(request).with_voice(self._context.request)
+        self._context.sender.check_change(self._context.request, self._context.session, session)
         in_band = options.conversation == "auto"
         self._check_room(in_band)
         given = None

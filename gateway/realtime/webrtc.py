@@ -26,8 +26,10 @@ from gateway.config import WebRtc
 from gateway.errors import ApiError
 from gateway.media.opus import CLOCK_RATE, PACKET_MS, OpusDecoder, OpusEncoder
 from gateway.realtime import ice
+from gateway.realtime.client_secrets import Grant
 from gateway.realtime.inbox import Command, Inbox
 from gateway.realtime.playback import BYTES_PER_MS, ticks
+from gateway.realtime.senders import Sender
 from gateway.wire.decoding import invalid, unsupported
 from gateway.wire.realtime import Samples
 
@@ -79,7 +81,8 @@ class _IncomingAudio:
 
 
 class Peer:
-    def __init__(self, settings: WebRtc, inbox: Inbox) -> None:
+    def __init__(self, settings: WebRtc, inbox: Inbox, grant: Grant | None = None) -> None:
+        self._sender = Sender(grant, is_browser=True)
         servers = [RTCIceServer(each.url, each.username, each.credential) for each in settings.ice_servers]
         self._connection = RTCPeerConnection(RTCConfiguration(servers))
         self._settings = settings
@@ -101,15 +104,17 @@ class Peer:
         try:
             await connection.setRemoteDescription(RTCSessionDescription(str(description), "offer"))
             answer = await connection.createAnswer()
+            transport = audio.sender.transport.transport
+            ice.on_packet(transport._connection, self._note_packet)
+            await ice.listen(transport._connection, address, self._settings)
+            allowed = [each for each in candidates if ice.may_probe(each.ip, address, self._settings.allowed_networks)]
+            for candidate in allowed[:_MAX_CANDIDATES]:
+                await transport.addRemoteCandidate(candidate)
+            await connection.setLocalDescription(answer)
+        except ApiError:
+            raise
         except Exception as error:  # aiortc checks an offer with assertions and lookups.
             raise invalid("sdp", f"the offer cannot be answered ({str(error)[:200] or type(error).__name__})") from None
-        transport = audio.sender.transport.transport
-        ice.on_packet(transport._connection, self._note_packet)
-        await ice.listen(transport._connection, address, self._settings)
-        allowed = [each for each in candidates if ice.may_probe(each.ip, address, self._settings.allowed_networks)]
-        for candidate in allowed[:_MAX_CANDIDATES]:
-            await transport.addRemoteCandidate(candidate)
-        await connection.setLocalDescription(answer)
         if connection.sctp is None:
             self._writable.set()
         return connection.localDescription.sdp
@@ -163,7 +168,7 @@ class Peer:
             self._writable.set()
 
     def _receive(self, message: str | bytes) -> None:
-        self._inbox.put(Command(message.encode() if isinstance(message, str) else message, trusted=False))
+        self._inbox.put(Command(message.encode() if isinstance(message, str) else message, self._sender))
 
 
 def _read_offer(offer: str) -> tuple[SessionDescription, list[RTCIceCandidate]]:
@@ -182,8 +187,8 @@ def _read_offer(offer: str) -> tuple[SessionDescription, list[RTCIceCandidate]]:
     if kinds not in (["audio"], ["application", "audio"]):
         raise invalid("sdp", "an offer must have one audio section, and at most one for data")
     bundles = [set(group.items) for group in description.group if group.semantic == "BUNDLE"]
-    if len(kinds) > 1 and bundles != [{media.rtp.muxId for media in description.media}]:
-        raise invalid("sdp", "the offer must put its audio and data in one BUNDLE group")
+    if (bundles or len(kinds) > 1) and bundles != [{media.rtp.muxId for media in description.media}]:
+        raise invalid("sdp", "the offer must have one BUNDLE group, which names its audio section and any for data")
     if not any(codec.mimeType.lower() == "audio/opus" for media in description.media for codec in media.rtp.codecs):
         raise invalid("sdp", "the offer must include the Opus codec")
     candidates = [each for each in description.media[0].ice_candidates if each.component == 1]

@@ -48,6 +48,7 @@ async def connect(socket: WebSocket) -> None:
             await client.refuse(error, sink, "live", event_id(first))
             return
         client.record.model, sink.client_event_id = session.label, start.event_id
+        live_session.call.watch = client.connections.watch
         encoder = OutputEncoder(start.session.audio.format or Pcm())
         async with calls.beside(_receive(messages, inbox), sink.stream_audio(encoder)):
             client.record.outcome = await live_session.run()
@@ -86,13 +87,14 @@ async def create(exchange: Exchange, context: RequestContext) -> None:
     exchange.model, peer = session.label, Peer(config.webrtc, inbox)
     sink = LiveSink(peer.transmit, config.limits.stalled_client_s, inbox)
     live_session = LiveSession(context, request.session, session, sink, inbox, over_websocket=False)
+    live_session.call.watch = exchange.request.app.state.connections.watch
     async with (
         calls.answering(exchange, peer, request.transport.sdp, sink) as answer,
         _hosting(exchange.request.app.state.sidebands, live_session, inbox, sink),
     ):
         reply = {"session": {"id": session.id}, "transport": {"type": "webrtc", "sdp": answer}}
         await exchange.reply(reply, status=201)
-        await live_session.run()
+        exchange.outcome = await live_session.run()
 
 
 @websocket(f"{_SESSION}/attach")

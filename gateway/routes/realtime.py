@@ -17,14 +17,15 @@ from gateway.http.websockets import Socket
 from gateway.pipelines.context import RequestContext
 from gateway.realtime import client_secrets
 from gateway.realtime.call import Call
-from gateway.realtime.inbox import Inbox
+from gateway.realtime.inbox import Command, Inbox
 from gateway.realtime.playback import PacedSink
+from gateway.realtime.senders import Sender
 from gateway.realtime.session import Session
 from gateway.realtime.sink import MessageSink
 from gateway.realtime.webrtc import MAX_OFFER_BYTES, Peer
 from gateway.wire.common import Json, new_id
 from gateway.wire.decoding import convert, decode, missing, unsupported
-from gateway.wire.realtime import BetaSecretRequest, Expiry, SecretRequest
+from gateway.wire.realtime import BetaSecretRequest, SecretRequest
 from gateway.wire.realtime_beta import downgrade_session, upgrade_settings
 
 _BETA_PROTOCOL = "openai-beta.realtime-v1"
@@ -41,27 +42,31 @@ async def realtime(socket: WebSocket) -> None:
         return
     async with AsyncExitStack() as stack:
         try:
-            context, granted = await authenticate_key_or_secret(socket, client.key)
+            context, grant = await authenticate_key_or_secret(socket, client.key)
             await stack.enter_async_context(within_quota(context, client.record.reply_headers))
-            session = await _session(context, granted, _asked(socket))
+            session = await _granted_session(context, grant, _asked(socket))
         except Exception as error:
             await client.refuse(error, sink, "realtime")
             return
         client.record.model, call = session.label, Call(context, session, sink)
+        call.watch = client.connections.watch
         await client.accept()
         # In a task of its own, so that each message does not have to wake all the framework's layers.
-        client.record.outcome = await asyncio.create_task(call.run(client.messages()))
+        client.record.outcome = await asyncio.create_task(
+            call.run(Command(each, Sender(grant)) async for each in client.messages())
+        )
     await client.close(call.context.failure)
 
 
 @endpoint("/v1/realtime/calls", "realtime_calls", takes_secrets=True)
 async def create_call(exchange: Exchange, context: RequestContext) -> None:
     offer, settings = await _read_offer(exchange, context)
-    session = await _session(context, exchange.granted, _asked(exchange.request), upgrade_settings(settings))
+    session = await _granted_session(context, exchange.grant, _asked(exchange.request), upgrade_settings(settings))
     config, inbox, call_id = context.services.config, Inbox(), new_id("rtc_")
-    exchange.model, peer = session.label, Peer(config.webrtc, inbox)
+    exchange.model, peer = session.label, Peer(config.webrtc, inbox, exchange.grant)
     sink = PacedSink(peer.transmit, config.limits.stalled_client_s)
     call, router = Call(context, session, sink), exchange.request.app.state.sidebands
+    call.watch = exchange.request.app.state.connections.watch
 
     def greeting() -> Json:
         return {"type": "session.created", "session": call.context.session.describe()}
@@ -72,7 +77,7 @@ async def create_call(exchange: Exchange, context: RequestContext) -> None:
     ):
         record_of(exchange.request.scope).reply_headers["location"] = f"/v1/realtime/calls/{call_id}"
         await exchange.reply(answer.encode(), "application/sdp", status=201)
-        await call.run(inbox.realtime_events())
+        exchange.outcome = await call.run(inbox.realtime_events())
 
 
 async def _read_offer(exchange: Exchange, context: RequestContext) -> tuple[str, Json]:
@@ -120,10 +125,19 @@ async def _session(context: RequestContext, *updates: Json) -> Session:
     return await Session.open(services.registry, services.config.limits.call_s, *updates).with_voice(context)
 
 
+async def _granted_session(context: RequestContext, grant: client_secrets.Grant | None, *updates: Json) -> Session:
+    if grant is None:
+        return await _session(context, *updates)
+    session = await _session(context, grant.settings, *updates)
+    grant.check_change(await _session(context, grant.settings), session)
+    await grant.count_call(context)
+    return session
+
+
 @endpoint("/v1/realtime/client_secrets", "client_secrets")
 async def create_secret(exchange: Exchange, context: RequestContext) -> None:
     request = await exchange.json(SecretRequest)
-    secret, session = await _issue(exchange, context, request.session, request.expires_after)
+    secret, session = await _issue(exchange, context, request)
     await exchange.reply(secret | {"session": session})
 
 
@@ -139,18 +153,18 @@ async def create_beta_transcription_session(exchange: Exchange, context: Request
 
 async def _issue_beta(exchange: Exchange, context: RequestContext, kind: str) -> None:
     settings = await exchange.json(Json)
-    wanted = convert(settings, BetaSecretRequest).client_secret
-    secret, session = await _issue(
-        exchange, context, settings | {"type": kind}, wanted.expires_after or wanted.expires_at
-    )
+    wanted = convert(settings, BetaSecretRequest)
+    expiry = wanted.client_secret.expires_after or wanted.client_secret.expires_at
+    request = SecretRequest(expiry, settings | {"type": kind}, wanted.lock, wanted.max_calls)
+    secret, session = await _issue(exchange, context, request)
     await exchange.reply(downgrade_session(session) | {"client_secret": secret})
 
 
-async def _issue(exchange: Exchange, context: RequestContext, settings: Json, expiry: Expiry) -> tuple[Json, Json]:
-    session = await _session(context, upgrade_settings(settings))
+async def _issue(exchange: Exchange, context: RequestContext, request: SecretRequest) -> tuple[Json, Json]:
+    session = await _session(context, upgrade_settings(request.session))
     exchange.model = session.label
-    value = await client_secrets.issue(context, session, expiry.seconds)
-    return {"value": value, "expires_at": int(time.time()) + expiry.seconds}, session.describe()
+    value = await client_secrets.issue(context, session, request)
+    return {"value": value, "expires_at": int(time.time()) + request.expires_after.seconds}, session.describe()
 
 
 HANDLERS = [

@@ -31,13 +31,12 @@ _RECENT = 8
 async def connect(socket: WebSocket) -> None:
     client = Socket(socket)
     try:
-        authenticate_key(socket, client.key)
+        context = authenticate_key(socket, client.key)
     except ApiError as error:
         await client.refuse(error, MessageSink(client.transmit, client.stalled_s), "responses")
         return
     await client.accept()
-    await _Connection(client).run()
-    await client.close()
+    await client.close(await _Connection(client).run(context))
 
 
 class _Connection:
@@ -49,24 +48,32 @@ class _Connection:
         self._unfinished: dict[asyncio.Task[None], str | None] = {}
         """With the `stream_id` of each. Those that share one run in turn."""
 
-    async def run(self) -> None:
+    async def run(self, context: RequestContext) -> ApiError | None:
+        """Returns why the server ended the connection, if it did."""
+        failure = None
         try:
             async with asyncio.TaskGroup() as tasks:
                 try:
-                    await asyncio.wait_for(self._listen(tasks), self._limits.call_s)
+                    async with self._client.connections.guard(context):
+                        await asyncio.wait_for(self._listen(tasks), self._limits.call_s)
+                except ApiError as error:
+                    failure, self._client.record.outcome = error, error.outcome
+                    await self._send_error(error, None)
                 except TimeoutError:
                     message = f"The connection has reached its limit of {self._limits.call_s:g} s. Open another."
                     await self._send_error(ApiError(message, "websocket_connection_limit_reached"), None)
-                for task in self._unfinished:
-                    task.cancel()
+                finally:
+                    for task in self._unfinished:
+                        task.cancel()
         except* ClientStalled:
             self._client.record.code = "stalled"
+        return failure
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> None:
         async for message in self._client.messages():
             stream_id = None
             try:
-                # Again for each, since a key can be revoked.
+                # Again for each, so that it gets the latest configuration.
                 context = authenticate_key(self._client.connection, self._client.key)
                 event = await context.services.decoding.run(decode, message, Json, self._limits.json_depth)
                 stream_id = event["stream_id"] if isinstance(event.get("stream_id"), str) else None

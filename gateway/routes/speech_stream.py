@@ -9,7 +9,7 @@ from litestar import WebSocket, websocket
 
 from gateway.broker.messages import Done
 from gateway.errors import ApiError
-from gateway.http.auth import authenticate_key_or_secret
+from gateway.http.auth import authenticate_key
 from gateway.http.errors import explain
 from gateway.http.quotas import within_quota
 from gateway.http.websockets import Socket
@@ -34,7 +34,7 @@ async def stream_speech(socket: WebSocket) -> None:
     sink = MessageSink(client.transmit, client.stalled_s)
     async with AsyncExitStack() as stack:
         try:
-            context, _ = await authenticate_key_or_secret(socket, client.key)
+            context = authenticate_key(socket, client.key)
             await stack.enter_async_context(within_quota(context, client.record.reply_headers))
             session = _SpeechSession(context, client, sink)
             await session.configure(convert(dict(socket.query_params.items()), wire.SocketSettings, from_text=True))
@@ -44,7 +44,7 @@ async def stream_speech(socket: WebSocket) -> None:
         await client.accept()
         client.record.outcome = await session.run()
         context.services.metrics.requests.labels(client.record.model, "speech_stream", client.record.outcome).inc()
-    await client.close()
+    await client.close(session.failure)
 
 
 @dataclass
@@ -60,6 +60,8 @@ class _Utterance:
 class _SpeechSession:
     def __init__(self, context: RequestContext, client: Socket, sink: MessageSink) -> None:
         self._context, self._client, self._sink = context, client, sink
+        self.failure: ApiError | None = None
+        """Why the server ended the connection, if it did."""
         self._limits = context.services.config.limits
         self._open: _Utterance | None = None
         self._unspoken: dict[asyncio.Task[None], _Utterance] = {}
@@ -81,7 +83,11 @@ class _SpeechSession:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._sink.deliver())
                 try:
-                    await asyncio.wait_for(self._listen(tasks), self._limits.call_s)
+                    async with self._client.connections.guard(self._context):
+                        await asyncio.wait_for(self._listen(tasks), self._limits.call_s)
+                except ApiError as error:
+                    self.failure, outcome = error, error.outcome
+                    self._sink.send_error(error)
                 except TimeoutError:
                     limit = f"The connection has reached its limit of {self._limits.call_s:g} s."
                     self._sink.send_error(ApiError(limit, "session_expired"))

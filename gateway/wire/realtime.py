@@ -130,7 +130,7 @@ class Settings(_Frozen, frozen=True):
     tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Annotated[int, Meta(ge=1)] | Literal["inf"] = "inf"
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 0.7
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     include: list[Literal["item.input_audio_transcription.logprobs"]] = []
     report_timings: bool = False
     """This server's own. It is asked for, so that a client which checks events strictly meets no unknown field."""
@@ -302,9 +302,14 @@ class Expiry(_Frozen, frozen=True):
     seconds: Annotated[int, Meta(ge=10, le=7200)] = 600
 
 
+Lock = Literal["model", "instructions", "tools", "voice"]
+
+
 class SecretRequest(_Frozen, frozen=True):
     expires_after: Expiry = Expiry()
     session: Json = {}
+    lock: list[Lock] = []
+    max_calls: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
 
 
 class BetaExpiry(_Frozen, frozen=True):
@@ -316,3 +321,5 @@ class BetaExpiry(_Frozen, frozen=True):
 
 class BetaSecretRequest(_Frozen, frozen=True):
     client_secret: BetaExpiry = BetaExpiry()
+    lock: list[Lock] = []
+    max_calls: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None

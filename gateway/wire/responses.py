@@ -85,7 +85,7 @@ class NamedTool(Struct, tag="function"):
 
 class AllowedTools(Struct, tag="allowed_tools"):
     tools: list[NamedTool]
-    mode: Literal["auto", "required"] = "auto"
+    mode: ToolMode = "auto"
 
 
 class SchemaFormat(Struct, tag="json_schema"):

@@ -34,6 +34,7 @@ CONFIG = MODELS + "".join(
         table("bob"),
         table("metered"),
         table("ann-next", tenant="ann"),
+        table("ann-less", 'models = ["assistant"]', tenant="ann"),
         table("writer", 'models = ["fake-chat"]'),
         table("reader", 'models = ["Narrator"]'),
         table("caller", 'models = ["assistant"]'),

@@ -25,6 +25,7 @@ from gateway.realtime.state import TRANSITIONS, Trigger
 from gateway.realtime.turns import TurnTaking
 from gateway.realtime.writer import ResponseWriter
 from gateway.telemetry.metrics import WorkerMetrics
+from gateway.wire.realtime import Expiry, SecretRequest
 from gateway.workers.device import Device
 from gateway.workers.worker import Worker
 from tests.fakes import Fake, Options
@@ -287,7 +288,9 @@ async def test_a_client_secret_carries_its_key_and_expires():
     async with gateway() as services:
         session = Session.open(services.registry, 60)
         caller = RequestContext(services, "req", ApiKey("name", "digest"))
-        lasting, brief = [await client_secrets.issue(caller, session, lasts_s) for lasts_s in (60, 0)]
+        lasting, brief = [
+            await client_secrets.issue(caller, session, SecretRequest(Expiry(seconds=lasts_s))) for lasts_s in (60, 0)
+        ]
         assert (await client_secrets.redeem(services, lasting)).key_sha256 == "digest"
         with pytest.raises(ApiError, match="expired"):
             await client_secrets.redeem(services, brief)

@@ -262,3 +262,12 @@ def test_the_starter_models_answer_a_question_intelligibly(starter):
         phone.sdk.session.commentary.append(content="Your order will arrive on Friday morning.", delegation_id=None)
         phone.until_said("morning.")
     assert "arrive on friday" in " ".join(transcribed(starter, audio_of(phone.events)))
+
+
+def test_a_backend_can_be_allowed_no_tool(fake):
+    choice = {"type": "allowed_tools", "mode": "none", "tools": [{"type": "function", "name": "weather"}]}
+    backend = {"model": "gpt-5", "tools": [WEATHER], "tool_choice": choice}
+    with start(fake, delegation={"type": "responses", "responses": backend}) as phone:
+        phone.sdk.response.item.create(item={"type": "message", "role": "user", "content": "[call]"})
+        phone.sdk.response.create()
+        assert phone.until_nested("response.output_item.done")["event"]["item"]["type"] == "message"

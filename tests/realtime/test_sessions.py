@@ -4,13 +4,14 @@ import json
 import time
 
 import openai
+import psutil
 import pytest
 from openai.types.beta.realtime import SessionCreateResponse, TranscriptionSession
 from openai.types.realtime import ClientSecretCreateResponse
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from tests.realtime.phone import WEATHER, Phone, dial, message, quiet, socket_url, voice
+from tests.realtime.phone import WEATHER, Phone, append, dial, message, quiet, socket_url, voice
 from tests.realtime.referee import audio_of, kinds, of, words_of
 from tests.servers import wait_until
 
@@ -207,3 +208,30 @@ def test_a_client_that_stops_reading_is_cut_off(guarded):
         Phone(socket).send("response.create", response={"input": [message("[endless] and on.")]})
         wait_until(lambda: guarded.metric("gateway_requests_total", endpoint="realtime", outcome="stalled"))
         wait_until(lambda: guarded.metric("gateway_live_calls") == guarded.metric("gateway_worker_jobs") == 0)
+        assert "ASGI" not in guarded.log()
+
+
+def test_a_temperature_that_is_given_counts_even_if_it_is_the_default(phone):
+    assert "temperature" in phone.task()["sampling"]["unset"]
+    assert "temperature" not in phone.task(temperature=0.7)["sampling"]["unset"]
+
+
+def test_the_live_transcribers_name_turns_voice_detection_off_unless_it_is_asked_for(fake):
+    with dial(fake, "gpt-live-transcribe", intent="transcription") as phone:
+        assert phone.first["session"]["audio"]["input"]["turn_detection"] is None
+        assert phone.listen(turn_detection={"type": "server_vad"})["audio"]["input"]["turn_detection"]
+        assert phone.update()["audio"]["input"]["turn_detection"]
+
+
+def test_a_call_holds_no_more_audio_than_its_limit(fake):
+    api = psutil.Process(fake.process.pid)
+    before, most, long = api.memory_info().rss, 0, append(b"\xff" * 9_600_000)
+    with dial(fake) as phone:
+        phone.listen(format={"type": "audio/pcmu"}, turn_detection=None)
+        for _ in range(2):
+            phone.send(long["type"], audio=long["audio"])
+            assert "64 MB" in phone.refused(long["type"], audio=long["audio"])["message"]
+            phone.send("input_audio_buffer.commit")
+            phone.sync()
+            most = max(most, api.memory_info().rss)
+    assert most - before < 200e6

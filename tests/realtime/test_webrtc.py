@@ -47,7 +47,7 @@ def fleet():
         launch("api", "--port=0", "--redis", redis.url, config=config) as other,
         serve("--redis", redis.url, config=f"{config}webrtc.ports = [{port}, {port}]") as host,
     ):
-        host.udp_port = port
+        host.udp_port, host.redis = port, redis
         yield host, other
 
 
@@ -279,3 +279,25 @@ def test_playback_plays_each_clip_in_order_up_to_what_it_reports_as_heard(seed):
     played += sink.read(10_000 * BYTES_PER_MS)
     assert played.replace(b"\0", b"") == b"".join(bytes([int(item)]) * size for item, size in expected.items())
     assert [item for kind, item in events if kind != "started"] == list(expected)
+
+
+def test_an_offer_with_any_one_line_missing_is_answered_or_told_its_fault(host):
+    lines = any_offer().splitlines(keepends=True)
+    for index, line in enumerate(lines):
+        reply = post_offer(host, "".join(lines[:index] + lines[index + 1 :]), "colleague")
+        assert reply.status_code in (201, 400), line
+        if reply.status_code == 201:
+            host.client.realtime.calls.hangup(reply.headers["location"].rpartition("/")[2])
+        wait_until(lambda: is_free(host.udp_port))
+
+
+def test_a_sideband_that_sends_while_redis_is_down_is_told_so_and_stays(fleet, host):
+    with dial_webrtc(host) as phone, sideband(fleet[1], phone.call_id) as backend:
+        backend.receive()
+        host.redis.stop()
+        try:
+            assert backend.refused("session.update", session={})["code"] == "broker_unavailable"
+        finally:
+            host.redis.start()
+        wait_until(lambda: all(api.http.get("/ready").status_code == 200 for api in fleet))
+        assert backend.update(instructions="Back.")["instructions"] == "Back."

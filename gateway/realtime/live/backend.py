@@ -115,7 +115,7 @@ def _request(settings: live.Backend, instructions: str, items: list[Item]) -> re
         instructions="\n\n".join(filter(None, [instructions, settings.instructions])),
         max_output_tokens=settings.max_output_tokens,
         tools=settings.tools,
-        tool_choice=settings.tool_choice,
+        tool_choice="none" if getattr(settings.tool_choice, "mode", None) == "none" else settings.tool_choice,
         parallel_tool_calls=settings.parallel_tool_calls,
         reasoning=settings.reasoning or responses.Reasoning(),
         truncation="auto",

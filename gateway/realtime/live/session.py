@@ -92,6 +92,8 @@ class LiveSession:
         else:
             event, pcm = await services.decoding.run(self._parse, command)
         self._sink.client_event_id = event.event_id
+        self._sender = command.sender
+        self._check_sender(self._settings.delegation)
         match event:
             case live.Append():
                 return [self._hear(pcm)]
@@ -119,11 +121,18 @@ class LiveSession:
                 raise ApiError("The session has already started.", "session_already_started", param="type")
         return []
 
+    def _check_sender(self, delegation: live.Delegation | None) -> None:
+        if self._sender.models is not None:
+            models, registry = self._context.session.models, self._context.services.registry
+            if isinstance(delegation, live.ResponsesDelegation):
+                models.append(registry.require(registry.name(delegation.responses.model, "chat"), "chat").name)
+            self._sender.check_models(self._context.request, *models)
+
     def _parse(self, command: Command) -> tuple[live.ClientEvent, bytes]:
         """The event, and its audio as 24 kHz PCM."""
         event = live.parse_event(command.data, self._context.services.config.limits)
         allowed = self._channel.allowed_client_events
-        if not command.trusted and allowed != "all" and live.type_of(event) not in allowed:
+        if command.sender.is_browser and allowed != "all" and live.type_of(event) not in allowed:
             raise ApiError(f"This data channel may not send {live.type_of(event)}.", "event_not_allowed", param="type")
         if not isinstance(event, live.Append):
             return event, b""
@@ -167,6 +176,7 @@ class LiveSession:
             raise invalid("session.delegation.type", "it cannot change once the session has started")
         if isinstance(wanted.delegation, live.ResponsesDelegation):
             check_backend(self._context.request, wanted.delegation.responses)
+        self._check_sender(wanted.delegation)
         self._settings.delegation = wanted.delegation
         self._sink.session["delegation"] = msgspec.to_builtins(wanted.delegation)
         self._sink.acknowledge("session.updated", session=self._sink.session)
