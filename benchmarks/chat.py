@@ -98,8 +98,10 @@ def main() -> None:
     parser.add_argument("--peer", required=True, metavar="URL", help="without /v1")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--cases", type=int, nargs="+", default=[1, 2, 3, 4], help="which rows, from 1 to 4")
+    parser.add_argument("--precision", default="auto")
     arguments = parser.parse_args()
-    with serve("--model", arguments.model) as server:
+    config = f'models."{arguments.model}".precision = "{arguments.precision}"'
+    with serve("--model", arguments.model, config=config) as server:
         asyncio.run(compare([server.url, arguments.peer], arguments.model, arguments.turns, arguments.cases))
 
 

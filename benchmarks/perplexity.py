@@ -3,12 +3,14 @@
     python -m benchmarks.perplexity [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--precision auto] [--device cpu]
 
 The text is the start of Python's own help topics. The precision `gpu-int8` rounds the weights as a GPU's `int8` does,
-on any device. Exits with 1 if `int4` costs more than 10%, or another precision more than 3%.
+on any device. `--gguf FILE` adds llama.cpp's weights, in float32 arithmetic, and needs `pip install gguf accelerate`.
+Exits with 1 if `int4` costs more than 10%, or another precision more than 3%.
 """
 
 import argparse
 import math
 import os
+from pathlib import Path
 from pydoc_data.topics import topics
 from unittest.mock import patch
 
@@ -54,6 +56,11 @@ def our_loss(model: ChatRunner, passage: list[int]) -> float:
     return cross_entropy(torch.cat(logits).float().cpu(), torch.tensor(passage[1:])).item()
 
 
+def stock_perplexity(folder: Path, passages: list[list[int]], **settings: str) -> float:
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **settings)
+    return math.exp(sum(stock(ids, labels=ids).loss.item() for ids in torch.tensor(passages).split(1)) / len(passages))
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -61,6 +68,7 @@ def main() -> None:
     parser.add_argument("--precision", nargs="+", default=["auto"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--passages", type=int, default=16)
+    parser.add_argument("--gguf", type=Path)
     arguments = parser.parse_args()
     logging.disable_progress_bar()
 
@@ -68,11 +76,11 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = [tokenizer.encode(topics[name][: 16 * PASSAGE_TOKENS]) for name in sorted(topics)]
     passages = [ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS][: arguments.passages]
-    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    batches = torch.tensor(passages).split(1)
-    baseline = math.exp(sum(stock(ids, labels=ids).loss.item() for ids in batches) / len(passages))
-    del stock
+    baseline = stock_perplexity(folder, passages)
     print(f"{len(passages)} passages of {PASSAGE_TOKENS} tokens\n{'transformers, float32':24}{baseline:8.3f}")
+    if gguf := arguments.gguf:
+        perplexity = stock_perplexity(gguf.parent, passages, gguf_file=gguf.name)
+        print(f"{gguf.name:24}{perplexity:8.3f}{perplexity / baseline - 1:+9.2%}", flush=True)
 
     costs = {}
     for precision in arguments.precision:

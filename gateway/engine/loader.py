@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
@@ -21,6 +22,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.initialization import no_init_weights
 
 from gateway.engine import awq
+from gateway.engine.cache import cached
 from gateway.engine.hub import ACCESSORIES, CHECKPOINT, locate
 from gateway.engine.quantization import QuantizedLinear, QuantizedWeight, Rules, choose_schemes, quantize
 from gateway.errors import SetupError
@@ -29,6 +31,9 @@ Part = TypeVar("Part")
 Size = Literal["tiny", "full"]
 KeyMap = Callable[[str], str | None]
 """The network's name for a stored tensor, or None for one that is left unread on purpose."""
+
+# A smaller checkpoint is converted in no time.
+_LEAST_CACHED_BYTES = 50 * 10**6
 
 # cuDNN's attention plans anew for each length of keys, which makes a step up to three times slower.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -55,6 +60,20 @@ class Checkpoint:
         with _reading(folder):
             return reader(folder)
 
+    def converted(self, part: str, settings: object, convert: Callable[[], Part]) -> Part:
+        """What `convert` makes of the weights, which must be picklable. Later loads map it from disk instead.
+
+        `settings` is all else that the result depends on, and counts by its `repr`.
+        """
+        if self.random:
+            return convert()
+        folder = locate(self.source, self.files).resolve()
+        files = {file.name: file.stat() for pattern in self.files for file in sorted(folder.glob(pattern))}
+        if sum(each.st_size for each in files.values()) < _LEAST_CACHED_BYTES:
+            return convert()
+        versions = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in files.items()]
+        return cached((folder, part, settings), versions, convert)
+
     def load(
         self,
         network: nn.Module,
@@ -72,20 +91,31 @@ class Checkpoint:
         `adjust_random` may change a random weight in place, as to keep a codec's noise from clipping.
         `rules` quantise weights as they arrive. Those that were published quantised stay so, except on a CPU.
         """
+        names_of, schemes = _tied_names(network), choose_schemes(network, rules or {})
+        quantized: dict[str, QuantizedWeight] = {}
+
+        def usable(weight: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
+            is_expanded = isinstance(weight, QuantizedWeight) and device.type == "cpu"
+            return weight.expand(torch.float16) if is_expanded else weight  # type: ignore[union-attr]
+
+        def rounded(name: str, weight: Tensor | QuantizedWeight) -> QuantizedWeight:
+            return weight if isinstance(weight, QuantizedWeight) else quantize(weight, schemes[name])
+
         weights: Iterator[tuple[str, Tensor | QuantizedWeight]]
         if self.random:
             weights = _random_weights(network, device, dtype, adjust_random)
         else:
-            weights = _stored_weights(network, locate(self.source, self.files), file, key_map, device)
-        names_of, schemes = _tied_names(network), choose_schemes(network, rules or {})
-        quantized: dict[str, QuantizedWeight] = {}
+            readers = _stored_weights(network, locate(self.source, self.files), file, key_map, device)
+            if names := [name for name in readers if name in schemes]:
+                quantized = self.converted(
+                    "quantised weights",
+                    (file, device, schemes),
+                    lambda: {name: rounded(name, usable(readers[name]())) for name in names},
+                )
+            weights = ((name, usable(read())) for name, read in readers.items() if name not in schemes)
         for name, weight in weights:
-            if isinstance(weight, QuantizedWeight) and device.type == "cpu":
-                weight = weight.expand(torch.float16)
-            if isinstance(weight, QuantizedWeight):
-                quantized[name] = weight
-            elif name in schemes:
-                quantized[name] = quantize(weight, schemes[name])
+            if isinstance(weight, QuantizedWeight) or name in schemes:
+                quantized[name] = rounded(name, weight)
             else:
                 _assign(
                     network, name, names_of.get(name, []), weight.to(dtype) if weight.is_floating_point() else weight
@@ -172,7 +202,8 @@ def _reading(folder: Path) -> Iterator[None]:
 
 def _stored_weights(
     network: nn.Module, folder: Path, file: str | None, key_map: KeyMap, device: torch.device
-) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
+) -> dict[str, Callable[[], Tensor | QuantizedWeight]]:
+    """A function that reads each of the network's weights."""
     stored = _list_tensors(folder, file, key_map)
     own = network.state_dict()
     # Of weights that are tied, a checkpoint need hold only one.
@@ -193,14 +224,15 @@ def _stored_weights(
     for fault, keys in faults.items():
         if keys:
             raise SetupError(f"The checkpoint in {folder} {fault} weights: {min(keys)} ({len(keys)} in all).")
-    for name, parts in layout.items():
-        tensors = (stored[key].read().to(device) for key in parts)
-        if name in parts:
-            yield name, next(tensors)
-        elif name.endswith(".weight"):
-            yield name, awq.unpack(*tensors)
-        else:
-            yield name, torch.cat(list(tensors)).view(own[name].shape)
+    whole_shapes = {name: weight.shape for name, weight in own.items()}
+
+    def read(name: str) -> Tensor | QuantizedWeight:
+        tensors = (stored[key].read().to(device) for key in layout[name])
+        if name in layout[name]:
+            return next(tensors)
+        return awq.unpack(*tensors) if name.endswith(".weight") else torch.cat(list(tensors)).view(whole_shapes[name])
+
+    return {name: partial(read, name) for name in layout}
 
 
 def _list_tensors(folder: Path, file: str | None, key_map: KeyMap) -> dict[str, _Stored]:

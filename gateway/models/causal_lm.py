@@ -11,9 +11,9 @@ from gateway.engine.hub import locate
 from gateway.engine.loader import Size
 from gateway.engine.memory import MemoryNeeds
 from gateway.runners.base import ModelSpec
-from gateway.runners.chat.language_model import LanguageModel
+from gateway.runners.chat.language_model import DenseParts, LanguageModel
 from gateway.runners.chat.loading import ChatLoader, download
-from gateway.runners.chat.options import ChatOptions
+from gateway.runners.chat.options import ChatOptions, kv_shape
 from gateway.runners.chat.rounding import PASSAGE, exact_logits, perplexity_cost
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.tokenizer import ChatTokenizer
@@ -65,14 +65,23 @@ def _load(spec: ModelSpec, options: ChatOptions, is_trial: bool) -> ChatRunner |
     """A trial gives None if the precision costs too much."""
     loader = _loader(spec, options)
     tokenizer = ChatTokenizer.load(loader.checkpoint, loader.config)
-    stock = loader.load()
-    tokens = tokenizer.renderer.encode(PASSAGE, special=False)[: options.context_tokens]
-    exact = exact_logits(stock, tokens) if is_trial else None
-    network = LanguageModel.dense(stock.model, stock.lm_head, options)
-    if exact is not None and not (cost := perplexity_cost(network, tokens, exact)) <= MAX_PERPLEXITY_COST:
+    tokens = tokenizer.renderer.encode(PASSAGE, special=False)[: loader.config.max_position_embeddings]
+    loader.allocate()
+
+    def convert() -> tuple[DenseParts | None, float]:
+        stock = loader.read_weights()
+        exact = exact_logits(stock.model, stock.lm_head, tokens) if is_trial else None
+        parts = DenseParts.take(stock.model, stock.lm_head, options.precision, tokens)
+        if exact is None:
+            return parts, 0
+        cost = perplexity_cost(parts, kv_shape(loader.config, options.precision, exact.device), tokens, exact)
+        return parts if cost <= MAX_PERPLEXITY_COST else None, cost
+
+    parts, cost = loader.converted(convert, is_trial)
+    if parts is None:
         logger.warning("int8 would raise the perplexity of %s by %.1f%%, so it is not used.", spec.name, 100 * cost)
         return None
-    return ChatRunner(network, tokenizer)
+    return ChatRunner(LanguageModel.dense(parts, loader.config, options), tokenizer)
 
 
 def _preferred_options(spec: ModelSpec) -> ChatOptions:

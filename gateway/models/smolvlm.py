@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import Idefics3Config, Idefics3ForConditionalGeneration, Idefics3ImageProcessorPil
 
 from gateway.broker.messages import Media
+from gateway.config.catalogue import CATALOGUE
 from gateway.engine.features import Encode
 from gateway.engine.linear import Precision
 from gateway.engine.loader import Size
@@ -20,11 +21,12 @@ from gateway.media.images import decode_image
 from gateway.media.video import sample_frames
 from gateway.models.causal_lm import SMOLLM2_SIZES
 from gateway.runners.base import ModelSpec
-from gateway.runners.chat.language_model import LanguageModel
+from gateway.runners.chat.language_model import DenseParts, LanguageModel
 from gateway.runners.chat.loading import ChatLoader, download
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor, halvings
 from gateway.runners.chat.options import ChatOptions, Count
 from gateway.runners.chat.renderer import PromptRenderer
+from gateway.runners.chat.rounding import PASSAGE
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.tokenizer import ChatTokenizer
 from gateway.runners.chat.vision import FRAMES_PER_S, VisionEncoder
@@ -40,21 +42,36 @@ class Options(ChatOptions):
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
-    return ChatLoader(spec, spec.read_options(Options), Idefics3ForConditionalGeneration, random_config).memory_needs()
+    return ChatLoader(spec, _options(spec), Idefics3ForConditionalGeneration, random_config).memory_needs()
 
 
 def load(spec: ModelSpec) -> ChatRunner:
-    options = spec.read_options(Options)
+    options = _options(spec)
     loader = ChatLoader(spec, options, Idefics3ForConditionalGeneration, random_config)
     tokenizer = ChatTokenizer.load(loader.checkpoint, loader.config)
     processor = loader.checkpoint.read(Idefics3ImageProcessorPil.from_pretrained, _random_processor)
-    stock = loader.load()
-    encoder = TileEncoder(stock.model, processor, options.precision)
+    loader.allocate()
+
+    def convert() -> tuple[TileEncoder, DenseParts]:
+        stock, passage = loader.read_weights(), tokenizer.renderer.encode(PASSAGE, special=False)
+        encoder = TileEncoder(stock.model, processor, "int8" if loader.runs_on_kernels else options.precision)
+        return encoder, DenseParts.take(stock.model.text_model, stock.lm_head, options.precision, passage)
+
+    encoder, parts = loader.converted(convert)
     encoder.warm_up()
-    network = LanguageModel.dense(stock.model.text_model, stock.lm_head, options)
+    network = LanguageModel.dense(parts, loader.config.text_config, options)
     runner = ChatRunner(network, tokenizer, VisionProcessor(encoder, processor, tokenizer.renderer, options))
     runner.warm_up(capture=spec.device.startswith("cuda"))
     return runner
+
+
+def _options(spec: ModelSpec) -> Options:
+    """On a CPU, int8 is the default for the one checkpoint whose loss has been measured."""
+    options = spec.read_options(Options)
+    is_measured = spec.source == CATALOGUE["smolvlm"].source and spec.random_weights != "tiny"
+    if options.precision == "auto" and spec.device == "cpu" and is_measured:
+        options.precision = "int8"
+    return options
 
 
 def _random_processor(size: Size) -> Any:

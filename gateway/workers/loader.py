@@ -1,5 +1,6 @@
 """Turns a model's name and configuration into a loaded model."""
 
+import gc
 import importlib
 import itertools
 import json
@@ -96,12 +97,15 @@ class ModelLoader:
     def _family(self) -> ModuleType:
         family = self.common.family or self._detect_family()
         module = family if "." in family.strip(".") else f"gateway.models.{family}"
+        gc.disable()  # Importing torch and transformers makes a million objects, and no garbage.
         try:
             found = importlib.import_module(module)
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise
             found = None
+        finally:
+            gc.enable()
         if found is None or not hasattr(found, "load"):
             families = ", ".join(sorted({REMOTE_FAMILY, *(entry.family for entry in CATALOGUE.values())}))
             raise SetupError(f"Model {self.name!r} names the family {family!r}. The families are: {families}.")

@@ -2,6 +2,7 @@
 
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -51,7 +52,8 @@ FAULTS = {
 def model_with(kernel):
     if kernel is experts.EXPERTS:
         return load_omni(max_jobs=2, context_tokens=256)
-    return load(random_weights="tiny", precision="int4", max_jobs=2, context_tokens=256)
+    with patch("gateway.runners.chat.options.DENSE_TYPES", ()):  # As for a GPU, and not for the CPU's own kernels.
+        return load(random_weights="tiny", precision="int4", max_jobs=2, context_tokens=256)
 
 
 @pytest.fixture(scope="module", params=KERNELS, ids=lambda kernel: kernel.name)

@@ -1,4 +1,4 @@
-"""The int8 kernels, each beside plain torch."""
+"""The int8 and int4 kernels, each beside plain torch."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from torch import nn
 
 from gateway.engine.attention import AttentionGroup
 from gateway.engine.int8.attention import attend, store
+from gateway.engine.int8.int4_product import Int4Linear
 from gateway.engine.int8.product import Int8Linear
 from gateway.engine.int8.rows import gated
 from gateway.engine.pages import PAGE_TOKENS, pages_for
@@ -67,3 +68,32 @@ def test_the_gate_equals_silu_out_to_the_extremes():
     gate = torch.cat([torch.linspace(-100, 100, 4001), torch.tensor([-1e6, 1e30])])[None]
     result = gated(torch.cat([gate, torch.full_like(gate, 2)], 1).numpy())
     np.testing.assert_allclose(result, 2 * nn.functional.silu(gate).numpy(), rtol=1e-5, atol=1e-10)
+
+
+@quick
+@given(st.integers(1, 70), st.integers(1, 100), st.integers(1, 30), st.booleans())
+@torch.no_grad()
+def test_an_int4_product_of_any_shape_is_close_and_a_row_is_the_same_alone(rows, inputs, outputs, bias):
+    torch.manual_seed(rows)
+    linear = nn.Linear(inputs, outputs, bias)
+    values = torch.randn(rows, inputs) * 10 ** torch.linspace(-2, 3, rows)[:, None]
+    layer = Int4Linear(linear, torch.rand(inputs) + 1)
+    result = layer(values)
+    scale = values.norm(dim=1, keepdim=True) * linear.weight.abs().max()
+    assert ((result - linear(values)).abs() <= 0.2 * scale).all()
+    assert torch.equal(result[-1:], layer(values[-1:]))
+
+
+@torch.no_grad()
+def test_int4_spends_its_precision_on_the_inputs_that_are_large():
+    torch.manual_seed(0)
+    linear, sizes = nn.Linear(512, 64, bias=False), torch.ones(512).index_fill_(0, torch.tensor([3, 200]), 40)
+    linear.weight.normal_()
+    values = torch.randn(50, 512) * sizes
+    blind, fitted = (
+        (Int4Linear(linear, power)(values) - linear(values)).square().mean() / linear(values).square().mean()
+        for power in (torch.ones(512), sizes**2)
+    )
+    assert fitted < 0.3 * blind < 0.003
+    linear.weight.fill_(1)
+    assert Int4Linear(linear, sizes * 0)(torch.ones(1, 512))[0].tolist() == pytest.approx([512] * 64, rel=1e-2)

@@ -38,6 +38,7 @@ def test_each_weight_comes_back_within_a_step_of_its_group(scheme, experts, magn
     assert sum(each.nbytes for each in stored.tensors) == weight.numel() * scheme.bytes_per_weight
 
 
+@pytest.mark.usefixtures("rounded_as_for_a_gpu")
 def test_int4_equals_transformers_on_the_same_rounded_weights_and_can_be_captured(tmp_path, monkeypatch):
     reference = save(tmp_path, "qwen2")
     for name, weight in reference.named_parameters():
@@ -106,6 +107,7 @@ def test_another_published_form_is_refused_with_what_would_work(form):
         awq.group_size(type("Config", (), {"quantization_config": form}))
 
 
+@pytest.mark.usefixtures("rounded_as_for_a_gpu")
 def test_each_weight_is_quantised_before_the_next_is_read(tmp_path, monkeypatch):
     save(tmp_path)
     events, read = [], loader._Stored.read

@@ -1,14 +1,16 @@
-"""A whole Llama, Qwen2 or Qwen3 backbone on the int8 kernels, with no call to torch between its layers."""
+"""A whole Llama, Qwen2 or Qwen3 backbone on the CPU kernels, with no call to torch between its layers."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import check_supported
 from gateway.engine.int8.attention import attend, store
+from gateway.engine.int8.int4_product import Int4Linear
 from gateway.engine.int8.product import Int8Linear
 from gateway.engine.int8.rows import gated, normalised, rotate
 from gateway.engine.linear import fuse
@@ -20,9 +22,10 @@ Groups = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
 class Int8Backbone:
     """Takes the layers out of `model` one by one, so that no weight is held twice."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, input_power: Mapping[nn.Module, Tensor]) -> None:
+        """Weights get 4 bits if `input_power` has their layer, with the usual mean square of each of its inputs."""
         check_supported(model.config)
-        self._layers = [_Layer(model.layers.pop(0).float()) for _ in range(len(model.layers))]
+        self._layers = [_Layer(model.layers.pop(0), input_power) for _ in range(len(model.layers))]
         self._rotary = model.rotary_emb
         self._norm = _norm(model.norm)
 
@@ -39,15 +42,20 @@ class Int8Backbone:
 
 
 class _Layer:
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, input_power: Mapping[nn.Module, Tensor]) -> None:
+        def product(*linears: nn.Linear) -> Callable[[np.ndarray], np.ndarray]:
+            joined, power = fuse(*linears).float(), input_power.get(linears[0])
+            for each in linears:
+                del each.weight
+            return (Int8Linear(joined) if power is None else Int4Linear(joined, power)).apply_to
+
         attention, mlp = stock.self_attn, stock.mlp
         self._heads, self._kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
         self._head_size, self._scale = attention.head_dim, attention.scaling
         self._attention_norm, self._mlp_norm = _norm(stock.input_layernorm), _norm(stock.post_attention_layernorm)
         self._head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
-        self._qkv = Int8Linear(fuse(attention.q_proj, attention.k_proj, attention.v_proj)).apply_to
-        self._out, self._down = Int8Linear(attention.o_proj).apply_to, Int8Linear(mlp.down_proj).apply_to
-        self._gate_up = Int8Linear(fuse(mlp.gate_proj, mlp.up_proj)).apply_to
+        self._qkv, self._out = product(attention.q_proj, attention.k_proj, attention.v_proj), product(attention.o_proj)
+        self._gate_up, self._down = product(mlp.gate_proj, mlp.up_proj), product(mlp.down_proj)
 
     def add_to(
         self,

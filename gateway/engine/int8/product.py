@@ -3,6 +3,8 @@
 torch's int8 kernels round a whole batch to 7 bits on one scale, where a language model's outliers drown the rest.
 """
 
+from typing import Any
+
 import numba
 import numpy as np
 import torch
@@ -18,32 +20,55 @@ _BLOCK_ROWS = 192
 _PANEL_OUTPUTS = 32 if HAS_AVX512 else 16
 
 
-class Int8Linear(nn.Module):
-    """Stores a byte for each weight, and a scale for each output. Make it on the thread that will use it."""
+class KernelLinear(nn.Module):
+    """A linear layer whose product is a kernel's. Make it, or unpickle it, on the thread that will use it."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, panel_outputs: int) -> None:
         super().__init__()
-        threads = torch.get_num_threads()
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
-        torch.set_num_threads(threads)  # Starting numba's threads can overwrite it.
-        weights, self._outputs = linear.weight.detach().numpy(), linear.out_features
-        biases = np.zeros(len(weights), np.float32) if linear.bias is None else linear.bias.detach().numpy()
-        scales = np.maximum(np.maximum(weights.max(1), -weights.min(1)), 1e-30) / 127
-        spare = (0, -len(weights) % _PANEL_OUTPUTS)
-        rounded = np.pad(np.rint(weights / scales[:, None]).astype(np.int8), [spare, (0, weights.shape[1] % 2)])
-        pairs = rounded.view(np.int16).reshape(len(rounded) // _PANEL_OUTPUTS, _PANEL_OUTPUTS, -1)
-        # In the order in which they are read: (panel, pair of inputs, output, 2).
-        self._panels = pairs.swapaxes(1, 2).copy()[..., None].view(np.int8)
-        self._scales, self._biases = np.pad(scales, spare), np.pad(biases, spare)
+        self._threads, self._outputs = _use_torchs_threads(), linear.out_features
+        biases = np.zeros(self._outputs, np.float32) if linear.bias is None else linear.bias.detach().numpy()
+        self._biases = np.pad(biases, (0, -self._outputs % panel_outputs))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_threads": _use_torchs_threads()})
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = np.ascontiguousarray(inputs.numpy(force=True)).reshape(-1, inputs.shape[-1])
         return torch.from_numpy(self.apply_to(rows).reshape(*inputs.shape[:-1], self._outputs))
 
     def apply_to(self, rows: np.ndarray) -> np.ndarray:
-        outputs = _multiply(rows, self._panels, self._scales, self._biases, self._threads)
-        return outputs if len(self._scales) == self._outputs else outputs[:, : self._outputs].copy()
+        outputs = self._multiply(rows)
+        return outputs if len(self._biases) == self._outputs else outputs[:, : self._outputs].copy()
+
+    def _multiply(self, rows: np.ndarray) -> np.ndarray:
+        """The outputs, padded to whole panels."""
+        raise NotImplementedError
+
+
+class Int8Linear(KernelLinear):
+    """Stores a byte for each weight, and a scale for each output."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(linear, _PANEL_OUTPUTS)
+        weights = linear.weight.detach().numpy()
+        scales = np.maximum(np.maximum(weights.max(1), -weights.min(1)), 1e-30) / 127
+        spare = (0, -len(weights) % _PANEL_OUTPUTS)
+        rounded = np.pad(np.rint(weights / scales[:, None]).astype(np.int8), [spare, (0, weights.shape[1] % 2)])
+        pairs = rounded.view(np.int16).reshape(len(rounded) // _PANEL_OUTPUTS, _PANEL_OUTPUTS, -1)
+        # In the order in which they are read: (panel, pair of inputs, output, 2).
+        self._panels = pairs.swapaxes(1, 2).copy()[..., None].view(np.int8)
+        self._scales = np.pad(scales, spare)
+
+    def _multiply(self, rows: np.ndarray) -> np.ndarray:
+        return _multiply(rows, self._panels, self._scales, self._biases, self._threads)
+
+
+def _use_torchs_threads() -> int:
+    """Gives numba as many threads as torch has, and returns their number."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(shared := min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)  # Starting numba's threads can overwrite it.
+    return shared
 
 
 @kernel(parallel=True)

@@ -8,8 +8,9 @@ from numba.core import cgutils
 
 HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 """Its registers hold four times as much as AVX2's or ARM's, so a tile can be larger."""
+_HAS_AVX2 = bool(binding.get_host_cpu_features().get("avx2"))
 
-_INT32 = ir.IntType(32)
+_INT16, _INT32 = ir.IntType(16), ir.IntType(32)
 
 
 class Vectors:
@@ -46,8 +47,24 @@ class Vectors:
         self.builder.call(function, [address, for_reading, into_every_cache, as_data])
 
     def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
-        signature = ir.FunctionType(total.type, [total.type] * 3)
-        name = f"llvm.fmuladd.v{total.type.count}f32"
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, signature, name), [left, right, total]
-        )
+        return self._call(f"llvm.fmuladd.v{total.type.count}f32", total.type, left, right, total)
+
+    def dot_byte_pairs(self, unsigned: Any, signed: Any) -> Any:
+        """Multiplies two vectors of 32 bytes, and adds neighbouring products in 16 bits."""
+        if _HAS_AVX2:
+            return self._call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(_INT16, 16), unsigned, signed)
+        builder, wide = self.builder, ir.VectorType(_INT16, 32)
+        return self._add_neighbours(builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide)))
+
+    def add_pairs(self, shorts: Any) -> Any:
+        """Adds the neighbours in a vector of 16 int16, in 32 bits."""
+        if _HAS_AVX2:
+            return self._call("llvm.x86.avx2.pmadd.wd", ir.VectorType(_INT32, 8), shorts, shorts.type([1] * 16))
+        return self._add_neighbours(self.builder.sext(shorts, ir.VectorType(_INT32, 16)))
+
+    def _add_neighbours(self, vector: Any) -> Any:
+        return self.builder.add(*(self.pick(vector, range(first, vector.type.count, 2)) for first in (0, 1)))
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [each.type for each in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)

@@ -28,8 +28,13 @@ def load(spec: ModelSpec) -> TranscriptionRunner:
     max_jobs, bands = plan_streams(spec.name, _needs(spec, stock), device), stock.config.encoder_config.num_mel_bins
     pieces = checkpoint.read(read_pieces, lambda size: random_pieces(stock.config), "tokenizer.json")
     extractor = checkpoint.read(ParakeetFeatureExtractor.from_pretrained, lambda size: ParakeetFeatureExtractor(bands))
-    checkpoint.load(stock, device, compute_dtype(device, options.precision), key_map=transformers_key_map(stock))
-    decoder, encoder = Decoder(stock, options.precision, max_jobs), Encoder(stock, options.precision)
+
+    def convert() -> tuple[Decoder, Encoder]:
+        checkpoint.load(stock, device, compute_dtype(device, options.precision), key_map=transformers_key_map(stock))
+        return Decoder(stock, options.precision), Encoder(stock, options.precision)
+
+    decoder, encoder = checkpoint.converted("int8", (), convert) if options.precision == "int8" else convert()
+    decoder.allocate(max_jobs)
     trim_heap()
     parakeet = Parakeet(encoder, decoder, extractor, pieces)
     runner = TranscriptionRunner(parakeet, checkpoint, max_jobs, fallback=bool(options.fallback))

@@ -36,7 +36,7 @@ class Encoder:
     def __init__(self, stock: Any, precision: Precision) -> None:
         encoder, self._dtype, self.device = stock.encoder, stock.dtype, stock.device
         self.frame_s: float = encoder.config.subsampling_factor / MEL_FRAMES_PER_S
-        self._subsampled_length = encoder._get_subsampling_output_length
+        self._factor: int = encoder.config.subsampling_factor
         distances = encoder.encode_positions(encoder.subsampling.linear.weight.new_empty(1, max_frames(stock.config)))[
             0
         ]
@@ -49,7 +49,7 @@ class Encoder:
     def __call__(self, mels: list[Tensor]) -> Generator[None, None, list[Tensor]]:
         """From (bands, frames) each to (fewer frames, the decoder's width) each. A CPU pauses between layers."""
         mel_lengths = [mel.shape[1] for mel in mels]
-        lengths = self._subsampled_length(torch.tensor(mel_lengths)).tolist()
+        lengths = [-(-length // self._factor) for length in mel_lengths]
         padded = pad_sequence([mel.T for mel in mels], batch_first=True).to(self.device, self._dtype)
         hidden = self._subsampling(padded, self._is_real(mel_lengths)) * self._input_scale
         is_real = self._is_real(lengths)
@@ -120,8 +120,8 @@ class _Layer:
 class Decoder:
     """The prediction network and the joint. A slot keeps a clip's encoding, and the state before its last token."""
 
-    def __init__(self, stock: Any, precision: Precision, slots: int) -> None:
-        self.config, self._slots, lstm = stock.config, slots, stock.decoder.lstm
+    def __init__(self, stock: Any, precision: Precision) -> None:
+        self.config, lstm = stock.config, stock.decoder.lstm
         self._embedding = stock.decoder.embedding.weight
         self._gates = [
             compact(_linear(torch.cat([of_input, of_hidden], 1), input_bias + hidden_bias), precision)
@@ -129,8 +129,11 @@ class Decoder:
         ]
         self._projector = compact(stock.decoder.decoder_projector, precision)
         self._activation, self._head = stock.joint.activation, compact(stock.joint.head, precision)
-        self._audio = self._embedding.new_zeros(1 + slots, max_frames(stock.config), lstm.hidden_size)
-        self._states = self._embedding.new_zeros(1 + slots, lstm.num_layers, 2, lstm.hidden_size)
+
+    def allocate(self, slots: int) -> None:
+        self._slots, width = slots, self.config.decoder_hidden_size
+        self._audio = self._embedding.new_zeros(1 + slots, max_frames(self.config), width)
+        self._states = self._embedding.new_zeros(1 + slots, len(self._gates), 2, width)
         self.step = CUDAGraphRunner(self._step)
 
     def capture(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import WhisperConfig, WhisperForConditionalGeneration
 
-from gateway.engine.linear import compute_dtype
+from gateway.engine.linear import compact_linears, compute_dtype
 from gateway.engine.loader import Checkpoint, empty_model
 from gateway.engine.memory import MemoryNeeds, plan_streams, trim_heap, weight_bytes
 from gateway.models.whisper.config import Options, random_config, random_vocabulary, read_vocabulary
@@ -28,8 +28,14 @@ def load(spec: ModelSpec) -> TranscriptionRunner:
     options, stock = Options.of(spec), _empty_model(spec)
     max_jobs = plan_streams(spec.name, _needs(spec, stock), device)
     vocabulary = checkpoint.read(partial(read_vocabulary, stock.config), lambda size: random_vocabulary(stock.config))
-    checkpoint.load(stock, device, compute_dtype(device, options.precision), key_map=_key_map)
-    network = Network(stock, options.precision, vocabulary.generation.alignment_heads, max_jobs)
+
+    def convert() -> Any:
+        checkpoint.load(stock, device, compute_dtype(device, options.precision), key_map=_key_map)
+        compact_linears(stock, options.precision)
+        return stock
+
+    converted = checkpoint.converted("int8", (), convert) if options.precision == "int8" else convert()
+    network = Network(converted, options.precision, vocabulary.generation.alignment_heads, max_jobs)
     trim_heap()
     whisper = Whisper(network, vocabulary, options)
     runner = TranscriptionRunner(whisper, checkpoint, max_jobs, fallback=bool(options.fallback))

@@ -13,7 +13,7 @@ from gateway.engine.attention import AttentionMetadata
 from gateway.engine.batch import embed_tokens, last_rows
 from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import upload
-from gateway.engine.linear import Precision, compact_linears
+from gateway.engine.linear import Precision
 from gateway.engine.pages import KVShape, pages_for
 from gateway.models.whisper.audio_cache import AudioCache, Int8AudioCache, slot_pool
 
@@ -44,7 +44,6 @@ class Network:
         # Distilled checkpoints may still name their teacher's. The decoder's later half then stands in.
         self._alignment_heads = heads if heads and set(heads) <= set(every_head) else every_head[len(every_head) // 2 :]
         self._shape = shape = _kv_shape(config, stock.dtype)
-        compact_linears(stock, precision)
         self._encoder, self._decoder, self._head = stock.model.encoder, stock.model.decoder, stock.proj_out
         self._text_pages = pages_for(config.max_target_positions)
         self._paged = PagedDecoder(self._decoder_layers, slot_pool(shape, slots, self._text_pages, self.device))

@@ -1,7 +1,7 @@
 """A chat model's tensors: from the pending tokens of some jobs to the logits of their next."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
 from gateway.errors import SetupError
 from gateway.runners.chat.options import DENSE_TYPES, ChatLimits, ChatOptions, kv_shape, runs_on_int8_kernels
+from gateway.runners.chat.rounding import input_power
 from gateway.runners.chat.sequence import ChatSequence
 
 Counts = Mapping[ChatSequence, int]
@@ -27,6 +28,31 @@ def take_ends(model: Any, head: nn.Linear, precision: Precision) -> tuple[Tensor
     project = compact(head.to(compute_dtype(embedding.device, precision, quantizes=True)), precision)
     trim_heap()
     return embedding, project
+
+
+class DenseParts(NamedTuple):
+    """A Llama, Qwen2 or Qwen3 in the form in which it runs."""
+
+    embedding: Tensor
+    backbone: Backbone
+    head: nn.Module
+
+    @classmethod
+    def take(cls, model: Any, head: nn.Linear, precision: Precision, passage: list[int]) -> "DenseParts":
+        """Takes apart `model`, which may still be in its checkpoint's type. `int4` is fitted to `passage`."""
+        if model.config.model_type not in DENSE_TYPES:
+            raise SetupError(f"The text model is a {model.config.model_type!r}, and not a Llama, Qwen2 or Qwen3.")
+        device = model.embed_tokens.weight.device
+        backbone: Backbone
+        if runs_on_int8_kernels(model.config, precision, device):
+            from gateway.engine.int8.backbone import Int8Backbone
+
+            backbone = Int8Backbone(model, input_power(model, passage) if precision == "int4" else {})
+            precision = "int8"
+        else:
+            backbone = DenseBackbone(model, precision, compute_dtype(device, precision, quantizes=True))
+        embedding, project = take_ends(model, head, precision)
+        return cls(embedding, backbone, project)
 
 
 class LanguageModel:
@@ -58,23 +84,11 @@ class LanguageModel:
         self.embedding = embedding
 
     @classmethod
-    def dense(cls, model: Any, head: nn.Linear, options: ChatOptions) -> "LanguageModel":
-        """Takes apart the backbone of a Llama, Qwen2 or Qwen3, which may still be in its checkpoint's type."""
-        if model.config.model_type not in DENSE_TYPES:
-            raise SetupError(f"The text model is a {model.config.model_type!r}, and not a Llama, Qwen2 or Qwen3.")
-        device = model.embed_tokens.weight.device
-        dtype = compute_dtype(device, options.precision, quantizes=True)
-        backbone: Backbone
-        if runs_on_int8_kernels(model.config, options.precision, device):
-            from gateway.engine.int8.backbone import Int8Backbone
-
-            backbone = Int8Backbone(model)
-        else:
-            backbone = DenseBackbone(model, options.precision, dtype)
-        embedding, project = take_ends(model, head, options.precision)
-        shape = kv_shape(model.config, options.precision, device)
-        limits = ChatLimits.choose(options, shape, model.config.max_position_embeddings, device)
-        return cls(embedding, backbone, project, shape, limits, dtype)
+    def dense(cls, parts: DenseParts, config: Any, options: ChatOptions) -> "LanguageModel":
+        device = parts.embedding.device
+        shape = kv_shape(config, options.precision, device)
+        limits = ChatLimits.choose(options, shape, config.max_position_embeddings, device)
+        return cls(*parts, shape, limits, compute_dtype(device, options.precision, quantizes=True))
 
     def capture(self, example: ChatSequence) -> None:
         """From now on, steps are replayed where they can be. The example gives the shapes of the inputs."""

@@ -8,12 +8,12 @@ from transformers import AutoConfig
 
 from gateway.engine import awq
 from gateway.engine.linear import compute_dtype, layer_rules
-from gateway.engine.loader import Checkpoint, Size, empty_model, transformers_key_map
+from gateway.engine.loader import Checkpoint, Part, Size, empty_model, transformers_key_map
 from gateway.engine.memory import MB, KVCacheNeeds, MemoryNeeds, allocate, weight_bytes
 from gateway.engine.pages import PAGE_TOKENS, pages_for
 from gateway.engine.quantization import INT8, Scheme
 from gateway.runners.base import ModelSpec
-from gateway.runners.chat.options import LEAST_CONTEXT_TOKENS, ChatOptions, kv_shape
+from gateway.runners.chat.options import LEAST_CONTEXT_TOKENS, ChatOptions, kv_shape, runs_on_int8_kernels
 
 _TEXT_LAYERS = r"^model\.((language|text)_model\.)?layers"
 # The most KV cache that is worth having, beyond one whole context.
@@ -45,7 +45,10 @@ class ChatLoader:
         self._weight_dtype = (self.config.dtype or torch.float32) if is_compacted else self._dtype
         self._stock = empty_model(architecture, self.config)
         self.rules = layer_rules(self._device, options.precision, _TEXT_LAYERS)
-        if self.rules:
+        self.runs_on_kernels = runs_on_int8_kernels(self.config.get_text_config(), options.precision, self._device)
+        if self.runs_on_kernels:
+            self.rules = {}
+        elif self.rules:
             self.rules = {**self.rules, r"^lm_head\.": INT8}
         self._awq_group = None if self._device.type == "cpu" else awq.group_size(self.config)
 
@@ -65,9 +68,22 @@ class ChatLoader:
         return MemoryNeeds(weights, least_bytes, job_bytes, jobs, options.max_jobs, kv_cache, least_jobs)
 
     def load(self, needs: MemoryNeeds | None = None, **settings: Any) -> Any:
+        """Allocates, and then reads the weights."""
+        self.allocate(needs)
+        return self.read_weights(**settings)
+
+    def allocate(self, needs: MemoryNeeds | None = None) -> None:
         """Fills in the options that were left to the device's memory. `needs` replaces those of a plain chat model."""
         allocation = allocate(self._name, needs or self.memory_needs(), self._device)
         self._options.max_jobs, self._options.kv_cache_mb = allocation.streams, allocation.kv_cache_bytes / MB
+
+    def converted(self, convert: Callable[[], Part], *settings: object) -> Part:
+        """Calls `convert`, unless it makes layers for the CPU's kernels and its result is on disk."""
+        if not self.runs_on_kernels:
+            return convert()
+        return self.checkpoint.converted("chat", (self._options.precision, *settings), convert)
+
+    def read_weights(self, **settings: Any) -> Any:
         settings |= {"key_map": transformers_key_map(self._stock), "rules": self.rules}
         self.checkpoint.load(self._stock, self._device, self._weight_dtype, **settings)
         return self._stock

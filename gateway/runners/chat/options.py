@@ -46,8 +46,8 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def runs_on_int8_kernels(config: Any, precision: Precision, device: torch.device) -> bool:
-    """Whether all of a text model's layers do. Otherwise `int8` on a CPU is for its products alone."""
-    if precision != "int8" or device.type != "cpu" or config.model_type not in DENSE_TYPES:
+    """Whether all of a text model's layers do. Otherwise `int8` or `int4` on a CPU is for its products alone."""
+    if precision not in ("int8", "int4") or device.type != "cpu" or config.model_type not in DENSE_TYPES:
         return False
     return config.hidden_act == "silu" and KVShape.of(config, torch.float32).head_size % PAGE_TOKENS == 0
 

@@ -1,13 +1,13 @@
-"""Measures what smaller weights cost a checkpoint, on a short passage, so that its default can be chosen at load."""
+"""Reads a short passage with a checkpoint's own weights, to fit smaller ones to it and to measure what they cost."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import kl_div, linear
 
-from gateway.engine.pages import BlockTable
-from gateway.runners.chat.language_model import LanguageModel
+from gateway.engine.decoder import Backbone, PagedDecoder
+from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, KVShape
 
 PASSAGE = (
     "The ferry leaves the north pier at 7:45 every morning, except in storms. Tickets cost 12 euros, and children "
@@ -17,9 +17,28 @@ PASSAGE = (
 
 
 @torch.no_grad()
-def exact_logits(stock: Any, tokens: list[int]) -> Tensor:
+def exact_logits(model: Any, head: nn.Linear, tokens: list[int]) -> Tensor:
+    return linear(_exact_hidden(model, tokens), head.weight.float())
+
+
+def input_power(model: Any, tokens: list[int]) -> dict[nn.Module, Tensor]:
+    """For each linear layer, the mean square of each of its inputs."""
+    power = {}
+
+    def measure(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        power[layer] = inputs[0][0].square().mean(0)
+
+    hooks = [each.register_forward_pre_hook(measure) for each in model.modules() if isinstance(each, nn.Linear)]
+    _exact_hidden(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    return power
+
+
+@torch.no_grad()
+def _exact_hidden(model: Any, tokens: list[int]) -> Tensor:
     """In float32, whatever type the weights have. Only one layer at a time is widened."""
-    layers, stored_dtype = stock.model.layers, stock.dtype
+    layers, stored_dtype = model.layers, model.embed_tokens.weight.dtype
 
     def widen(layer: Any, *_: Any) -> None:
         layer.float()
@@ -29,22 +48,24 @@ def exact_logits(stock: Any, tokens: list[int]) -> Tensor:
 
     hooks = [each.register_forward_pre_hook(widen) for each in layers]
     hooks += [each.register_forward_hook(narrow) for each in layers]
-    embeddings = stock.model.embed_tokens(torch.tensor([tokens])).float()
-    hidden = stock.model(inputs_embeds=embeddings, use_cache=False).last_hidden_state[0]
+    embeddings = model.embed_tokens(torch.tensor([tokens])).float()
+    hidden: Tensor = model(inputs_embeds=embeddings, use_cache=False).last_hidden_state[0]
     for hook in hooks:
         hook.remove()
-    return linear(hidden, stock.lm_head.weight.float())
+    return hidden
 
 
 @torch.inference_mode()
-def perplexity_cost(network: LanguageModel, tokens: list[int], exact: Tensor) -> float:
+def perplexity_cost(
+    parts: tuple[Tensor, Backbone, nn.Module], shape: KVShape, tokens: list[int], exact: Tensor
+) -> float:
     """The share by which perplexity rises, averaged over all that the exact model might write next at each place.
 
     That is far less noisy than the perplexity of the passage's own few words.
     """
-    row = BlockTable()
-    network.pool.reserve(row, len(tokens))
-    embeddings = network.embedding[tokens].to(network.dtype)
-    logits = network.head(network.decoder.run(embeddings, torch.arange(len(tokens)), {row: len(tokens)}))
-    network.pool.free(row)
+    (embedding, backbone, head), row = parts, BlockTable()
+    pool = KVPool(shape, (len(tokens) + PAGE_TOKENS) * shape.token_bytes, embedding.device)
+    pool.reserve(row, len(tokens))
+    decoder = PagedDecoder(backbone, pool)
+    logits = head(decoder.run(embedding[tokens].float(), torch.arange(len(tokens)), {row: len(tokens)}))
     return kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True).expm1().item()

@@ -1,0 +1,156 @@
+"""Keeps on disk what is slow to make at a start, such as quantised weights, and maps it at the next.
+
+A file is the bytes of each array in turn, a pickle that refers to them, and a footer. It is used only if the same code
+made it from the same inputs. Anything here can be deleted at any time.
+"""
+
+import hashlib
+import io
+import logging
+import mmap
+import os
+import pickle
+import platform
+import shutil
+import struct
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+import torch
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
+from torch import Tensor, nn
+
+Made = TypeVar("Made")
+
+# The fingerprint, and where the pickle starts.
+_FOOTER = struct.Struct("<32sQ")
+_ALIGNMENT_BYTES = 64
+_SPARE_DISK_BYTES = 2 * 10**9
+_UNUSED_S = 30 * 24 * 3600
+
+logger = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path | None:
+    """None if `GATEWAY_CACHE_DIR` is set to nothing."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "omni-gateway"
+    folder = os.environ.get("GATEWAY_CACHE_DIR", str(default))
+    return Path(os.path.expanduser(folder)) if folder else None
+
+
+def cached(name: object, inputs: object, make: Callable[[], Made]) -> Made:
+    """What `make` returns, or returned in an earlier process. Both `name` and `inputs` count by their `repr`.
+
+    Each name has one file, which is made again when `inputs` or the code change.
+    """
+    if (folder := cache_folder()) is None:
+        return make()
+    path = folder / f"{_digest(name).hex()[:32]}.converted"
+    fingerprint = _digest((inputs, _code_version()))
+    try:
+        return _read(path, fingerprint)  # type: ignore[no-any-return]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A damaged pickle may raise anything.
+        logger.debug("%s is not in the cache: %r", name, error)
+    made = make()
+    try:
+        _write(path, fingerprint, made)
+    except OSError as error:
+        logger.warning("The next start will be as slow as this one, since %s cannot be written: %s", folder, error)
+    return made
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()
+
+
+@cache
+def _code_version() -> bytes:
+    package = Path(__file__).parents[1]
+    files = sorted(file for part in ("engine", "models", "runners") for file in (package / part).rglob("*.py"))
+    libraries = [version(name) for name in ("torch", "transformers", "numpy")]
+    return _digest(([file.read_bytes() for file in files], libraries, platform.python_version(), __cpu_features__))
+
+
+def _read(path: Path, fingerprint: bytes) -> Any:
+    with path.open("rb") as file:
+        # A pickle can run code, so another user's is never opened.
+        if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid not in (0, os.getuid()):
+            raise PermissionError("another user owns it")
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    found, start = _FOOTER.unpack(mapped[-_FOOTER.size :])
+    if found != fingerprint:
+        raise LookupError("it is out of date")
+    with suppress(OSError):
+        path.touch()
+    return _Unpickler(mapped, start).load()
+
+
+def _write(path: Path, fingerprint: bytes, made: object) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for other in path.parent.glob("*.converted"):
+        with suppress(OSError):
+            if other.stat().st_mtime < time.time() - _UNUSED_S:
+                other.unlink()
+    descriptor, partial = tempfile.mkstemp(".converted", "partial-", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            pickled = io.BytesIO()
+            _Pickler(pickled, file, shutil.disk_usage(path.parent).free - _SPARE_DISK_BYTES).dump(made)
+            file.write(pickled.getvalue() + _FOOTER.pack(fingerprint, file.tell()))
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes the bytes of arrays and tensors to a file of their own, one at a time."""
+
+    def __init__(self, pickled: IO[bytes], arrays: IO[bytes], room_bytes: int) -> None:
+        super().__init__(pickled, pickle.HIGHEST_PROTOCOL)
+        self._arrays, self._room_bytes = arrays, room_bytes
+        self._written: dict[int, tuple[object, tuple[Any, ...]]] = {}
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if not (isinstance(value, np.ndarray) and value.size) and not (isinstance(value, Tensor) and value.numel()):
+            return None
+        if isinstance(value, Tensor) and value.is_meta:
+            return None
+        if id(value) not in self._written:
+            self._written[id(value)] = value, self._write(value)
+        return self._written[id(value)][1]
+
+    def _write(self, value: np.ndarray | Tensor) -> tuple[Any, ...]:
+        # A copy has no gaps, and keeps the order of the axes in memory.
+        tensor = torch.as_tensor(value).detach().to("cpu", copy=True)
+        self._arrays.write(bytes(-self._arrays.tell() % _ALIGNMENT_BYTES))
+        if (start := self._arrays.tell()) + tensor.nbytes > self._room_bytes:
+            raise OSError("the disk is nearly full")
+        self._arrays.write(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+        return start, type(value), tensor.dtype, tensor.shape, tensor.stride(), str(value.device)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, mapped: mmap.mmap, start: int) -> None:
+        super().__init__(io.BytesIO(mapped[start:]))
+        self._mapped = mapped
+        self._read: dict[int, Any] = {}
+
+    def persistent_load(self, place: tuple[Any, ...]) -> Any:
+        start, kind, dtype, shape, strides, device = place
+        if start not in self._read:
+            flat = torch.frombuffer(self._mapped, dtype=dtype, count=shape.numel(), offset=start)
+            tensor = flat.as_strided(shape, strides).to(device)
+            wrap = {np.ndarray: Tensor.numpy, nn.Parameter: lambda each: nn.Parameter(each, requires_grad=False)}
+            self._read[start] = wrap[kind](tensor) if kind in wrap else tensor
+        return self._read[start]
