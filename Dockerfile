@@ -26,9 +26,15 @@ RUN pip install --no-deps . && useradd --create-home --uid 10001 gateway
 
 USER 10001
 WORKDIR /home/gateway
-# Models and compiled kernels go here. A new volume takes its owner from this folder.
+# Models, compiled kernels and custom voices go here. A new volume takes its owner from this folder.
 RUN mkdir .cache
-ENV TRITON_CACHE_DIR=/home/gateway/.cache/triton PYTHONUNBUFFERED=1
+VOLUME /home/gateway/.cache
+ENV GATEWAY_DATA_DIR=/home/gateway/.cache/data \
+    NUMBA_CACHE_DIR=/home/gateway/.cache/numba \
+    TRITON_CACHE_DIR=/home/gateway/.cache/triton \
+    TORCHINDUCTOR_CACHE_DIR=/home/gateway/.cache/inductor \
+    CUDA_CACHE_PATH=/home/gateway/.cache/cuda \
+    PYTHONUNBUFFERED=1
 
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD curl --fail --silent http://127.0.0.1:8000/health

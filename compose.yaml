@@ -52,6 +52,15 @@ x-gpu-worker: &gpu-worker
         devices:
           - {driver: nvidia, count: all, capabilities: [gpu]}
 
+x-redis: &redis
+  <<: *service
+  image: redis:7.4-alpine
+  environment:
+    REDISCLI_AUTH: ${REDIS_PASSWORD}
+  healthcheck:
+    test: redis-cli ping | grep PONG
+    interval: 5s
+
 x-if-enabled: &if-enabled {condition: service_started, required: false}
 
 services:
@@ -74,10 +83,13 @@ services:
     environment:
       <<: *environment
       GATEWAY_API_KEYS: ${GATEWAY_API_KEYS:?set it in .env, to the keys that clients will send}
+      GATEWAY_METRICS_KEY: ${GATEWAY_METRICS_KEY:?set it in .env, to a key for Prometheus}
+      GATEWAY_VOICES_REDIS_URL: redis://:${REDIS_PASSWORD}@voices:6379
     volumes: [*config]
     # Services stop in the reverse order, so the workers are still there while the API finishes its replies.
     depends_on:
       redis: {condition: service_healthy}
+      voices: {condition: service_healthy}
       worker: *if-enabled
       upstream: *if-enabled
       vibevoice: *if-enabled
@@ -91,16 +103,19 @@ services:
       timeout: 5s
       start_period: 60s
 
+  # Prompts and audio pass through here, so it keeps nothing on disk.
   redis:
-    <<: *service
-    image: redis:7.4-alpine
+    <<: *redis
+    command: [redis-server, --requirepass, "${REDIS_PASSWORD}", --appendonly, "no", --save, ""]
+    volumes: [{type: tmpfs, target: /data}]
+
+  voices:
+    <<: *redis
     command: [redis-server, --requirepass, "${REDIS_PASSWORD}", --appendonly, "yes", --save, ""]
-    environment:
-      REDISCLI_AUTH: ${REDIS_PASSWORD}
     volumes: [redis:/data]
-    healthcheck:
-      test: redis-cli ping | grep PONG
-      interval: 5s
+    # In an upgrade, the service `redis` must first let go of this volume.
+    depends_on:
+      redis: {condition: service_healthy}
 
   worker:
     <<: *worker
@@ -145,6 +160,7 @@ services:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
     volumes: [./deploy/prometheus:/etc/prometheus:ro, prometheus:/prometheus]
+    secrets: [metrics_key]
     healthcheck:
       test: wget -q -O /dev/null http://127.0.0.1:9090/-/ready
       interval: 10s
@@ -165,6 +181,9 @@ services:
       test: wget -q -O /dev/null http://127.0.0.1:3000/api/health
       interval: 10s
       start_period: 60s
+
+secrets:
+  metrics_key: {environment: GATEWAY_METRICS_KEY}
 
 volumes:
   models:

@@ -20,6 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parent.parent
 # The first start of the starter models downloads them.
 START_TIMEOUT_S = 600
+METRICS_KEY = "for-prometheus"
+METRICS_CREDENTIAL = {"authorization": f"Bearer {METRICS_KEY}"}
 
 
 def wait_until(condition, timeout_s=30):
@@ -75,7 +77,7 @@ class Server:
 
     def samples(self, name, **labels):
         """The samples with those labels, from one scrape. A worker's figures are up to two seconds old."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        families = text_string_to_metric_families(self.http.get("/metrics", headers=METRICS_CREDENTIAL).text)
         named = [sample for family in families for sample in family.samples if sample.name == name]
         return [sample for sample in named if labels.items() <= sample.labels.items()]
 
@@ -93,7 +95,8 @@ def launch(*arguments, config="", env=None):
         folder = Path(name)
         (folder / "config.toml").write_text(config)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("GATEWAY_")}
-        environment = {**inherited, "PYTHONPATH": str(ROOT), "XDG_DATA_HOME": name, **(env or {})}
+        environment = {**inherited, "PYTHONPATH": str(ROOT), "XDG_DATA_HOME": name, "GATEWAY_METRICS_KEY": METRICS_KEY}
+        environment |= env or {}
         command = [sys.executable, "-m", "gateway", *map(str, arguments), "--config", folder / "config.toml"]
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log)
@@ -123,13 +126,14 @@ def serve(*arguments, config="", env=None):
 class RedisServer:
     """A Redis that keeps nothing, on a port that it gets back after `stop` and `start`."""
 
-    def __init__(self, *options):
+    def __init__(self, *options, config=None):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._options = options
+        self._program = ["redis-server", *([config] if config else [])]
 
     def start(self):
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *self._options]
+        command = [*self._program, "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *self._options]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=tempfile.gettempdir())
         wait_until(self._listening)
 

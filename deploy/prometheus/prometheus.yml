@@ -7,6 +7,7 @@ rule_files: [alerts.yml]
 # Docker's DNS answers each of these names with the address of every replica.
 scrape_configs:
   - job_name: gateway-api
+    authorization: {credentials_file: /run/secrets/metrics_key}
     dns_sd_configs:
       - {names: [api], type: A, port: 8000, refresh_interval: 5s}
   - job_name: gateway-worker

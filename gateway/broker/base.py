@@ -8,8 +8,16 @@ WINDOW_S = 60
 """The most debt that an account may run up."""
 
 
+UNREACHABLE = "is unreachable"
+
+
 class BrokerError(Exception):
     """The broker cannot be reached or refused a command. The command may or may not have taken effect."""
+
+    def __init__(self, detail: str, problem: str = UNREACHABLE) -> None:
+        super().__init__(detail)
+        self.problem = problem
+        """Ends the sentence "Redis ...". Unlike the detail, it names no address, so clients may be told."""
 
 
 class Renewal(NamedTuple):

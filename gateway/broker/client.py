@@ -35,7 +35,8 @@ class BrokerClient(ABC):
         self._decoder = msgspec.msgpack.Decoder(inbox_type)
         self._outbox: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
         self._renewing = asyncio.Lock()
-        self._complaint = ""
+        self.failure: BrokerError | None = None
+        """Why it is not connected."""
 
     @abstractmethod
     def _received(self, message: Any) -> None: ...
@@ -56,9 +57,9 @@ class BrokerClient(ABC):
         async with self._renewing:
             renewal = await self.broker.renew(self.id, msgspec.msgpack.encode(lease), self._lease_s)
             self.leases = {name: msgspec.msgpack.decode(raw, type=Lease) for name, raw in renewal.leases.items()}
-            if self._complaint:
+            if self.failure:
                 logger.info("Redis is reachable.")
-            self.connected, self._complaint = True, ""
+            self.connected, self.failure = True, None
             if not renewal.was_held:
                 self._interrupted()
 
@@ -114,7 +115,7 @@ class BrokerClient(ABC):
                 self._outbox.task_done()
 
     def _disconnected(self, error: BrokerError) -> None:
-        if not self._complaint:
-            logger.warning("Redis is unreachable, and will be tried again: %s", error)
-        self.connected, self._complaint = False, str(error)
+        if not self.failure or self.failure.problem != error.problem:
+            logger.warning("Redis %s, and will be tried again: %s", error.problem, error)
+        self.connected, self.failure = False, error
         self._interrupted()

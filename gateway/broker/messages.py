@@ -279,7 +279,8 @@ class Job(_Plain):
     """Whether to keep the job out of batches, because an earlier attempt was in a step that failed."""
     speed: float = 1.0
     """How much the API speeds up the job's audio before the listener gets it."""
-    traceparent: str = ""
+    trace: dict[str, str] = {}
+    """The W3C trace headers of the span that submitted it."""
     input_key: str = ""
     """Where a large chat task's messages, tools and schema are stored."""
 

@@ -4,13 +4,12 @@ import asyncio
 import math
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import AuthenticationError, OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 
 from gateway.broker.admission import POSITION_FOR_LUA
-from gateway.broker.base import WINDOW_S, Admission, Broker, BrokerError, Renewal
+from gateway.broker.base import UNREACHABLE, WINDOW_S, Admission, Broker, BrokerError, Renewal
+from gateway.broker.connection import connect
 from gateway.broker.messages import PROTOCOL_VERSION
 from gateway.errors import SetupError
 
@@ -20,6 +19,11 @@ _INBOX_TTL_MS = 60_000
 _RECEIVE_COUNT = 256
 # Longer than any blocking command that is sent, and short enough that a silent Redis becomes a quick error.
 _TIMEOUT_S = 5
+_PROBLEMS = {
+    OutOfMemoryError: "is out of memory",
+    ReadOnlyError: "is a read-only replica",
+    AuthenticationError: "refuses the password",
+}
 
 # Beside a queue's list of ids is a hash of their owners. A claim cannot tidy it, so the next job's arrival does.
 _ENQUEUE = f"""{POSITION_FOR_LUA}
@@ -119,21 +123,7 @@ redis.call('PEXPIRE', KEYS[2], ARGV[2])
 
 class RedisBroker(Broker):
     def __init__(self, url: str) -> None:
-        try:
-            # A password with a bare `/`, `?` or `#` would be read as the host, which errors name.
-            if not url.startswith("unix:") and "@" in url and "@" not in urlsplit(url).netloc:
-                raise ValueError
-            pool = BlockingConnectionPool.from_url(url, max_connections=128, timeout=None, socket_read_size=1 << 18)
-            # For this timeout redis-py uses `wait_for`, which on Python 3.11 can lose a cancellation.
-            pool.connection_kwargs["socket_timeout"] = None
-            pool.make_connection()
-        except (ValueError, TypeError, RedisError):
-            # The library's own message may quote the password.
-            raise SetupError(
-                "The Redis URL is not valid. Write redis://:PASSWORD@HOST:PORT, rediss:// for TLS, or unix://PATH, "
-                "with the password percent-encoded and only options that redis-py knows."
-            ) from None
-        self._redis = Redis.from_pool(pool)
+        self._redis = connect(url)
 
     async def enqueue(self, queue: str, job: str, body: bytes, *, owner: str, limit: int | None, ttl_s: float) -> bool:
         keys = (_key("queue", queue), _key("owners", queue), _key("job", job))
@@ -211,7 +201,8 @@ async def _answer(request: Awaitable[Any]) -> Any:
     except (RedisError, OSError) as error:
         if isinstance(error, ResponseError) and "unknown command" in str(error):
             raise SetupError("The Redis server is too old. Use Redis 7 or later, or Valkey.") from None
-        raise BrokerError(str(error) or type(error).__name__) from error
+        otherwise = "refuses a command" if isinstance(error, ResponseError) else UNREACHABLE
+        raise BrokerError(str(error) or type(error).__name__, _PROBLEMS.get(type(error), otherwise)) from error
 
 
 def _key(kind: str, name: str) -> str:

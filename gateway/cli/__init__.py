@@ -61,6 +61,10 @@ def _parser() -> argparse.ArgumentParser:
         url = os.environ.get("GATEWAY_REDIS_URL") or None
         required = command in (api, worker) and not url
         command.add_argument("--redis", default=url, required=required, metavar="URL", help="or GATEWAY_REDIS_URL")
+    for command in (api, doctor):
+        url = os.environ.get("GATEWAY_VOICES_REDIS_URL") or None
+        meaning = "for custom voices; or GATEWAY_VOICES_REDIS_URL; default: that of --redis"
+        command.add_argument("--voices-redis", default=url, metavar="URL", help=meaning)
     for command in (serve, pull, doctor):
         command.add_argument(
             "--preset", choices=PRESETS, help="a set of models; default: starter, if no model is named"
@@ -116,20 +120,22 @@ def _api(arguments: argparse.Namespace) -> None:
     from gateway.pipelines.context import Services
     from gateway.routes import ROUTES
     from gateway.storage.backends import RedisVoiceStorage
+    from gateway.storage.migration import separate_stores
 
     config = complete(read_config(arguments.config))
     listener = listen(config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
 
     async def run(drain: asyncio.Event) -> None:
         broker = RedisBroker(arguments.redis)
-        services = Services(config, broker, RedisVoiceStorage(broker))
+        voices = RedisBroker(arguments.voices_redis) if arguments.voices_redis else broker
+        services = Services(config, broker, RedisVoiceStorage(voices))
         api = ApiServer(services, ROUTES, listener)
 
         async def reconfigure() -> None:
             changed = complete(await asyncio.to_thread(read_config, arguments.config))
             api.reconfigure(reloadable(changed, api.services.config))
 
-        async with beside(reload_when_asked(reload, reconfigure)):
+        async with beside(reload_when_asked(reload, reconfigure), separate_stores(broker, voices)):
             await api.run(drain)
 
     reload = asyncio.Event()

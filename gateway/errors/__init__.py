@@ -41,6 +41,10 @@ class ApiError(Exception):
         self.retry_after_s = retry_after_s
 
     @classmethod
+    def from_broker(cls, problem: str) -> "ApiError":
+        return cls(f"The server's Redis {problem}.", "broker_unavailable", status=503, retry_after_s=2)
+
+    @classmethod
     def from_media(cls, error: MediaError, param: str | None = None) -> "ApiError":
         return cls(error.message, error.code, param=param)
 

@@ -1,7 +1,9 @@
 """Turns every kind of failure into OpenAI's error envelope."""
 
+import errno
 import logging
 import math
+import tempfile
 
 from litestar import Request, Response
 from litestar.connection import ASGIConnection
@@ -28,7 +30,11 @@ def _as_api_error(request: ASGIConnection, error: Exception) -> ApiError:
     if isinstance(error, MediaError):
         return ApiError.from_media(error)
     if isinstance(error, BrokerError):
-        return broker_unavailable()
+        return broker_unavailable(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        logger.error("The temporary folder %s is full. Free some space, or set TMPDIR.", tempfile.tempdir)
+        message = "The server's temporary folder has no room for this request's audio."
+        return ApiError(message, "insufficient_storage", status=507)
     if isinstance(error, HTTPException) and error.status_code < 500:
         if error.status_code == 404:
             return unknown_url(request.scope["path"])

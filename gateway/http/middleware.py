@@ -72,13 +72,14 @@ class RequestContextMiddleware:
                 message["headers"] = [*message.get("headers", ()), *added]
             return await send(message)
 
-        span = None if scope["path"] in _PROBES else Span("request", "SERVER", headers.get("traceparent", ""))
+        span = None if scope["path"] in _PROBES else Span("request", "SERVER", headers)
         current_span.set(span)
         try:
             await self._answer(scope, headers, receive, send_marked)
         finally:
             if span:
                 name = f"{scope.get('method', 'WebSocket')} {scope.get('path_template') or '-'}"
+                span.describe(_http_attributes(scope, record))
                 known = {"request_id": id, "key": record.key, "model": record.model, "code": record.code}
                 span.end(record.outcome, name, status=record.status, **known)
             self._report(scope, record)
@@ -117,6 +118,18 @@ class RequestContextMiddleware:
                 duration_ms=round(1000 * (time.monotonic() - record.started), 1),
             )
             logger.log(level, "%s %s", scope.get("method", "WebSocket"), route or "-", extra=details)
+
+
+def _http_attributes(scope: Scope, record: RequestRecord) -> dict[str, str | int | None]:
+    """The route stands in for the path, which is the client's text."""
+    return {
+        "http.request.method": str(scope.get("method", "GET")),
+        "http.route": scope.get("path_template"),
+        "http.response.status_code": record.status,
+        "url.scheme": scope["scheme"],
+        "network.protocol.version": scope["http_version"],
+        "gen_ai.request.model": record.model,
+    }
 
 
 def unknown_url(path: str) -> ApiError:

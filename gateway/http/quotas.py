@@ -50,7 +50,7 @@ async def within_quota(context: RequestContext, headers: dict[str, str]) -> Asyn
 async def _admit(context: RequestContext, headers: dict[str, str]) -> None:
     services, key, rate = context.services, context.key, context.key.requests_per_minute
     if not services.dispatcher.connected:
-        raise broker_unavailable()
+        raise broker_unavailable(services.dispatcher.failure)
     cost_s, lease_s = WINDOW_S / rate if rate else 0.0, services.config.queue.lease_s
     ask = partial(
         services.broker.admit, key.name, context.request_id, cost_s=cost_s, permits=key.concurrency, ttl_s=lease_s

@@ -119,10 +119,17 @@ class ModelRegistry:
         name = self._config.fallbacks.get(model)
         return ServedModel(name, info) if name and (info := self.models().get(name)) else None
 
+    def unavailable(self, *models: str) -> ApiError:
+        """The error for models that no worker announces. Without Redis, none can."""
+        if self._dispatcher.failure:
+            return ApiError.from_broker(self._dispatcher.failure.problem)
+        message = f"No worker is ready for model {' or '.join(map(repr, models))}. It may still be loading."
+        return ApiError(message, "model_unavailable", status=503, retry_after_s=2)
+
     def check_ready(self) -> None:
         """Raises a 503 that names the first thing that keeps the configuration from being served."""
         if missing := self.missing():
-            raise unavailable(*missing)
+            raise self.unavailable(*missing)
         problems = [
             f"Model {name!r} is not ready: {host.problem}."
             for name in self._config.serve
@@ -171,7 +178,7 @@ class ModelRegistry:
         if model and model.info.designs:
             return model
         if not first and (unseen := [name for name, info in self.models().items() if info is None]):
-            raise unavailable(unseen[0])
+            raise self.unavailable(unseen[0])
         subject = f"Model {model.name!r} cannot" if model else "No model served here can"
         advice = f" Use {first.name}." if first else ""
         raise ApiError(f"{subject} make a voice from a description.{advice}", "unsupported_model", param="model")
@@ -211,7 +218,7 @@ class ModelRegistry:
         if info is None and (fallback := self.fallback(name)):
             name, info = fallback.name, fallback.info
         if info is None:
-            raise unavailable(name)
+            raise self.unavailable(name)
         return ServedModel(name, info) if _SUITS[part](info) else None
 
     def require(self, name: str, part: Part) -> ServedModel:
@@ -219,7 +226,7 @@ class ModelRegistry:
             return found
         others = [other for other, info in self.models().items() if info and _SUITS[part](info)]
         if not others and (unseen := [other for other, info in self.models().items() if info is None]):
-            raise unavailable(unseen[0])
+            raise self.unavailable(unseen[0])
         advice = f"Use {' or '.join(others)}." if others else "No model served here does."
         raise ApiError(
             f"Model {name!r} does not support {_PURPOSES[part]}. {advice}", "unsupported_model", param="model"
@@ -250,8 +257,3 @@ class ModelRegistry:
         suited = {name: info for name, info in self.models().items() if info and _SUITS[part](info)}
         # A duplex model reads no text, so it chats only where no other does.
         return min(suited, key=lambda name: suited[name].task == "duplex", default=None)
-
-
-def unavailable(*models: str) -> ApiError:
-    message = f"No worker is ready for model {' or '.join(map(repr, models))}. It may still be loading."
-    return ApiError(message, "model_unavailable", status=503, retry_after_s=2)

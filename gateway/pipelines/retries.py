@@ -7,20 +7,22 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gateway.broker.base import BrokerError
+from gateway.broker.base import UNREACHABLE, BrokerError
 from gateway.broker.client import RECONNECT_S
 from gateway.broker.dispatcher import Attempt, QueueFull
-from gateway.broker.messages import Done, Event, Failed, Job, Task
+from gateway.broker.messages import Chat, Converse, Done, Event, Failed, Job, Speak, Task, Transcribe
 from gateway.config.keys import ANONYMOUS
 from gateway.errors import ApiError
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.registry import ServedModel, unavailable
+from gateway.pipelines.registry import ServedModel
 from gateway.pipelines.usage import UsageMeter
 from gateway.telemetry.traces import Span
 
 # Bounded so that one job which kills its worker cannot take down a fleet.
 MAX_RETRIES = 2
 DEFAULT_CREDIT = 64
+
+_OPERATIONS = {Chat: "chat", Speak: "speech", Transcribe: "transcription", Converse: "generate_content"}
 
 _numbers = itertools.count()
 logger = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ class TaskStream:
         self._ended = self._delivered = False
         self._fallback = _fallback_for(context, model)
         self._span = Span(f"task {model}", "PRODUCER")
+        self._span.describe({"gen_ai.provider.name": "omni-gateway", "gen_ai.request.model": model})
         self._usage = UsageMeter(context, model)
 
     async def start(self) -> Attempt:
@@ -116,6 +119,14 @@ class TaskStream:
         self._delivered = True
         if isinstance(event, Done):
             self._ended = True
+            self._span.describe(
+                {
+                    "gen_ai.response.model": self._model,
+                    "gen_ai.response.finish_reasons": [event.reason],
+                    "gen_ai.usage.input_tokens": event.input_tokens,
+                    "gen_ai.usage.output_tokens": event.output_tokens,
+                }
+            )
             self._span.end("ok", model=self._model, retries=self._retries)
             if self._context.live and attempt.worker:
                 self._context.last_workers[self._model] = attempt.worker
@@ -154,15 +165,15 @@ class TaskStream:
 
     async def _submit_or_refuse(self) -> Attempt:
         if not self._dispatcher.connected:
-            raise broker_unavailable()
+            raise broker_unavailable(self._dispatcher.failure)
         if not self._dispatcher.hosts(self._model):
             await self._dispatcher.refresh()
         if not self._dispatcher.hosts(self._model):
-            raise unavailable(self._model)
+            raise self._context.services.registry.unavailable(self._model)
         try:
             return await self._submit()
-        except BrokerError:
-            raise broker_unavailable() from None
+        except BrokerError as error:
+            raise broker_unavailable(error) from None
         except QueueFull:
             limit = self._context.services.config.queue.max_waiting
             message = f"Model {self._model!r} is busy: its queue is at the limit of {limit} requests."
@@ -179,7 +190,7 @@ class TaskStream:
                     # The job may have been queued all the same, so its id is not used again.
                     self._number = next(_numbers)
             await asyncio.sleep(RECONNECT_S)
-        raise broker_unavailable()
+        raise broker_unavailable(self._dispatcher.failure)
 
     async def _submit(self) -> Attempt:
         context = self._context
@@ -195,9 +206,10 @@ class TaskStream:
             lead_s=self._lead_s,
             alone=self._alone,
             speed=self._speed,
-            traceparent=self._span.traceparent,
+            trace=self._span.headers,
         )
         self._usage.task = job.task
+        self._span.describe({"gen_ai.operation.name": _OPERATIONS[type(job.task)]})
         prefer = context.last_workers.get(self._model)
         return await self._dispatcher.submit(job, follow_up=self._follow_up, prefer=prefer)
 
@@ -207,8 +219,8 @@ def _fallback_for(context: RequestContext, model: str) -> ServedModel | None:
     return fallback if fallback and context.may_use(fallback.name) else None
 
 
-def broker_unavailable() -> ApiError:
-    return ApiError("The server cannot reach its Redis.", "broker_unavailable", status=503, retry_after_s=2)
+def broker_unavailable(cause: BrokerError | None = None) -> ApiError:
+    return ApiError.from_broker(cause.problem if cause else UNREACHABLE)
 
 
 def speech_lost(model: str) -> ApiError:

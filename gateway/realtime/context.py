@@ -68,7 +68,7 @@ class CallContext:
         if isinstance(error, ApiError):
             return error
         if isinstance(error, BrokerError):
-            return broker_unavailable()
+            return broker_unavailable(error)
         logger.error("Call %s met an unexpected error", self.request.request_id, exc_info=error)
         message = f"The server failed unexpectedly. Its log has the details, under {self.request.request_id}."
         return ApiError(message, "internal_error", status=500)

@@ -49,7 +49,7 @@ async def overview(request: Request, check_voices: FromQuery[bool] = False) -> J
     context = authenticate(request)
     services, registry = context.services, context.services.registry
     if not services.dispatcher.connected:
-        raise broker_unavailable()
+        raise broker_unavailable(services.dispatcher.failure)
     models = [name for name in registry.models() if context.may_use(name)]
     cascades = [name for name in registry.cascades() if registry.parts(name)["chat"] in models]
     workers = [_load(id, lease, models) for id, lease in sorted(services.dispatcher.leases.items())]

@@ -1,6 +1,7 @@
-"""For load balancers and Prometheus. None of these needs a key."""
+"""For load balancers and Prometheus. Only the usage of each key needs a credential."""
 
 import asyncio
+import os
 from contextlib import suppress
 
 from litestar import Request, Response, get
@@ -8,6 +9,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.broker.admission import PRIORITIES, queue_name
 from gateway.broker.base import BrokerError
+from gateway.config.keys import digest
+from gateway.http.auth import authenticate, bearer_key
 from gateway.pipelines.context import Services
 from gateway.pipelines.retries import broker_unavailable
 from gateway.telemetry.metrics import exposition
@@ -28,19 +31,35 @@ async def ready(request: Request) -> dict[str, str]:
 @get("/metrics")
 async def metrics(request: Request) -> Response[bytes]:
     services: Services = request.app.state.services
+    visible_keys = _visible_keys(request)
     _measure_fleet(services)
     if services.dispatcher.connected:
         with suppress(BrokerError):
             await _measure_queues(services)
-    workers = {worker: lease.metrics for worker, lease in services.dispatcher.leases.items() if lease.metrics}
-    text = await asyncio.to_thread(exposition, services.metrics.registry, workers)
+    text = await asyncio.to_thread(exposition, services.metrics.registry, _worker_metrics(services), visible_keys)
     return Response(text, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+def _visible_keys(request: Request) -> list[str] | None:
+    """The names of the keys whose usage the scraper may see, or None for all. Raises a 401 for a wrong credential."""
+    given, metrics_key = bearer_key(request), os.environ.get("GATEWAY_METRICS_KEY", "").strip()
+    if not request.app.state.api_keys or (given and digest(given) == digest(metrics_key)):
+        return None
+    return [authenticate(request).key.name] if given else []
+
+
+def _worker_metrics(services: Services) -> dict[str, bytes]:
+    """What the workers announce. Of several API processes only one reports it, so that sums count it once."""
+    leases, own = services.dispatcher.leases, services.dispatcher.id
+    if any(process.startswith("api-") and process < own for process in leases):
+        return {}
+    return {worker: lease.metrics for worker, lease in leases.items() if lease.metrics}
 
 
 def _connected_services(request: Request) -> Services:
     services: Services = request.app.state.services
     if not services.dispatcher.connected:
-        raise broker_unavailable()
+        raise broker_unavailable(services.dispatcher.failure)
     return services
 
 

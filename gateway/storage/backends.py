@@ -113,7 +113,7 @@ class FolderVoiceStorage(VoiceStorage):
     def _record_paths(self, tenant: str) -> list[Path]:
         try:
             return [path for path in self._folder(tenant).iterdir() if path.match("voice_*.json")]
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return []
 
     async def _run(self, work: Callable[[], T]) -> T:

@@ -69,7 +69,7 @@ class CustomVoices:
         return sample
 
     async def check_room(self, tenant: str) -> None:
-        """Saves making a voice that `add` would refuse."""
+        """Raises if the tenant has no room for another voice."""
         if len(await self._storage.records(tenant)) >= self._limit:
             raise self._full()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NoReturn
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
@@ -93,9 +93,15 @@ class _Merged:
         return self._families
 
 
-def exposition(registry: CollectorRegistry, workers: dict[str, bytes]) -> bytes:
-    """The registry's text, with each worker's own text folded in under a `worker` label."""
+def exposition(registry: CollectorRegistry, workers: dict[str, bytes], keys: Collection[str] | None) -> bytes:
+    """The registry's text, with each worker's own text folded in under a `worker` label.
+
+    Of the series that name an API key, it has those of `keys`, or all if that is None.
+    """
     families = {family.name: family for family in registry.collect()}
+    if keys is not None:
+        for family in families.values():
+            family.samples = [each for each in family.samples if "key" not in each.labels or each.labels["key"] in keys]
     for worker, text in workers.items():
         for family in text_string_to_metric_families(text.decode()):
             if family.name.endswith("_created"):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,7 +31,10 @@ def set_up_tracing() -> None:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    _provider = TracerProvider(resource=Resource.create({"service.name": setting("OTEL_SERVICE_NAME", "omni-gateway")}))
+    resource = Resource.create()
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "omni-gateway"}))
+    _provider = TracerProvider(resource=resource)
     _provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
 
 
@@ -40,22 +44,28 @@ def flush_traces() -> None:
 
 
 class Span:
-    """Costs next to nothing while traces are off. Its parent is the `traceparent` given, or else the current span."""
+    """One timed step of a trace. It costs next to nothing while traces are off."""
 
-    def __init__(self, name: str, kind: str = "INTERNAL", traceparent: str | None = None) -> None:
-        self.traceparent = ""
+    def __init__(self, name: str, kind: str = "INTERNAL", parent: Mapping[str, str] | None = None) -> None:
+        """`parent` holds the W3C trace headers of the span that this is part of, by default the current one."""
+        self.headers: dict[str, str] = {}
+        """Its own `traceparent` and `tracestate`."""
         self._span: Any = None
         if not _provider:
             return
         from opentelemetry.trace import SpanKind, set_span_in_context
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        if traceparent is None:
-            traceparent = parent.traceparent if (parent := current_span.get()) else ""
-        propagator, carrier = TraceContextTextMapPropagator(), {"traceparent": traceparent}
-        self._span = _provider.get_tracer("gateway").start_span(name, propagator.extract(carrier), SpanKind[kind])
-        propagator.inject(carrier, set_span_in_context(self._span))
-        self.traceparent = carrier["traceparent"]
+        if parent is None:
+            parent = current.headers if (current := current_span.get()) else {}
+        propagator = TraceContextTextMapPropagator()
+        self._span = _provider.get_tracer("gateway").start_span(name, propagator.extract(parent), SpanKind[kind])
+        propagator.inject(self.headers, set_span_in_context(self._span))
+
+    def describe(self, attributes: Mapping[str, str | int | list[str] | None]) -> None:
+        """Sets attributes that OpenTelemetry's conventions name. Empty ones are left out."""
+        if self._span:
+            self._span.set_attributes({key: value for key, value in attributes.items() if value})
 
     def mark(self, event: str) -> None:
         if self._span:
@@ -74,4 +84,5 @@ class Span:
             span.update_name(name)
         if outcome in ("error", "failed"):
             span.set_status(StatusCode.ERROR)
+            span.set_attribute("error.type", attributes.get("code") or "_OTHER")
         span.end()

@@ -16,7 +16,7 @@ class RunningJob(SchedulerEntry):
         self.job = job
         self.owner = job.owner
         self.runner = runner
-        self.span = Span(f"job {job.model}", "CONSUMER", job.traceparent)
+        self.span = Span(f"job {job.model}", "CONSUMER", job.trace)
         self.is_call = isinstance(job.task, Converse) and job.task.recording is None
         self.preparing: Future[Any] | None = None
         self.slot: Any = None

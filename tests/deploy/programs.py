@@ -12,7 +12,12 @@ import yaml
 from tests.servers import ROOT
 
 DEPLOY = ROOT / "deploy"
-SECRETS = {"GATEWAY_API_KEYS": "a-key", "REDIS_PASSWORD": "0a1b2c", "GRAFANA_PASSWORD": "3d4e5f"}
+SECRETS = {
+    "GATEWAY_API_KEYS": "a-key",
+    "REDIS_PASSWORD": "0a1b2c",
+    "GRAFANA_PASSWORD": "3d4e5f",
+    "GATEWAY_METRICS_KEY": "6a7b8c",
+}
 PROMETHEUS = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
 ALERTS = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/omni-gateway.json").read_text())

@@ -1,5 +1,7 @@
 """promtool's verdict on the alert rules: each fires in its own trouble, and none on a healthy fleet."""
 
+import shutil
+
 import yaml
 
 from tests.deploy.programs import ALERTS, DEPLOY, output, program
@@ -66,8 +68,11 @@ def case(changes, *firing):
     return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
 
 
-def test_the_configuration_and_its_rules_are_valid():
-    report = output(program("promtool"), "check", "config", DEPLOY / "prometheus/prometheus.yml")
+def test_the_configuration_and_its_rules_are_valid(tmp_path):
+    config = shutil.copytree(DEPLOY / "prometheus", tmp_path / "prometheus") / "prometheus.yml"
+    config.write_text(config.read_text().replace("/run/secrets", str(tmp_path)))
+    (tmp_path / "metrics_key").write_text("a-key")
+    report = output(program("promtool"), "check", "config", config)
     assert f"{len(ALERTS)} rules found" in report
 
 

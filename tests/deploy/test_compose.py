@@ -1,12 +1,15 @@
 """compose.yaml agrees with the commands, the configuration and Prometheus. None of this needs a Docker engine."""
 
+import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from gateway.cli import _parser
 from gateway.config import complete, read_config
 from tests.deploy.programs import DEPLOY, PROMETHEUS, SECRETS, compose_services
+from tests.servers import ROOT
 
 GPU_MODELS = ["vibevoice", "moss-voicegen", "qwen3-omni", "minicpm-v", "personaplex"]
 CONFIG = complete(read_config(DEPLOY / "gateway.toml"))
@@ -28,7 +31,7 @@ def ours(services):
 
 
 def test_the_default_services_need_no_gpu_and_load_what_the_api_waits_for(ours):
-    assert set(compose_services()) == {"proxy", "api", "redis", "worker", "prometheus", "grafana"}
+    assert set(compose_services()) == {"proxy", "api", "redis", "voices", "worker", "prometheus", "grafana"}
     assert (ours["worker"]["arguments"].model, ours["worker"]["arguments"].device) == (CONFIG.serve, "cpu")
 
 
@@ -46,11 +49,14 @@ def test_no_secret_has_a_default(secret):
         compose_services(variables=SECRETS | {secret: ""})
 
 
-def test_redis_is_private_and_keeps_its_data(services, ours):
-    redis, password = services["redis"], SECRETS["REDIS_PASSWORD"]
-    options = dict(zip(redis["command"][1::2], redis["command"][2::2], strict=True))
-    assert (options["--requirepass"], options["--appendonly"]) == (password, "yes")
-    assert redis["volumes"][0]["target"] == "/data" and "ports" not in redis
+def test_the_queue_keeps_nothing_on_disk_and_the_voices_keep_their_volume(services, ours):
+    password = SECRETS["REDIS_PASSWORD"]
+    for name, appends, volume in (("redis", "no", ("tmpfs", None)), ("voices", "yes", ("volume", "redis"))):
+        redis = services[name]
+        options = dict(zip(redis["command"][1::2], redis["command"][2::2], strict=True))
+        assert options == {"--requirepass": password, "--appendonly": appends, "--save": ""} and "ports" not in redis
+        assert [(each["type"], each.get("source"), each["target"]) for each in redis["volumes"]] == [(*volume, "/data")]
+    assert ours["api"]["environment"]["GATEWAY_VOICES_REDIS_URL"] == f"redis://:{password}@voices:6379"
     assert {each["environment"]["GATEWAY_REDIS_URL"] for each in ours.values()} == {f"redis://:{password}@redis:6379"}
 
 
@@ -67,7 +73,7 @@ def test_every_replica_can_start_and_prometheus_can_find_it(ours):
 def test_processes_have_time_to_drain_and_workers_stop_after_the_api(ours):
     for service in ours.values():
         assert int(service["stop_grace_period"].removesuffix("s")) > CONFIG.queue.drain_s + CONFIG.queue.lease_s
-    assert set(ours["api"]["depends_on"]) == {"redis", *ours} - {"api"}
+    assert set(ours["api"]["depends_on"]) == {"redis", "voices", *ours} - {"api"}
 
 
 def test_mounted_files_exist_and_only_loopback_is_published(services):
@@ -83,3 +89,17 @@ def test_the_webrtc_file_publishes_the_udp_ports_that_the_api_uses():
     first, last = CONFIG.webrtc.ports
     assert [(port["target"], int(port["published"])) for port in ports] == [(n, n) for n in range(first, last + 1)]
     assert {(port["protocol"], port["host_ip"]) for port in ports} == {("udp", "127.0.0.1")}
+
+
+def test_prometheus_has_the_key_that_the_api_wants(services):
+    (secret,) = services["prometheus"]["secrets"]
+    declared = yaml.safe_load((ROOT / "compose.yaml").read_text())["secrets"][secret["source"]]
+    assert services["api"]["environment"]["GATEWAY_METRICS_KEY"] == SECRETS[declared["environment"]]
+    assert PROMETHEUS["scrape_configs"][0]["authorization"] == {"credentials_file": f"/run/secrets/{secret['source']}"}
+
+
+def test_the_image_keeps_voices_and_compiled_kernels_in_its_volume():
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    (volume,) = re.findall(r"^VOLUME (\S+)", dockerfile, re.MULTILINE)
+    kept = set(re.findall(rf"(\w+)={volume}/", dockerfile))
+    assert kept >= {"GATEWAY_DATA_DIR", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"}

@@ -2,17 +2,21 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 from contextlib import contextmanager
 
+import psutil
 import pytest
 import redis
 
 from gateway.broker.redis import RedisBroker
 from gateway.errors import ApiError
 from gateway.storage.backends import FolderVoiceStorage, RedisVoiceStorage
+from gateway.storage.migration import separate_stores
 from gateway.storage.voices import CustomVoices, as_sample
 from tests.api.calls import SPEECH, pcm_of, refusal
-from tests.servers import launch
+from tests.servers import RedisServer, launch, wait_until
 from tests.voices.calls import VOICES, upload
 
 # As the first release stored it. Never change these.
@@ -128,3 +132,54 @@ def test_api_keeps_its_voices_in_redis_for_good(redis_server):
         assert lasting == {b"gateway:voices:open:records", b"gateway:voices:open:audio"}
         server.client.audio.voices.delete(voice.id)
         assert not client.keys("gateway:voices:*")
+
+
+@pytest.mark.parametrize("old_one", ["queue", "voices"])
+def test_data_from_one_shared_redis_is_sorted_into_two(tmp_path, old_one):
+    """Compose hands the old Redis to the voices, and another fleet may keep it for the queue."""
+    id = "resp_" + "0" * 24
+    on_disk = "--dir", tmp_path, "--appendonly", "yes", "--appendfsync", "always"
+    with RedisServer(*on_disk) as old, RedisServer() as new, redis.Redis.from_url(old.url) as client:
+        client.hset("gateway:voices:open:records", ID, RECORD_1)
+        client.hset("gateway:voices:open:audio", ID, AUDIO_1)
+        client.set(f"gateway:1:value:response::{id}", '{"response":{"text":"A private word"},"input":[]}', ex=600)
+        client.rpush("gateway:1:group:response::all", f"50 gateway:1:value:response::{id}")
+        client.expire("gateway:1:group:response::all", 600)
+        client.set("gateway:1:job:1", "A private word", ex=600)
+        queue, voices = (old, new) if old_one == "queue" else (new, old)
+        with listening("api", "--redis", queue.url, "--voices-redis", voices.url) as server:
+            wait_until(lambda: server.http.get(f"{VOICES}/Zoë").is_success)
+            wait_until(lambda: server.http.get(f"/v1/responses/{id}").is_success)
+            with redis.Redis.from_url(queue.url) as queued, redis.Redis.from_url(voices.url) as kept:
+                wait_until(lambda: not queued.keys("gateway:voices:*") and not kept.keys("gateway:1:*"))
+                assert kept.hget("gateway:voices:open:audio", ID) == AUDIO_1
+                assert queued.llen("gateway:1:group:response::all") == 1
+            if old is voices:
+                wait_until(lambda: subprocess.run(["grep", "-rqs", "private", tmp_path]).returncode == 1)
+
+
+@pytest.mark.anyio
+async def test_two_names_for_one_redis_lose_nothing(redis_server):
+    queue, voices = RedisBroker(redis_server.url), RedisBroker(f"{redis_server.url}/0")
+    await RedisVoiceStorage(queue).add("", ID, RECORD_1, AUDIO_1, limit=1)
+    await queue.put("key", b"value", 60)
+    await separate_stores(queue, voices)
+    assert (await RedisVoiceStorage(voices).records(""), await queue.get("key")) == ({ID: RECORD_1}, b"value")
+    await asyncio.gather(queue.close(), voices.close())
+
+
+@pytest.mark.anyio
+async def test_a_file_in_place_of_the_folder_is_an_error_and_not_an_empty_list(tmp_path):
+    (tmp_path / "voices").touch()
+    with pytest.raises(ApiError, match="folder of voices: Not a directory"):
+        await CustomVoices(FolderVoiceStorage(tmp_path), 3).list("")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on a running process")
+def test_a_full_temporary_folder_is_named_and_the_server_goes_on(redis_server):
+    """A limit on the size of the process's files stands in for the full disk."""
+    with listening("api", "--redis", redis_server.url) as server:
+        psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (500_000, 500_000))
+        reply = server.http.post(VOICES, data={"name": "Joe"}, files={"audio_sample": bytes(1_200_000)})
+        assert "temporary folder" in refusal(reply, 507)["message"] and "TMPDIR" in server.log()
+        assert upload(server.client, "Joe").name == "Joe"

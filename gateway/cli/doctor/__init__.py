@@ -27,6 +27,8 @@ def run_doctor(arguments: argparse.Namespace) -> bool:
 
     survey = survey_for(arguments)
     report(*check_device(survey), check_redis(arguments.redis))
+    if arguments.voices_redis:
+        report(check_redis(arguments.voices_redis, for_voices=True))
     try:
         selection = select(arguments, survey)
     except SetupError as error:

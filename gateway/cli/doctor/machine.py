@@ -1,14 +1,16 @@
 """The checks that load no weights."""
 
+import asyncio
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import redis
 from huggingface_hub import auth_check, constants, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound, GatedRepoError, HFValidationError, RepositoryNotFoundError
 
+from gateway.broker.base import BrokerError
+from gateway.broker.redis import RedisBroker
 from gateway.cli.selection import Selection
 from gateway.cli.supervisor import LEAST_REDIS, find_redis
 from gateway.config.catalogue import CATALOGUE
@@ -18,8 +20,6 @@ from gateway.errors import SetupError
 from gateway.workers.gpus import GpuSurvey, driver_cuda_version
 from gateway.workers.loader import ModelLoader
 from gateway.workers.plan import make_plan
-
-_TIMEOUT_S = 5
 
 
 class Finding(NamedTuple):
@@ -47,24 +47,49 @@ def check_device(survey: GpuSurvey) -> Iterator[Finding]:
     )
 
 
-def check_redis(url: str | None) -> Finding:
-    """The URL may hold a password, so it is never shown."""
+def check_redis(url: str | None, *, for_voices: bool = False) -> Finding:
+    """Whether the queue, or else the voices, can be kept there. The URL may hold a password, so it is never shown."""
+    subject, setting = ("Voices", "--voices-redis") if for_voices else ("Redis", "--redis")
     if url is None:
         if program := find_redis():
             return Finding("ok", "Redis", f"`serve` will start {program}.")
         remedy = f"Install redis-server {LEAST_REDIS} or valkey-server to give the workers processes of their own."
         return Finding("note", "Redis", f"None is on PATH, so everything will run in one process. {remedy}")
     try:
-        with redis.Redis.from_url(url, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S) as client:
-            release = str(client.info("server")["redis_version"])
-    except (redis.RedisError, ValueError) as error:
-        remedy = "Start it, or correct --redis or GATEWAY_REDIS_URL."
-        # A URL that cannot be parsed may be quoted in the error, password and all.
-        cause = "The URL is not valid." if isinstance(error, ValueError) else str(error)
-        return Finding("FAIL", "Redis", f"It cannot be used. {cause} {remedy}")
-    if int(release.partition(".")[0]) < LEAST_REDIS:
-        return Finding("FAIL", "Redis", f"It is version {release}. Upgrade it to {LEAST_REDIS} or later.")
-    return Finding("ok", "Redis", f"Version {release} answers.")
+        info = asyncio.run(_redis_info(url))
+    except (BrokerError, SetupError) as error:
+        return Finding("FAIL", subject, f"It cannot be used. {error} Start it, or correct {setting}.")
+    if problem := _redis_problem(info):
+        return Finding("FAIL", subject, problem)
+    if for_voices and not info.get("aof_enabled"):
+        return Finding("FAIL", subject, "A restart would lose custom voices. Set `appendonly yes`.")
+    if info.get("maxmemory_policy", "").startswith("volatile"):
+        return Finding("note", subject, "When full, it drops jobs and responses. Set `maxmemory-policy noeviction`.")
+    return Finding("ok", subject, f"Version {info['redis_version']} answers.")
+
+
+async def _redis_info(url: str) -> dict[str, Any]:
+    broker = RedisBroker(url)
+    try:
+        return await broker.command("INFO")
+    finally:
+        await broker.close()
+
+
+def _redis_problem(info: dict[str, Any]) -> str | None:
+    if int(str(info["redis_version"]).partition(".")[0]) < LEAST_REDIS:
+        return f"It is version {info['redis_version']}. Upgrade it to {LEAST_REDIS} or later."
+    if "sentinel_masters" in info:
+        return "It is a Sentinel. Name it as redis+sentinel://HOST:PORT/NAME."
+    if info.get("cluster_enabled"):
+        return "It is a Redis Cluster, which is not supported. Use one primary, with Sentinel for failover."
+    if info.get("role") == "slave":
+        return "It is a read-only replica. Name the primary, or its Sentinels."
+    if (policy := info.get("maxmemory_policy", "")).startswith("allkeys"):
+        return f"With the policy {policy}, it drops any data when full. Set `maxmemory-policy noeviction`."
+    if 0 < info.get("maxmemory", 0) <= info.get("used_memory", 0):
+        return "It is out of memory. Raise `maxmemory`."
+    return None
 
 
 def check_hub(loaders: Sequence[ModelLoader]) -> Iterator[Finding]:

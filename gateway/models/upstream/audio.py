@@ -48,9 +48,14 @@ class _Span(msgspec.Struct):
     word: str = ""
 
 
+class _Language(msgspec.Struct):
+    code: str
+
+
 class _Transcription(msgspec.Struct):
     text: str
     language: str | None = None
+    languages: list[_Language] | None = None
     segments: list[_Span] | None = None
     words: list[_Span] | None = None
 
@@ -58,21 +63,23 @@ class _Transcription(msgspec.Struct):
 async def transcribe(
     client: Client, task: Transcribe, model: str, languages: dict[str, str], deliver: Deliver
 ) -> Done | Failed:
-    """Asks for times only if the client did, since OpenAI's newer models have none."""
+    """Asks for times only if the client did and the model has them. Without any, the clip is one segment."""
+    # Of OpenAI's transcribers, only whisper-1 has times.
+    timestamps = "none" if model.startswith("gpt-") else task.timestamps
     fields = {"model": model, "prompt": task.prompt, "temperature": task.temperature, **client.options.extra_body}
-    fields |= {"language": not task.translate and task.language}
-    fields |= {"response_format": "json" if task.timestamps == "none" else "verbose_json"}
+    fields["languages[]" if model.startswith("gpt-transcribe") else "language"] = not task.translate and task.language
+    fields["response_format"] = "json" if timestamps == "none" else "verbose_json"
 
     def form() -> aiohttp.FormData:
         data = aiohttp.FormData({name: str(value) for name, value in fields.items() if value})
-        for granularity in ("segment", "word") if task.timestamps == "word" else ():
+        for granularity in ("segment", "word") if timestamps == "word" else ():
             data.add_field("timestamp_granularities[]", granularity)
         data.add_field("file", _wav(task.pcm), filename="speech.wav", content_type="audio/wav")
         return data
 
     async def read(response: aiohttp.ClientResponse, extend: Extend) -> Done | Failed:
         heard = msgspec.json.decode(await read_up_to(response, _MAX_TRANSCRIPT_BYTES), type=_Transcription)
-        named = (heard.language or "").casefold()
+        named = (heard.languages[0].code if heard.languages else heard.language or "").casefold()
         code = next((code for code, name in languages.items() if named in (code, name.casefold())), "")
         segments = _segments(heard, len(task.pcm) / (2 * RATE))
         deliver([Partial(segment.text) for segment in segments if task.stream])

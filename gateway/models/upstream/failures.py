@@ -10,8 +10,9 @@ from gateway.broker.messages import Failed
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
-# Few servers have a code for it, so their words are all there is to go by.
+# Many servers have no code for it, so their words are all there is to go by.
 _CONTEXT_WORDS = re.compile(r"context[ _](length|size|window)|max(imum)?[ _-]model[ _-]len", re.IGNORECASE)
+_CONTEXT_CODE = re.compile(rb'"(code|type)"\s*:\s*"(context_length_exceeded|exceed_context_size_error)"')
 _LONGEST_REASON = 500
 
 logger = logging.getLogger(__name__)
@@ -44,16 +45,18 @@ class Failures:
         if status == 503:
             return self.of("is unavailable", "upstream_unavailable", 503, wait_s, reason)
         if status in (400, 413, 422):
-            code = CONTEXT_EXCEEDED if _CONTEXT_WORDS.search(reason) else "upstream_refused"
+            code = CONTEXT_EXCEEDED if self._is_too_long(body) else "upstream_refused"
             return self.of("refused the request", code, 400, reason=reason)
         return self.of(f"answered with status {status}", "upstream_error", 502, reason=reason)
 
     def of_stream(self, chunk: bytes) -> Failed:
         """Some servers check the prompt's length only after their 200."""
-        reason = self._reason(chunk)
-        if _CONTEXT_WORDS.search(reason):
+        if self._is_too_long(chunk):
             return self.of_status(400, chunk, "")
-        return self.of("failed while replying", "upstream_error", 502, reason=reason)
+        return self.of("failed while replying", "upstream_error", 502, reason=self._reason(chunk))
+
+    def _is_too_long(self, body: bytes) -> bool:
+        return bool(_CONTEXT_CODE.search(body) or _CONTEXT_WORDS.search(self._reason(body)))
 
     def _reason(self, body: bytes) -> str:
         """The message in any of the usual envelopes. Anything else, such as a proxy's page, says nothing."""

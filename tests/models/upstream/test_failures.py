@@ -8,6 +8,7 @@ import pytest
 from gateway.broker.messages import Chat, Done, Message
 from gateway.errors import SetupError
 from gateway.models import upstream
+from gateway.models.upstream.failures import CONTEXT_EXCEEDED
 from gateway.runners.base import ModelSpec
 from tests.api.calls import CHAT, answer, events, refusal, send_raw, user
 from tests.models.upstream.mock import DONE, DROP, KEY, STALL, Status, call, delta, says
@@ -33,6 +34,8 @@ def ask(gateway, model="big", **fields):
         (Status(200, "<h1>Sign in</h1>"), 502, "upstream_error", "did not answer with an event stream."),
         ({"error": {"message": "Out of memory"}}, 502, "upstream_error", "failed while replying: Out of memory"),
         (b'error: {"message": "Over the context size"}\n\n', 400, "context_length_exceeded", "context size"),
+        (Status(400, {"error": {"message": "Too big", "code": CONTEXT_EXCEEDED}}), 400, CONTEXT_EXCEEDED, "Too big"),
+        ({"error": {"message": "Too big", "code": CONTEXT_EXCEEDED}}, 400, CONTEXT_EXCEEDED, "Too big"),
         (delta("abort"), 502, "upstream_error", "failed while replying."),
         (b"data: {]\n\n", 502, "upstream_error", "not a chat completion."),
         (b"data: " + b" " * 2**23, 502, "upstream_error", "not a chat completion."),
