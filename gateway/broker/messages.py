@@ -28,6 +28,13 @@ class Sample(_Plain):
     pcm: bytes
 
 
+class EarlierSpeech(_Plain):
+    """What a model that designs voices has said, in the form in which it can go on from it in the same voice."""
+
+    text: str
+    codes: bytes
+
+
 class Speak(_Tagged, tag="Speak"):
     """Say one piece of text. Answered by `Audio` events."""
 
@@ -43,6 +50,7 @@ class Speak(_Tagged, tag="Speak"):
     steps: int | None = None
     phonemes: dict[str, str] = {}
     """The IPA to say for some words of the text."""
+    after: EarlierSpeech | None = None
 
 
 class Transcribe(_Tagged, tag="Transcribe"):
@@ -127,6 +135,8 @@ class Chat(_Tagged, tag="Chat"):
     """The reasoning effort, as the client gave it."""
     drop_oldest: bool = False
     """Whether to drop the oldest turns, but no leading system message, rather than exceed the context."""
+    prompt_only: bool = False
+    """Whether the reply is not wanted, so that the job may end at its first token."""
     voice: str | None = None
     resume: list[int] = []
     """Tokens that an earlier attempt delivered. The reply goes on as if it had just made them."""
@@ -240,6 +250,8 @@ class Done(_Tagged, tag="Done"):
     output_tokens: int = 0
     filtered: bool = False
     """Whether an upstream server's content filter cut the reply short."""
+    speech: EarlierSpeech | None = None
+    """What later jobs for this speaker should have as `Speak.after`, if that has changed."""
 
 
 class Failed(_Tagged, tag="Failed"):
@@ -368,7 +380,7 @@ class ModelInfo(_Plain):
     metered: bool = False
     """Whether each job may cost money, so that none is started on a guess."""
     designs: bool = False
-    """Whether the model invents a voice from `Speak.instructions`, and so a new one for each job."""
+    """Whether the model invents a voice from `Speak.instructions`, and so a new one for each job with no `after`."""
 
 
 class Hosted(_Plain):

@@ -4,13 +4,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub import get_cached_repo_tree, snapshot_download
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 from gateway.errors import SetupError
 
 CHECKPOINT = ("config.json", "*.safetensors")
 ACCESSORIES = ("*.json", "*.txt", "*.jinja", "*.model")
+
+_checked: set[str] = set()
 
 
 def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence[str] = ACCESSORIES) -> Path:
@@ -24,8 +32,10 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
     patterns = [*required, *optional]
     skipped = None if any("/" in pattern for pattern in patterns) else ["*/*"]
 
-    def snapshot(*, cached: bool) -> Path:
-        found = snapshot_download(source, allow_patterns=patterns, ignore_patterns=skipped, local_files_only=cached)
+    def snapshot(*, cached: bool, revision: str | None = None) -> Path:
+        found = snapshot_download(
+            source, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, local_files_only=cached
+        )
         folder = Path(str(found))
         if missing := [pattern for pattern in required if not any(folder.glob(pattern))]:
             raise LocalEntryNotFoundError(f"it has no file {missing[0]}")
@@ -34,6 +44,12 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
     try:
         # The cache comes first, so that a server with its models on disk starts without a network.
         with suppress(LocalEntryNotFoundError):
+            folder = snapshot(cached=True)
+            if source not in _checked and not _is_known_whole(source, folder):
+                # This fetches the hub's list of files and what the cache lacks. With no network, the cache has to do.
+                with suppress(Exception):
+                    snapshot(cached=False, revision=folder.name)
+            _checked.add(source)
             return snapshot(cached=True)
         return snapshot(cached=False)
     except GatedRepoError:
@@ -47,6 +63,20 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
             advice = "Set HTTPS_PROXY to http://USER:PASSWORD@HOST:PORT, or for socks5:// run `pip install socksio`."
             raise SetupError(f"Could not download {source}: the proxy {cause}. {advice}") from None
         raise SetupError(f"Could not download {source}: {' '.join(str(error).split())}") from None
+
+
+def _is_known_whole(source: str, folder: Path) -> bool:
+    """Whether the cache has the hub's list of files to check a snapshot by. Deletes weights that were cut short."""
+    try:
+        listed = get_cached_repo_tree(source, revision=folder.name)
+    except CachedRepoTreeNotFoundError:
+        return False
+    weights = ((folder / file.path, file.size) for file in listed if file.path.endswith((".safetensors", ".onnx")))
+    cut_short = [path for path, size in weights if path.exists() and path.stat().st_size < size]
+    for path in cut_short:
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
+    return not cut_short
 
 
 def gated_message(source: str) -> str:

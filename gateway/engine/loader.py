@@ -4,6 +4,7 @@ A family builds its network inside `empty_weights()`, where its sizes can be rea
 to `Checkpoint.load`.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -49,14 +50,24 @@ class Checkpoint:
     """Patterns of the files that it must have."""
 
     def download(self) -> None:
-        if not self.random:
-            locate(self.source, self.files)
+        """Fetches what is missing, and raises unless every file is there and every file of weights is whole."""
+        if self.random:
+            return
+        folder = locate(self.source, self.files)
+        with _reading(folder):
+            index = folder / "model.safetensors.index.json"
+            shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+            _require(folder, [*self.files, *([] if (folder / "model.safetensors").exists() else sorted(shards))])
+            for path in folder.glob("*.safetensors"):
+                with safe_open(path, "pt", backend="pread"):
+                    pass
 
     def read(self, reader: Callable[[Path], Part], make_up: Callable[[Size], Part], *files: str) -> Part:
         """A part other than the weights, such as a configuration. Fetches only `files` and the small text files."""
         if self.random:
             return make_up(self.random)
         folder = locate(self.source, files or ["config.json"], ACCESSORIES)
+        _require(folder, files)
         with _reading(folder):
             return reader(folder)
 
@@ -188,6 +199,11 @@ class _Stored(NamedTuple):
         # Not mapped, so that the host holds one tensor at a time and not a whole file.
         with _reading(self.file.parent), safe_open(self.file, "pt", backend="pread") as tensors:
             return tensors.get_tensor(self.key)
+
+
+def _require(folder: Path, patterns: Sequence[str]) -> None:
+    if missing := [pattern for pattern in patterns if not any(folder.glob(pattern))]:
+        raise SetupError(f"The checkpoint in {folder} has no file {missing[0]}.")
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from litestar.connection import ASGIConnection
 from litestar.exceptions import HTTPException
 
 from gateway.broker.base import BrokerError
-from gateway.errors import ApiError, MediaError, quoted
-from gateway.http.middleware import record_of, unknown_url
+from gateway.errors import ApiError, MediaError
+from gateway.http.middleware import record_of
+from gateway.http.unserved import no_route
 from gateway.pipelines.retries import broker_unavailable
 
 logger = logging.getLogger(__name__)
@@ -36,11 +37,8 @@ def _as_api_error(request: ASGIConnection, error: Exception) -> ApiError:
         message = "The server's temporary folder has no room for this request's audio."
         return ApiError(message, "insufficient_storage", status=507)
     if isinstance(error, HTTPException) and error.status_code < 500:
-        if error.status_code == 404:
-            return unknown_url(request.scope["path"])
-        if error.status_code == 405:
-            message = f"{quoted(request.scope['path'])} does not take {request.scope.get('method')} requests."
-            return ApiError(message, "method_not_allowed", status=405)
+        if error.status_code in (404, 405):
+            return no_route(str(request.scope.get("method", "GET")), request.scope["path"], error.status_code)
         return ApiError(error.detail, status=error.status_code)
     name = record_of(request.scope).id
     logger.error("Request %s failed.", name, exc_info=error)

@@ -10,8 +10,9 @@ from typing import Any, cast
 import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from gateway.errors import ApiError, quoted
+from gateway.errors import ApiError
 from gateway.http.origins import OriginPolicy, preflight_headers
+from gateway.http.unserved import no_route
 from gateway.telemetry.logs import current_request, fields
 from gateway.telemetry.metrics import ApiMetrics
 from gateway.telemetry.traces import Span, current_span
@@ -65,7 +66,7 @@ class RequestContextMiddleware:
         async def send_marked(message: Any) -> None:
             if message["type"] == "websocket.close" and record.status is None:
                 # Routes accept a socket even to refuse it, so this is the router, and would be a bare 403.
-                return await _refuse(scope, send_marked, unknown_url(scope["path"]))
+                return await _refuse(scope, send_marked, no_route("GET", scope["path"]))
             if message["type"] in _STARTS:
                 record.status = message.get("status", 101)
                 added = [(name.encode(), value.encode("latin-1")) for name, value in record.reply_headers.items()]
@@ -130,10 +131,6 @@ def _http_attributes(scope: Scope, record: RequestRecord) -> dict[str, str | int
         "network.protocol.version": scope["http_version"],
         "gen_ai.request.model": record.model,
     }
-
-
-def unknown_url(path: str) -> ApiError:
-    return ApiError(f"There is nothing at {quoted(path)}. The API is under /v1.", "unknown_url", status=404)
 
 
 async def _refuse(scope: Scope, send: Any, error: ApiError) -> None:

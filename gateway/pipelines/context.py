@@ -18,6 +18,7 @@ from prometheus_client import Histogram
 
 from gateway.broker.base import Broker
 from gateway.broker.dispatcher import Dispatcher
+from gateway.broker.messages import EarlierSpeech
 from gateway.config import Config
 from gateway.config.cpus import usable_cpus
 from gateway.config.keys import ANONYMOUS, ApiKey
@@ -142,6 +143,8 @@ class RequestContext:
     started: float = field(default_factory=time.monotonic)
     last_workers: dict[str, str] = field(default_factory=dict)
     """By model. A call's next job tries the same worker first, since it holds the prefix."""
+    designed_speech: dict[tuple[str, str, str | None, int], EarlierSpeech] = field(default_factory=dict)
+    """What keeps a designed voice, by model, voice, description and speaker. A call's turns share one."""
     timings: DeferredMetrics | None = None
     usage: dict[str, dict[str, float]] = field(default_factory=dict)
     """By model, for the log. A call's turns share one."""

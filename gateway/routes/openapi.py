@@ -44,6 +44,8 @@ OPERATIONS = {
     "POST /v1/responses": _Operation("Create a response", responses.ResponsesRequest, replies=(_JSON, _EVENTS)),
     "GET /v1/responses": _Operation("Create responses with `response.create`", socket=responses.ResponsesRequest),
     "GET /v1/responses/{id}": _Operation("Get a stored response"),
+    "GET /v1/responses/{id}/input_items": _Operation("List a response's input", query=("after", "limit", "order")),
+    "POST /v1/responses/input_tokens": _Operation("Count a request's input tokens", responses.ResponsesRequest),
     "DELETE /v1/responses/{id}": _Operation("Delete a stored response"),
     "GET /v1/realtime": _Operation("Hold a call", query=("model", "intent", "call_id"), socket=realtime.ClientEvent),
     "POST /v1/realtime/client_secrets": _Operation("Issue a client secret", realtime.SecretRequest),

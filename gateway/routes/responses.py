@@ -11,7 +11,8 @@ from gateway.http.exchange import Exchange, endpoint
 from gateway.pipelines.chat.responses import ResponseRun, response_store
 from gateway.pipelines.context import RequestContext
 from gateway.wire.common import Json
-from gateway.wire.decoding import unsupported
+from gateway.wire.decoding import convert, unsupported
+from gateway.wire.input_items import PageRequest, page_of
 from gateway.wire.responses import ResponsesRequest
 
 
@@ -26,6 +27,22 @@ async def create_response(exchange: Exchange, context: RequestContext) -> None:
                 await exchange.write_event(event, named=True)
     if not request.stream:
         await exchange.reply(run.builder.response)
+
+
+@endpoint("/v1/responses/input_tokens", "input_tokens")
+async def count_input_tokens(exchange: Exchange, context: RequestContext) -> None:
+    run = ResponseRun(context, await exchange.json(ResponsesRequest))
+    exchange.model = run.model
+    await exchange.reply({"object": "response.input_tokens", "input_tokens": await run.count_input_tokens()})
+
+
+@get("/v1/responses/{id:str}/input_items")
+async def list_input_items(request: Request, id: FromPath[str]) -> Json:
+    store = response_store(authenticate(request))
+    page = convert(dict(request.query_params), PageRequest, from_text=True)
+    if not (stored := await store.get(id)):
+        raise _not_found(id)
+    return page_of(id, stored.input, page)
 
 
 @get("/v1/responses/{id:str}")
@@ -49,4 +66,4 @@ def _not_found(id: str) -> ApiError:
     return ApiError(f"Response with id {quoted(id)} not found.", "response_not_found", status=404)
 
 
-HANDLERS = [create_response, get_response, delete_response]
+HANDLERS = [create_response, count_input_tokens, list_input_items, get_response, delete_response]

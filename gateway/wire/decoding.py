@@ -142,9 +142,14 @@ def _tidy(value: Any, expected: inspect.Type, path: str) -> Any:
 
 
 def _tidy_struct(value: dict[str, Any], structs: list[inspect.StructType], path: str) -> dict[str, Any]:
-    """In a tagged union, an object without a tag is of the first kind."""
+    """In a tagged union, an object without a tag is of the first kind, unless it has just what another requires."""
     struct, tidied = structs[0], {}
     if tag_field := struct.tag_field:
+        if not value.get(tag_field) and (names := {name for name, each in value.items() if each is not None}):
+            exact = (
+                each for each in structs if names == {field.encode_name for field in each.fields if field.required}
+            )
+            struct = next(exact, struct)
         by_tag = {option.tag: option for option in structs}
         tag = _choice(str(value.get(tag_field) or struct.tag), tuple(by_tag), _joined(path, tag_field))
         struct, tidied[tag_field] = by_tag[tag], tag

@@ -40,7 +40,7 @@ class ResponseBuilder:
             "store": False,
             **{name: getattr(request, name) for name in _ECHOED},
         }
-        self._generates = request.generate
+        self._generates = request.generate and not request.prompt_cache_options.prewarm
         self._numbers = itertools.count()
         self._open: Json | None = None
         self._pieces: list[str] = []

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (msgspec copies a struct's empty defaults)
 
+from itertools import islice
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -24,6 +25,7 @@ from gateway.wire.conversation import (
 )
 from gateway.wire.decoding import missing, unsupported
 
+_MAX_OPEN_CALLS = 128
 _NO_CONVERSATIONS = "use `previous_response_id`, or send the whole conversation in `input`"
 
 
@@ -48,23 +50,29 @@ class InputImage(Struct, tag="input_image"):
 Content = str | list[InputText | OutputText | Refusal | InputImage | AudioPart]
 
 
-class MessageItem(Struct, tag="message"):
+class _Item(Struct, kw_only=True):
+    id: str | None = None
+
+
+class MessageItem(_Item, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class CallItem(Struct, tag="function_call"):
+class CallItem(_Item, tag="function_call"):
     call_id: str
     name: str
     arguments: str = ""
 
 
-class CallOutputItem(Struct, tag="function_call_output"):
-    call_id: str
+class CallOutputItem(_Item, tag="function_call_output"):
     output: Content
+    call_id: str | None = None
+    """Without one, it answers the oldest call that has no result yet, of the function `name` if that is given."""
+    name: str | None = None
 
 
-class ReasoningItem(Struct, tag="reasoning"):
+class ReasoningItem(_Item, tag="reasoning"):
     """Clients send earlier output back whole. A model does not reread its thoughts."""
 
 
@@ -105,6 +113,11 @@ class Reasoning(Struct):
     effort: Effort | None = None
 
 
+class PromptCacheOptions(Struct):
+    prewarm: bool = False
+    """Whether the model only reads the prompt, so that a later request finds it in the cache."""
+
+
 class ResponsesRequest(SamplingFields, kw_only=True):
     input: str | list[Item] = []
     instructions: str | None = None
@@ -120,6 +133,7 @@ class ResponsesRequest(SamplingFields, kw_only=True):
     previous_response_id: str | None = None
     generate: bool = True
     """If not, the response is empty, and serves only to be followed."""
+    prompt_cache_options: PromptCacheOptions = field(default_factory=PromptCacheOptions)
     conversation: Any = None
     context_management: Any = None
     background: bool = False
@@ -129,8 +143,9 @@ class ResponsesRequest(SamplingFields, kw_only=True):
         return [MessageItem("user", self.input)] if isinstance(self.input, str) else self.input
 
     def turns(self, history: list[Item], items: list[Item]) -> list[InputMessage]:
-        """`items` are its own, with their references looked up."""
+        """`items` are its own, with their references looked up. A call's output that lacks `call_id` is given it."""
         turns = [InputMessage("system", [self.instructions])] if self.instructions else []
+        unanswered: dict[str, str] = {}
         for index, item in enumerate([*history, *items], -len(history)):
             param = "previous_response_id" if index < 0 else f"input[{index}]"
             if isinstance(item, MessageItem):
@@ -140,7 +155,11 @@ class ResponsesRequest(SamplingFields, kw_only=True):
                 if not turns or turns[-1].role != "assistant":
                     turns.append(InputMessage("assistant", []))
                 turns[-1].tool_calls.append(ToolCall(item.call_id, item.name, item.arguments))
+                unanswered[item.call_id] = item.name
             elif isinstance(item, CallOutputItem):
+                waiting = (id for id, name in islice(unanswered.items(), _MAX_OPEN_CALLS) if item.name in (None, name))
+                item.call_id = item.call_id or next(waiting, None)
+                unanswered.pop(item.call_id or "", None)
                 turns.append(InputMessage("tool", _parts(item.output, f"{param}.output"), tool_call_id=item.call_id))
         if not turns and self.generate:
             raise missing("input")

@@ -138,3 +138,13 @@ def test_forced_calls_and_schemas_are_valid_through_responses(starter):
     )
     for text in (call.output[0].arguments, typed.output_text):
         assert json.loads(text) in ({"city": "Oslo"}, {"city": "Rome"})
+
+
+def test_counting_and_prewarming_read_the_prompt_into_the_cache_and_write_nothing(starter):
+    responses = starter.client.responses
+    counted, warmed = ({"model": "smollm2", "input": f"{word} the river. " * 12} for word in ("Count", "Warm"))
+    count = responses.input_tokens.count(**counted).input_tokens
+    assert count == responses.create(**counted, max_output_tokens=1).usage.input_tokens > 48
+    warm = responses.create(**warmed, prompt_cache_options={"prewarm": True})
+    assert (warm.status, warm.output, warm.usage.output_tokens) == ("completed", [], 0)
+    assert responses.create(**warmed, max_output_tokens=1).usage.input_tokens_details.cached_tokens >= 48

@@ -1,9 +1,11 @@
 import json
+import re
 from contextlib import ExitStack
+from pathlib import Path
 
 import openai
 import pytest
-from openai.types.responses import ResponsesServerEvent
+from openai.types.responses import ResponseItem, ResponsesServerEvent
 from pydantic import TypeAdapter
 
 from tests.api.calls import RESPONSES, refusal
@@ -56,6 +58,46 @@ def test_a_reference_stands_for_a_tool_call(fake):
     assert sent[0]["tool_calls"] == [{"id": call.call_id, "name": call.name, "arguments": call.arguments}]
     with pytest.raises(openai.NotFoundError, match="Item with id"):
         responses.create(model="gpt-5", input=[{"type": "item_reference", "id": call.id[:-1] + "7"}])
+
+
+def test_a_reference_needs_no_type_and_a_result_no_call_id(fake):
+    responses = fake.client.responses
+    calls = responses.create(model="gpt-5", input="[calls]", tools=[*TOOLS, TOOLS[0] | {"name": "other"}]).output
+    result = {"type": "function_call_output", "output": "Rain."}
+    items = [{"id": calls[0].id}, {"id": calls[-1].id, "type": None}, result | {"name": "other"}, result, result]
+    reply = responses.create(model="gpt-5", input=[*items, {"role": "user", "content": "[task]"}])
+    results = [message for message in json.loads(reply.output_text)["messages"] if message["role"] == "tool"]
+    assert [each.get("tool_call_id") for each in results] == [calls[-1].call_id, calls[0].call_id, None]
+
+
+def test_input_items_are_listed_in_pages_with_the_turns_before_them(pair):
+    responses = pair[0].client_with("ann").responses
+    first = responses.create(model="gpt-5", input="One.")
+    second = responses.create(model="gpt-5", input="[call]", tools=TOOLS, previous_response_id=first.id)
+    result = {"type": "function_call_output", "output": "Rain."}
+    third = responses.create(model="gpt-5", input=[result, {"id": first.output[0].id}], previous_response_id=second.id)
+    items = list(responses.input_items.list(third.id, order="asc", limit=2))
+    assert [item.type for item in items] == [*["message"] * 3, "function_call", "function_call_output", "message"]
+    assert [TypeAdapter(ResponseItem).validate_python(item.to_dict()).id for item in items][1] == first.output[0].id
+    assert (items[0].content[0].text, items[4].call_id) == ("One.", second.output[0].call_id)
+    assert list(responses.input_items.list(third.id)) == items[::-1]
+    with pytest.raises(openai.BadRequestError, match="`after`"):
+        responses.input_items.list(third.id, after="item_lost")
+    with pytest.raises(openai.NotFoundError):
+        pair[0].client_with("bob").responses.input_items.list(third.id)
+
+
+def test_every_other_route_of_the_sdk_under_our_prefixes_says_that_it_is_not_served(fake):
+    source = "".join(path.read_text() for path in (Path(openai.__file__).parent / "resources").rglob("*.py"))
+    prefixes = "audio|chat|live|models|realtime|responses"
+    call = rf'self\._(get|post|delete)\w*\(\s+(?:path_template\(\s*)?"(/(?:{prefixes})\b[^"?]*)'
+    routes = set(re.findall(call, source))
+    assert len(routes) > 30
+    for method, path in routes:
+        reply = fake.http.request(method, "/v1" + re.sub(r"\{\w+\}", "some_id", path))
+        assert not re.search("unknown_url|method_not_allowed", reply.text), (method, path)
+    with pytest.raises(openai.APIStatusError, match="is not served: set `truncation`"):
+        fake.client.responses.compact(model="gpt-5", input="Hi")
 
 
 def test_what_is_too_large_is_answered_but_not_stored_and_the_oldest_give_way(pair):

@@ -27,8 +27,8 @@ from gateway.runners.base import ModelSpec
 from gateway.runners.chat.toy_tokenizer import toy_tokenizer
 from gateway.runners.frame_speech.runner import FrameSpeechRunner
 
-# Each piece is a new speaker, so pieces are long: about 40 s of English.
-_PIECE_CHARS = 500
+# About two minutes of English. The context must hold two pieces, since each goes on from the first.
+_PIECE_CHARS = 1500
 # A worker keeps one place in eight for live calls, so this many serve 192 other streams.
 _GPU_STREAMS, _CPU_STREAMS = 220, 8
 # For graphs and a step's activations.
@@ -39,6 +39,7 @@ _LAYERS = r"language_model\.layers"
 def download(spec: ModelSpec) -> None:
     for checkpoint in _checkpoints(spec):
         checkpoint.download()
+    _checkpoints(spec)[0].read(read_tokenizer, lambda size: None, "tokenizer.json")
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:

@@ -39,7 +39,9 @@ class Prompter:
         expected = _FRAMES_PER_BYTE * len(text.encode())
         least = max(12, int(0.45 * expected))
         bounds = FrameBounds(least, max(int(1.6 * expected) + 25, least + 16))
-        return MossStream(self._config, self.encode(text, description, task.language), task.seed, bounds)
+        text, earlier_codes = (f"{task.after.text} {text}", task.after.codes) if task.after else (text, b"")
+        prompt = self.encode(text, description, task.language)
+        return MossStream(self._config, prompt, task.seed, bounds, text, earlier_codes)
 
     def encode(self, text: str, description: str, language: str | None) -> list[int]:
         """Tokenised in one piece, since a value's last mark merges with the line break after it."""

@@ -2,11 +2,14 @@
 
 A row is a text id and one code from each codebook. Row n holds frame n - k in codebook k, so a frame is complete
 only once as many rows as there are codebooks have been written, and so many must follow the last frame's first code.
+
+To keep a speaker, an utterance begins with earlier frames, as in the maker's continuation mode: their rows up to the
+last frame's first code are given, and the model goes on from there. Only the new frames are decoded.
 """
 
 import numpy as np
 
-from gateway.broker.messages import Audio, Event
+from gateway.broker.messages import Audio, EarlierSpeech, Event
 from gateway.engine.noise import as_int64
 from gateway.media.pcm import to_pcm16
 from gateway.models.moss.codec import LONG_CHUNK_FRAMES, SHORT_CHUNK_FRAMES, Chunk
@@ -16,16 +19,29 @@ from gateway.runners.frame_speech.base import FrameBounds, SpeechStream
 # -50 dB of full scale.
 _SILENT_PEAK = 0.003
 _MAX_TRIES = 2
+# Three seconds. Until there is that much to go on from, each utterance is added to it.
+_ENOUGH_FRAMES = 38
 
 
 class MossStream(SpeechStream):
     # A reused prefix rounds differently, and a repeated seed would give another voice.
     shared_tokens = 0
 
-    def __init__(self, config: LanguageConfig, prompt: list[int], seed: int, bounds: FrameBounds) -> None:
+    def __init__(
+        self,
+        config: LanguageConfig,
+        prompt: list[int],
+        seed: int,
+        bounds: FrameBounds,
+        text: str = "",
+        earlier_codes: bytes = b"",
+    ) -> None:
+        """`text` is all that the prompt asks for, including what `earlier_codes` say."""
         super().__init__(prompt, "", seed, bounds)
         self.tries = 0
         self._config = config
+        self._text = text
+        self._earlier = np.frombuffer(earlier_codes, "<i2").reshape(-1, config.n_vq)
         self._begin()
 
     def _begin(self) -> None:
@@ -39,6 +55,13 @@ class MossStream(SpeechStream):
         self.used_codes = np.zeros((2, config.audio_vocab_size + 1), bool)
         """For the repetition penalty. The first codebook has a history of its own, and the others share one."""
         self._unsent = b""
+        given = np.full((len(self._earlier), 1 + config.n_vq), config.audio_vocab_size)
+        given[:, 0] = config.audio_assistant_gen_slot_token_id
+        for codebook in range(min(config.n_vq, len(given))):
+            given[codebook:, 1 + codebook] = self._earlier[: len(given) - codebook, codebook]
+        self.used_codes[0, given[:, 1]] = self.used_codes[1, given[:, 2:]] = True
+        self.tokens += given[:, 0].tolist()
+        self.rows.extend(given)
 
     @property
     def complete_frames(self) -> int:
@@ -50,7 +73,7 @@ class MossStream(SpeechStream):
 
     @property
     def most_positions(self) -> int:
-        return super().most_positions + self._config.n_vq
+        return super().most_positions + len(self._earlier) + self._config.n_vq
 
     def record(self, *draw: np.ndarray) -> list[Event]:
         """Adds a row from a draw for every codebook. Those outside the utterance stay padding."""
@@ -61,8 +84,8 @@ class MossStream(SpeechStream):
         row = np.full(1 + config.n_vq, config.audio_vocab_size)
         is_ending = self.total_frames is not None
         row[0] = config.audio_assistant_delay_slot_token_id if is_ending else config.audio_assistant_gen_slot_token_id
-        first = self.written - (self.total_frames or self.written)
-        row[1 + first : 1 + self.written] = codes[first : self.written]
+        first, end = self.written - (self.total_frames or self.written), len(self._earlier) + self.written
+        row[1 + first : 1 + end] = codes[first:end]
         self.used_codes[0, row[1]] = self.used_codes[1, row[2:]] = True
         self.rows.append(row)
         if self.complete_frames != self.total_frames:
@@ -70,8 +93,9 @@ class MossStream(SpeechStream):
         return []
 
     def frame_codes(self, start: int, count: int) -> np.ndarray:
-        """(count, codebooks), with the delay removed."""
-        rows, codebooks = np.array(self.rows[self.prompt_tokens + 1 + start :]), np.arange(self._config.n_vq)
+        """(count, codebooks), with the delay removed. The earlier frames come before frame 0."""
+        rows = np.array(self.rows[self.prompt_tokens + 1 + len(self._earlier) + start :])
+        codebooks = np.arange(self._config.n_vq)
         return rows[np.arange(count)[:, None] + codebooks, 1 + codebooks]
 
     def due_chunk(self) -> Chunk | None:
@@ -92,6 +116,12 @@ class MossStream(SpeechStream):
             return []
         pcm, self._unsent = self._unsent, b""
         return [Audio(pcm)]
+
+    def to_continue_from(self) -> EarlierSpeech | None:
+        """Later utterances all go on from the first, so that the voice does not drift."""
+        if (earlier := len(self._earlier)) >= _ENOUGH_FRAMES:
+            return None
+        return EarlierSpeech(self._text, self.frame_codes(-earlier, earlier + self.frames).astype("<i2").tobytes())
 
     def restart(self) -> bool:
         if self.tries == _MAX_TRIES:

@@ -12,10 +12,12 @@ from gateway.models.parakeet.config import random_config, random_pieces, read_pi
 from gateway.models.parakeet.decoding import Parakeet
 from gateway.models.parakeet.network import Decoder, Encoder, stream_bytes
 from gateway.runners.base import ModelSpec
-from gateway.runners.transcription.runner import TranscriptionRunner, download
+from gateway.runners.transcription.runner import TranscriptionRunner, download_with_speaker_encoder
 from gateway.runners.transcription.transcriber import MOST_CLIPS, TranscriptionOptions
 
-__all__ = ["download", "load", "memory_needs"]
+
+def download(spec: ModelSpec) -> None:
+    download_with_speaker_encoder(spec, "tokenizer.json", "*processor_config.json")
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:

@@ -23,7 +23,7 @@ def request_body(task: Chat, model: str, options: Options) -> Json:
     """Leaves out what the client did not ask for, since servers refuse fields that they do not know."""
     sampling = task.sampling
     optional = {
-        options.length_field(): sampling.max_tokens,
+        options.length_field(): 1 if task.prompt_only else sampling.max_tokens,
         "reasoning_effort": task.effort,
         "top_k": sampling.top_k,
         "presence_penalty": sampling.presence_penalty,

@@ -12,11 +12,15 @@ from gateway.engine.memory import MemoryNeeds, plan_streams, trim_heap, weight_b
 from gateway.models.whisper.config import Options, random_config, random_vocabulary, read_vocabulary
 from gateway.models.whisper.decoding import Whisper
 from gateway.models.whisper.network import Network, stream_bytes
+from gateway.models.whisper.vocabulary import Vocabulary
 from gateway.runners.base import ModelSpec
-from gateway.runners.transcription.runner import TranscriptionRunner, download
+from gateway.runners.transcription.runner import TranscriptionRunner, download_with_speaker_encoder
 from gateway.runners.transcription.transcriber import MOST_CLIPS
 
-__all__ = ["download", "load", "memory_needs"]
+
+def download(spec: ModelSpec) -> None:
+    download_with_speaker_encoder(spec)
+    _vocabulary(spec, _empty_model(spec).config)
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
@@ -27,7 +31,7 @@ def load(spec: ModelSpec) -> TranscriptionRunner:
     checkpoint, device = Checkpoint(spec.source, spec.random_weights), torch.device(spec.device)
     options, stock = Options.of(spec), _empty_model(spec)
     max_jobs = plan_streams(spec.name, _needs(spec, stock), device)
-    vocabulary = checkpoint.read(partial(read_vocabulary, stock.config), lambda size: random_vocabulary(stock.config))
+    vocabulary = _vocabulary(spec, stock.config)
 
     def convert() -> Any:
         checkpoint.load(stock, device, compute_dtype(device, options.precision), key_map=_key_map)
@@ -47,6 +51,11 @@ def _empty_model(spec: ModelSpec) -> Any:
     checkpoint = Checkpoint(spec.source, spec.random_weights)
     config = checkpoint.read(WhisperConfig.from_pretrained, partial(random_config, source=spec.source))
     return empty_model(WhisperForConditionalGeneration, config)
+
+
+def _vocabulary(spec: ModelSpec, config: Any) -> Vocabulary:
+    checkpoint = Checkpoint(spec.source, spec.random_weights)
+    return checkpoint.read(partial(read_vocabulary, config), lambda size: random_vocabulary(config))
 
 
 def _needs(spec: ModelSpec, stock: Any) -> MemoryNeeds:

@@ -11,6 +11,7 @@ from transformers import WhisperConfig
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, WhisperTokenizer
 
 from gateway.engine.loader import Size
+from gateway.errors import SetupError
 from gateway.models.whisper.vocabulary import MULTILINGUAL_SIZE, Generation, Vocabulary
 from gateway.runners.base import ModelSpec
 from gateway.runners.transcription.transcriber import TranscriptionOptions
@@ -43,6 +44,8 @@ class Options(TranscriptionOptions):
 
 
 def read_vocabulary(config: Any, folder: Path) -> Vocabulary:
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+        raise SetupError(f"The checkpoint in {folder} has no tokenizer. It needs tokenizer.json, or vocab.json.")
     # Older checkpoints keep these settings in config.json.
     file = next(filter(Path.exists, [folder / "generation_config.json", folder / "config.json"]))
     generation = msgspec.json.decode(file.read_bytes(), type=Generation)

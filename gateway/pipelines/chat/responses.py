@@ -6,9 +6,9 @@ from contextlib import aclosing, suppress
 import msgspec
 
 from gateway.broker.base import BrokerError
-from gateway.broker.messages import Done, Token
+from gateway.broker.messages import Chat, Done, Token
 from gateway.errors import ApiError, quoted
-from gateway.pipelines.chat.cascade import reply
+from gateway.pipelines.chat.cascade import ReplyEvent, reply
 from gateway.pipelines.chat.messages import load_messages
 from gateway.pipelines.context import RequestContext
 from gateway.storage.responses import ResponseStore, StoredResponse
@@ -42,12 +42,8 @@ class ResponseRun:
     async def events(self) -> AsyncGenerator[Json, None]:
         """The response can be followed by the time that its last event is sent."""
         context, request, pool = self._context, self._request, self._context.services.decoding
-        task = request.task()
-        context.services.registry.require(self.model, "chat")
-        history = await self._history()
-        items = [await self._resolved(item, index) for index, item in enumerate(request.items())]
-        task.messages = await load_messages(context, request.turns(history, items), "input")
-        kept = await pool.run(msgspec.json.encode, [*history, *items])
+        task, items = await self._task()
+        kept = await pool.run(msgspec.json.encode, items)
         if len(kept) > self._settings.max_mb * 1e6:
             if request.store and self._settings.store:
                 message = f"The conversation is over the limit of {self._settings.max_mb:g} MB for a stored response."
@@ -55,13 +51,37 @@ class ResponseRun:
             kept = b""
         self.builder.response["store"] = bool(kept) and self._settings.store and request.store is not False
 
-        made = reply(context, self.model, task) if request.generate else _nothing()
+        made: AsyncGenerator[ReplyEvent, None]
+        if request.prompt_cache_options.prewarm:
+            made = _only(await self._read_prompt(task))
+        else:
+            made = reply(context, self.model, task) if request.generate else _only(Done())
         async with aclosing(made):
             async for event in made:
                 for step in self.builder.add(event) if isinstance(event, Token | Done) else ():
                     if kept and step["type"] in ("response.completed", "response.incomplete"):
                         await self._keep(kept)
                     yield step
+
+    async def count_input_tokens(self) -> int:
+        task, _ = await self._task()
+        return (await self._read_prompt(task)).input_tokens
+
+    async def _task(self) -> tuple[Chat, list[Item]]:
+        """What the model is asked, and the items that it is made of, earlier turns included."""
+        task = self._request.task()
+        self._context.services.registry.require(self.model, "chat")
+        history = await self._history()
+        items = [await self._resolved(item, index) for index, item in enumerate(self._request.items())]
+        task.messages = await load_messages(self._context, self._request.turns(history, items), "input")
+        return task, [*history, *items]
+
+    async def _read_prompt(self, task: Chat) -> Done:
+        """Has the model read the prompt into its cache, and gives the usage of that."""
+        task.prompt_only = True
+        async with aclosing(reply(self._context, self.model, task)) as events:
+            (done,) = [event async for event in events if isinstance(event, Done)]
+        return Done(input_tokens=done.input_tokens, cached_tokens=done.cached_tokens)
 
     async def _keep(self, input: bytes) -> None:
         """If the broker is away, the reply still goes out, and has expired early."""
@@ -114,5 +134,5 @@ def _items(items: list[Json]) -> list[Item]:
     return convert(items, list[Item])
 
 
-async def _nothing() -> AsyncGenerator[Done, None]:
-    yield Done()
+async def _only(done: Done) -> AsyncGenerator[Done, None]:
+    yield done

@@ -70,6 +70,8 @@ class _Synthesis:
         voices = voices or await self._designed.voices_for(passage.speakers)
         model, piece, playback = voices.model, passage.piece, self.playback
         task = self._task(passage, voices)
+        speaker = model.name, task.voice, task.instructions, passage.speakers[0]
+        task.after = self._context.designed_speech.get(speaker)
         admitted, self._admitted = self._admitted, True
         speed = self._options.speed / task.speed
         run = TaskStream(
@@ -96,6 +98,8 @@ class _Synthesis:
                             yield self.played(event.pcm)
                     elif isinstance(event, Done):
                         self._count(model, event)
+                        if event.speech:
+                            self._context.designed_speech[speaker] = event.speech
         self.waited_s += run.waited_s
         if not timing:
             yield WordTimes(piece, estimate_word_ends(piece.spoken, playback.audio_s - start.audio_s), start, cut)

@@ -14,6 +14,7 @@ from gateway.engine.pages import PAGE_TOKENS, pages_for
 from gateway.engine.quantization import INT8, Scheme
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.options import LEAST_CONTEXT_TOKENS, ChatOptions, kv_shape, runs_on_int8_kernels
+from gateway.runners.chat.tokenizer import ChatTokenizer
 
 _TEXT_LAYERS = r"^model\.((language|text)_model\.)?layers"
 # The most KV cache that is worth having, beyond one whole context.
@@ -27,7 +28,10 @@ _LOGIT_COPIES, _LAYER_COPIES = 8, 6
 
 
 def download(spec: ModelSpec) -> None:
-    Checkpoint(spec.source, spec.random_weights).download()
+    checkpoint = Checkpoint(spec.source, spec.random_weights)
+    checkpoint.download()
+    if config := checkpoint.read(AutoConfig.from_pretrained, lambda size: None):
+        ChatTokenizer.load(checkpoint, config)
 
 
 class ChatLoader:

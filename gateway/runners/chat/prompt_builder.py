@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -12,10 +13,16 @@ from gateway.engine.features import Features
 from gateway.runners.base import TaskError
 from gateway.runners.chat.multimodal import FEATURE, MediaLayout, MediaSize, MultiModalProcessor
 from gateway.runners.chat.renderer import PromptRenderer, leading_system, without_oldest_turn
+from gateway.runners.chat.tools import callable_tools, declaration, to_json
 
 _USUAL_REPLY_TOKENS = 512
 # Dropping a message changes the prompt's start, so all of it is read again. Dropping many at once makes that rare.
 _DROPPED_TOGETHER = 16
+_SLICE_CHARS = 8192
+# More than cutting a text in two can add to its count.
+_SLICE_SLACK_TOKENS = 16
+# Text with fewer characters than this many contexts have tokens is cheap enough to tokenise whole.
+_CHEAP_CONTEXTS = 4
 
 
 @dataclass
@@ -64,8 +71,10 @@ class PromptBuilder:
         context = self._context_tokens
         room = context - min(task.sampling.max_tokens or _USUAL_REPLY_TOKENS, context // 4)
         unsized = self._unsized(task)
-        if task.drop_oldest and unsized.tokens(-1) > room:
+        if task.drop_oldest and (unsized is None or unsized.tokens(-1) > room):
             unsized = self._unsized(self._latest_turns(task, room))
+        if unsized is None:
+            raise self._too_long(f"more than {context} tokens")
         self._check_length(unsized.tokens(-1), unsized)
         unsized.shrink_to(room)
         prompt, scales = Prompt(), iter(unsized.scales)
@@ -80,14 +89,35 @@ class PromptBuilder:
     def _check_length(self, needed: int, unsized: _UnsizedPrompt) -> None:
         if needed >= self._context_tokens:
             scaled = ", with their media at the smallest size" if unsized.scales else ""
-            raise TaskError(
-                f"This model's maximum context length is {self._context_tokens} tokens. However, your messages "
-                f"resulted in {needed} tokens{scaled}, which leaves no room for a reply.",
-                "context_length_exceeded",
-                "messages",
-            )
+            raise self._too_long(f"{needed} tokens{scaled}")
 
-    def _unsized(self, task: Chat) -> _UnsizedPrompt:
+    def _too_long(self, amount: str) -> TaskError:
+        message = (
+            f"This model's maximum context length is {self._context_tokens} tokens. However, your messages resulted in "
+            f"{amount}, which leaves no room for a reply."
+        )
+        return TaskError(message, "context_length_exceeded", "messages")
+
+    def _cannot_fit(self, task: Chat) -> bool:
+        """Whether the text alone is sure to exceed the context. It reads little more than a context's worth to tell."""
+        context, tokens = self._context_tokens, len(task.messages)
+        if tokens > context:
+            return True
+        texts = list(_texts(task))
+        if sum(map(len, texts)) < _CHEAP_CONTEXTS * context:
+            return False
+        for text in texts:
+            for start in range(0, len(text), _SLICE_CHARS):
+                piece = text[start : start + _SLICE_CHARS]
+                tokens += len(self._renderer.encode(piece, special=False)) - (_SLICE_SLACK_TOKENS if start else 1)
+                if tokens > context:
+                    return True
+        return False
+
+    def _unsized(self, task: Chat) -> _UnsizedPrompt | None:
+        """None if it is far too long."""
+        if self._cannot_fit(task):
+            return None
         files = [part for message in task.messages for part in message.parts if isinstance(part, Media)]
         scales = [list(self._processor_for(media).scales(media)) for media in files]
         pieces: list[list[int] | Media] = []
@@ -102,10 +132,13 @@ class PromptBuilder:
     def _latest_turns(self, task: Chat, room: int) -> Chat:
         def is_enough(index: int) -> bool:
             shorter = _turns_from(task, index)
-            return shorter is None or self._unsized(shorter).tokens(-1) <= room
+            if shorter is None:
+                return True
+            unsized = self._unsized(shorter)
+            return unsized is not None and unsized.tokens(-1) <= room
 
         count = len(task.messages)
-        start = bisect_left(range(count), True, key=is_enough)
+        start = bisect_left(range(count), True, max(0, count - room), key=is_enough)
         rounded = start + -start % _DROPPED_TOGETHER if count - start > 2 * _DROPPED_TOGETHER else start
         return _turns_from(task, rounded) or _turns_from(task, start) or _turns_from(task, start - 1) or task
 
@@ -124,6 +157,17 @@ class PromptBuilder:
         if self._processor is None or media.kind not in self._processor.kinds:
             raise TaskError(f"This model does not support {media.kind} input.", "unsupported_modality", "messages")
         return self._processor
+
+
+def _texts(task: Chat) -> Iterator[str]:
+    """All of the client's text that goes into the prompt."""
+    for message in task.messages:
+        yield from (part for part in message.parts if isinstance(part, str))
+        for call in message.tool_calls:
+            yield from (call.name, call.arguments)
+    yield from (to_json(declaration(tool)) for tool in callable_tools(task))
+    if task.json_schema is not None and task.tool_choice != "required":
+        yield to_json(task.json_schema)
 
 
 def _turns_from(task: Chat, index: int) -> Chat | None:

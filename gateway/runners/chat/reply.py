@@ -20,8 +20,8 @@ from gateway.runners.chat.vocabulary import Vocabulary
 # A small model may otherwise repeat a call until its context is full.
 _MAX_CALLS = 16
 # A small model copies these from its prompt. They are nothing to show or to speak.
-_STRAY_TAGS = ("<tool_response>", "</tool_response>", "</tool_call>")
-_NOT_CALLS = (THINK, END_THINK, *_STRAY_TAGS)
+_STRAY_TAG = r"</tools?(?:[_-]\w{1,12})?>|<tools?[_-](?:response|result|output)s?>"
+_NOT_A_CALL = regex.compile(f"{THINK}|{END_THINK}|{_STRAY_TAG}")
 _MAX_SEPARATOR_CHARACTERS = 4
 
 
@@ -56,7 +56,7 @@ class ReplyParser:
         self._format, self._tools = template.call_format, callable_tools(task)
         # A model that has seen calls may write one even when it is offered no tools.
         self._knows_calls = bool(task.tools) or any(message.tool_calls for message in task.messages)
-        tags = [THINK, END_THINK] * (vocabulary.think_id is not None) + [CALL_START, *_STRAY_TAGS] * self._knows_calls
+        tags = [THINK, END_THINK] * (vocabulary.think_id is not None) + [_STRAY_TAG, CALL_START] * self._knows_calls
         self._tags = regex.compile("|".join(tags) or "(*FAIL)")
 
         forced = task.tool_choice == "required" or task.json_schema is not None
@@ -165,7 +165,7 @@ class ReplyParser:
         token.text += words
         if not tag:
             return None
-        if tag in _NOT_CALLS:
+        if _NOT_A_CALL.fullmatch(tag):
             self._enter(_Phase.THOUGHT if tag == THINK else _Phase.PROSE)
             return rest
         return self._begin_call(tag, rest)
@@ -173,7 +173,7 @@ class ReplyParser:
     def _read_after_call(self, text: str, last: bool) -> str | None:
         assert self._constraint is not None
         separator, tag, rest = self._tag_scanner.search(text, self._tags, last)
-        self._separator += separator + (tag if tag in _NOT_CALLS else "")
+        self._separator += separator + (tag if _NOT_A_CALL.fullmatch(tag) else "")
         if not tag or self._has_left_off_calling():
             return None
         self._constraint.begin_again()

@@ -55,7 +55,10 @@ class ChatRunner(Runner[ChatSequence]):
             raise TaskError(message, "invalid_value", "logit_bias")
         defaults = {name: value for name, value in self._sampling_defaults.items() if name in task.sampling.unset}
         task = replace(task, sampling=replace(task.sampling, **defaults))
-        return self._start(task, tenant, self._prompt_builder.build(task, tenant))
+        prompt = self._prompt_builder.build(task, tenant)
+        if task.prompt_only:
+            task.sampling.max_tokens = 1
+        return self._start(task, tenant, prompt)
 
     def admit(self, slot: ChatSequence) -> bool:
         return self._batcher.admit(slot)

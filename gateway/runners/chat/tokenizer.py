@@ -51,6 +51,9 @@ class ChatTokenizer:
 
         def read(folder: Path) -> ChatTokenizer:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Without its files, transformers makes one that knows only its special tokens.
+            if not tokenizer.encode("a", add_special_tokens=False):
+                raise SetupError(f"The checkpoint in {folder} has no vocabulary. It needs its tokenizer.json.")
             tokenizer.chat_template = template_prefix + _template(folder, tokenizer)
             return cls(
                 tokenizer,

@@ -56,8 +56,9 @@ LLAMA = CallFormat("", "parameters", "")
 
 CALL_START = "|".join(
     [
-        "<tool_call>",
-        # Small models leave out the tags, add a code fence, or copy the form of the declaration.
+        # <tool_call>, or what a small model makes of it, such as <tool>, <tools> or <tool name=.
+        r"<tools?(?:[_-]\w{1,12})?(?:>| \w{1,12}=)",
+        # Small models also leave out the tags, add a code fence, or copy the form of the declaration.
         r"(?:```(?:json)?\n)?(?:\[\s{0,9})?\{\s{0,9}"
         r'(?:"type": ?"function"|"name": ?"[^"\n]{1,128}",\s{0,9}"(?:arguments|parameters)":)',
     ]

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from gateway.broker.messages import Audio, Event
+from gateway.broker.messages import Audio, EarlierSpeech, Event
 from gateway.engine.batcher import Sequence
 from gateway.engine.features import Features
 from gateway.engine.noise import as_int64
@@ -59,6 +59,10 @@ class SpeechStream(Sequence, ABC):
 
     def unencoded(self) -> Features | None:
         """A recording in its prompt that has yet to be encoded."""
+        return None
+
+    def to_continue_from(self) -> EarlierSpeech | None:
+        """Once it has ended: what a later stream needs to keep its speaker, if the model has no other way to."""
         return None
 
     def restart(self) -> bool:

@@ -84,7 +84,7 @@ class FrameSpeechRunner(Runner[Stream]):
             return []
         if stream.is_audible:
             usage = stream.prompt_tokens, stream.cached_tokens, stream.frames
-            return [Done("length" if stream.was_cut else "stop", *usage)]
+            return [Done("length" if stream.was_cut else "stop", *usage, speech=stream.to_continue_from())]
         self.release(stream)
         if stream.restart() and self.admit(stream):
             return []

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gateway.broker.messages import Done, Event, Logprob, ModelInfo, Partial, Task, Transcribe, Transcript
+from gateway.engine.hub import CHECKPOINT
 from gateway.engine.loader import Checkpoint
 from gateway.engine.memory import keep_freed_memory
 from gateway.engine.slots import PADDING_SLOT, SlotAllocator
@@ -31,9 +32,10 @@ _SEGMENT_PAUSE_S, _TURN_PAUSE_S = 1.5, 0.3
 _AUDIO_TOKENS_PER_S = 50
 
 
-def download(spec: ModelSpec) -> None:
+def download_with_speaker_encoder(spec: ModelSpec, *files: str) -> None:
+    """`files` are those that the family needs besides its configuration and weights."""
     if not spec.random_weights:
-        Checkpoint(spec.source).download()
+        Checkpoint(spec.source, files=[*CHECKPOINT, *files]).download()
         download_weights()
 
 

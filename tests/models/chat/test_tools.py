@@ -86,7 +86,10 @@ def test_a_model_that_never_stops_calling_is_stopped():
 
 
 def test_tags_copied_from_the_prompt_are_not_text():
-    assert write("smollm2", chat(tools=TOOLS), "<tool_response>\nIt rains.</tool_response>").text == "It rains."
+    assert (
+        write("smollm2", chat(tools=TOOLS), "<tool_response>\nIt rains.</tool_response></tools></tool>").text
+        == "It rains."
+    )
 
 
 @pytest.mark.parametrize("style", ["smollm2", "qwen", "llama3"])
@@ -106,6 +109,9 @@ def test_auto_leaves_an_answer_in_words_alone(style):
         '{"type": "function", "function": {"name": "get_weather"}}',
         '[{"name": "no_such_tool", "arguments": {}}]',
         '<tool_call>{"name": "no_such_tool"}</tool_call>',
+        '<tool>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool>',
+        '<tools>\n{"type": "function", "function": {"name": "get_weather"}}\n</tools>',
+        '<tool name="get_weather">Oslo</tool>',
     ],
 )
 def test_a_badly_written_call_becomes_a_valid_one_and_never_text(style, wish):

@@ -86,6 +86,18 @@ def test_rows_logits_and_frames_equal_the_makers(folder, cases, monkeypatch, cas
     assert_same_audio(samples(events), (decode(model, frames, [8]) * 32768).round().clip(-32768, 32767))
 
 
+@pytest.mark.parametrize("given", [5, 30])
+def test_going_on_from_the_makers_first_frames_gives_the_rest_of_them(folder, cases, given):
+    model, frames, prompt = load(folder), cases["penalty_frames"], cases["prompt_rows"][:, 0].tolist()
+    stream = MossStream(
+        model.network.config, prompt, 0, FrameBounds(2, 70), "Hi", frames[:given].astype("<i2").tobytes()
+    )
+    (events,) = run(model, [stream])
+    np.testing.assert_array_equal(stream.frame_codes(0, stream.frames), frames[given:])
+    assert events[-1].speech.codes == frames.astype("<i2").tobytes()
+    assert_same_audio(samples(events), (decode(model, frames[given:], [8]) * 32768).round().clip(-32768, 32767))
+
+
 def test_parity_notices_a_penalty_without_its_shared_history(folder, cases, monkeypatch):
     write = MossStream.record
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.broker.messages import Audio, Done, Sample
+from gateway.broker.messages import Audio, Done, EarlierSpeech, Sample
 from gateway.engine import memory
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, pages_for
 from gateway.errors import SetupError
@@ -127,9 +127,10 @@ def test_a_task_that_cannot_be_spoken_names_its_fault(model, fields, code, param
     assert (refusal.value.code, refusal.value.param) == (code, param)
 
 
-def test_the_largest_piece_and_half_a_surrogate_pair_are_accepted(model):
-    text = "😀" * model.info.piece_chars + "\ud83d"
-    assert len(prepare(model, text, instructions="\ud83d deep").tokens) > 2000
+def test_two_of_the_largest_pieces_and_half_a_surrogate_pair_are_accepted(model):
+    text = "😀" * (model.info.piece_chars // 4) + "\ud83d"
+    longest = EarlierSpeech(text, bytes(2 * model.network.config.n_vq * prepare(model, text).bounds.most))
+    assert len(prepare(model, text, instructions="\ud83d deep", after=longest).tokens) > 5000
 
 
 def test_the_full_size_has_the_published_parameters():

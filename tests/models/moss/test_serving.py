@@ -1,6 +1,7 @@
 """Through the OpenAI SDK."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 
 import numpy as np
 import openai
@@ -41,6 +42,13 @@ def test_any_text_is_audible_and_a_seed_gives_the_same_audio_alone_or_in_a_crowd
         crowd = list(threads.map(lambda request: say(server, **request), requests))
     assert all(audio.std() > 300 and len(audio) >= 12 * 1920 for audio in crowd)
     assert_same_audio(say(server, **requests[0]), crowd[0])
+
+
+def test_later_passages_go_on_from_the_first_ones_speech(server):
+    """With one seed, a passage that began afresh would sound the same whatever came before it."""
+    alone = say(server, "And so on.", seed=7)
+    endings = [say(server, f'{opening} <break time="1s"/> And so on.', seed=7)[-9600:] for opening in ("Hi.", "Well.")]
+    assert min(np.abs(one - other).mean() for one, other in combinations([alone[-9600:], *endings], 2)) > 100
 
 
 def test_a_language_that_the_model_lacks_is_a_400(server):
