@@ -10,8 +10,9 @@ from typing import NoReturn
 
 from gateway import __version__
 from gateway.cli.bench.options import add_options
+from gateway.cli.configuration import load_config
 from gateway.cli.process import new_event_loop, run_to_exit, set_up_process
-from gateway.config import complete, read_config
+from gateway.config import complete
 from gateway.config.catalogue import CATALOGUE
 from gateway.config.presets import PRESETS
 from gateway.errors import SetupError
@@ -122,7 +123,7 @@ def _api(arguments: argparse.Namespace) -> None:
     from gateway.storage.backends import RedisVoiceStorage
     from gateway.storage.migration import separate_stores
 
-    config = complete(read_config(arguments.config))
+    config = complete(load_config(arguments.config))
     listener = listen(config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
 
     async def run(drain: asyncio.Event) -> None:
@@ -132,7 +133,7 @@ def _api(arguments: argparse.Namespace) -> None:
         api = ApiServer(services, ROUTES, listener)
 
         async def reconfigure() -> None:
-            changed = complete(await asyncio.to_thread(read_config, arguments.config))
+            changed = complete(await asyncio.to_thread(load_config, arguments.config))
             api.reconfigure(reloadable(changed, api.services.config))
 
         async with beside(reload_when_asked(reload, reconfigure), separate_stores(broker, voices)):
@@ -146,7 +147,7 @@ def _worker(arguments: argparse.Namespace) -> None:
     from gateway.broker.redis import RedisBroker
     from gateway.workers.launch import run_worker
 
-    config = read_config(arguments.config)
+    config = load_config(arguments.config)
 
     async def run(drain: asyncio.Event) -> None:
         await run_worker(
@@ -174,7 +175,7 @@ def _pull(arguments: argparse.Namespace) -> None:
     from gateway.cli.selection import select, survey_for
     from gateway.workers.loader import model_loaders
 
-    config = read_config(arguments.config)
+    config = load_config(arguments.config)
     names = select(arguments, survey_for(arguments)).config.serve if arguments.preset else arguments.model
     for loader in model_loaders(names or complete(config).serve, config):
         loader.download()

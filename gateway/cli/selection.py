@@ -3,7 +3,8 @@
 import argparse
 from dataclasses import dataclass
 
-from gateway.config import Config, complete, read_config
+from gateway.cli.configuration import load_config
+from gateway.config import Config, complete
 from gateway.config.presets import best_preset, preset_models
 from gateway.engine.memory import free_bytes
 from gateway.workers.device import gpu_index, resolve_device
@@ -21,7 +22,7 @@ class Selection:
 
 def survey_for(arguments: argparse.Namespace) -> GpuSurvey:
     """Leaves the GPUs alone if no model could be put on one."""
-    tables = read_config(arguments.config).models.values()
+    tables = load_config(arguments.config).models.values()
     on_cpu = arguments.device == "cpu" and all(table.get("device", "cpu") == "cpu" for table in tables)
     return GpuSurvey() if on_cpu else survey_gpus_apart()
 
@@ -30,6 +31,6 @@ def select(arguments: argparse.Namespace, survey: GpuSurvey) -> Selection:
     device = resolve_device(arguments.device, survey)
     card_bytes = 0 if device == "cpu" else survey.gpus[gpu_index(device)].total_bytes
     preset = preset_models(arguments.preset, card_bytes) if arguments.preset else None
-    config = complete(read_config(arguments.config), arguments.model, preset)
+    config = complete(load_config(arguments.config), arguments.model, preset)
     workers = by_device(model_loaders(config.serve, config), device, survey)
     return Selection(config, workers, best_preset(card_bytes, free_bytes("cpu")))

@@ -13,7 +13,6 @@ from msgspec.structs import asdict, astuple, replace
 
 from gateway.config.catalogue import STARTER
 from gateway.errors import SetupError
-from gateway.text.lexicon import Lexicon
 
 ASSISTANT = "assistant"
 
@@ -113,9 +112,6 @@ class KeyTable(_Table):
 class Speech(_Table):
     clean_text: bool = True
     lexicon: dict[str, str] = {}
-
-    def __post_init__(self) -> None:
-        Lexicon(self.lexicon)
 
 
 class Responses(_Table):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFilter, UnidentifiedImageError
 
 from gateway.errors import MediaError
 from gateway.media.limits import check_dimensions
@@ -18,6 +18,7 @@ Image.MAX_IMAGE_PIXELS = None
 
 # Pillow knows dozens more, some of which (EPS) run another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
+_SAMPLED_SIDE, _NOTICEABLE_SHARE = 512, 0.05
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -113,9 +114,21 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image if image.mode == "RGBA" else image.convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(layer, mask=layer)
-    return white
+    background = Image.new("RGB", image.size, _background_for(layer))
+    background.paste(layer, mask=layer)
+    return background
+
+
+def _background_for(layer: Image.Image) -> str:
+    """White, as most pages show a picture, unless shapes that border on the transparent part would vanish in it."""
+    small = layer.resize(fit_within(layer.size, _SAMPLED_SIDE), Image.Resampling.BOX)
+    alpha = small.getchannel("A")
+    on_edge = np.asarray(alpha) * (np.asarray(alpha.filter(ImageFilter.MinFilter(3))) < 128)
+    greys = np.asarray(small.convert("L"))
+    light, dark = (on_edge[side].sum() / max(1, on_edge.sum()) for side in (greys > 215, greys < 70))
+    if light < _NOTICEABLE_SHARE:
+        return "white"
+    return "black" if dark < _NOTICEABLE_SHARE else "gray"
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
@@ -127,7 +140,9 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
         levels = values >> max(8, int(values.max()).bit_length() - 8)
     grey = levels.clip(0, 255).astype(np.uint8)
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(
+            np.dstack([grey, np.where(values == image.info["transparency"], 0, 255).astype(np.uint8)])
+        )
     return Image.fromarray(grey)
 
 

@@ -30,6 +30,7 @@ from gateway.pipelines.registry import ModelRegistry
 from gateway.storage.backends import FolderVoiceStorage, VoiceStorage
 from gateway.storage.voices import CustomVoices
 from gateway.telemetry.metrics import ApiMetrics
+from gateway.text.readings import load_readings
 from gateway.threads import FairThreadPool, Owner
 
 P = ParamSpec("P")
@@ -98,6 +99,7 @@ class Services:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.streaming.run(vad.VoiceDetector().push, np.zeros(vad.FRAME_SAMPLES, np.float32))
+        await self.streaming.run(load_readings, "en", "US")
         self.decoding.start(self._load_turn_model)
         await self.dispatcher.refresh()
         try:

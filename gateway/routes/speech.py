@@ -7,14 +7,14 @@ from gateway.broker.messages import Done
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import CONTENT_TYPES
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.speech.output import check_length, encoded, speech_options, timed_words
+from gateway.pipelines.speech.output import Subtitles, check_length, encoded, speech_options, timed_words
 from gateway.pipelines.speech.speak import speak
 from gateway.pipelines.speech.timing import WordTimes
 from gateway.text import ScriptLine, read_script
 from gateway.text.breaks import check_breaks
 from gateway.text.script import label_spans
 from gateway.wire.decoding import invalid
-from gateway.wire.speech import SpeechRequest, audio_delta, audio_done, words_delta
+from gateway.wire.speech import SpeechRequest, audio_delta, audio_done, subtitles_done, words_delta
 
 # A larger file waits on disk.
 _MEMORY_BYTES = 1 << 22
@@ -49,6 +49,8 @@ async def create_speech(exchange: Exchange, context: RequestContext) -> None:
                 await (exchange.write_event(audio_delta(event)) if as_events else exchange.write(event, content_type))
             elif isinstance(event, WordTimes) and request.word_times:
                 await exchange.write_event(words_delta(timed_words(request.input, event, labels)))
+            elif isinstance(event, Subtitles):
+                await exchange.write_event(subtitles_done(*event))
             elif isinstance(event, Done) and as_events:
                 await exchange.write_event(audio_done(event))
 
@@ -57,8 +59,10 @@ def _check(request: SpeechRequest, max_chars: int) -> None:
     check_length(len(request.input), max_chars, "input")
     if not request.input:
         raise invalid("input", "it is empty")
-    if request.word_times and request.stream_format != "sse":
-        raise invalid("word_times", 'they come as events, so set `stream_format` to "sse"')
+    if (request.word_times or request.subtitles) and request.stream_format != "sse":
+        raise invalid(
+            "word_times" if request.word_times else "subtitles", 'they come as events, so set `stream_format` to "sse"'
+        )
 
 
 HANDLERS = [create_speech]

@@ -14,7 +14,7 @@ from gateway.http.errors import explain
 from gateway.http.quotas import within_quota
 from gateway.http.websockets import Socket
 from gateway.pipelines.context import RequestContext
-from gateway.pipelines.speech.output import check_length, encoded, speech_options, timed_words
+from gateway.pipelines.speech.output import Subtitles, check_length, encoded, speech_options, timed_words
 from gateway.pipelines.speech.passages import TextStream
 from gateway.pipelines.speech.reading import SpeechOptions, make_readers
 from gateway.pipelines.speech.speak import speak
@@ -156,6 +156,8 @@ class _SpeechSession:
                             await self._send(wire.audio_delta(event))
                         elif isinstance(event, Done):
                             await self._send(wire.audio_done(event))
+                        elif isinstance(event, Subtitles):
+                            await self._send(wire.subtitles_done(*event))
                         elif utterance.settings.word_times:
                             await self._send(wire.words_delta(timed_words(utterance.text, event)))
             except Exception as error:

@@ -1,63 +1,88 @@
-"""Remove what is there for the eye only. No word is lost but a link's target and a code fence's language.
+"""Removes what is there for the eye only. No word is lost but a link's target and a code fence's language."""
 
-Marks are removed one by one rather than parsed in pairs, because a piece often holds only one of a pair.
-"""
-
-import html
+from collections.abc import Iterator
 
 import regex
+from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
 
 LINE_ENDS = "\n\r\v\f\x85\u2028\u2029"
-# The bounds limit how long a stream is held back by a bracket that turns out not to be a link.
-LINK = regex.compile(
-    r"(?<![A-Za-z0-9])\[(?P<label>[^\[\]]{0,200})\]"
-    r"\([^\s()]{0,500}+(?:\([^\s()]{0,100}+\)[^\s()]{0,100}+)?(?: \"[^\"]{0,200}\")?\)"
-)
 
-_LINE_MARKS = regex.compile(
-    r"^[\s>]*(?:(?:`{3,}|~{3,})[\w+#-]*\s*$|(?:[-*+•]\s+(?:\[[ xX]\]\s)?|\#{1,6}\s+)*)",
-)
-_ENTITY = regex.compile(r"&#?\w{1,8};")
 _INVISIBLE = regex.compile(r"(?![\s\x1c-\x1f])[\p{Cc}\p{Cf}\p{Cs}\p{Co}\p{Variation_Selector}\u20e3\ufffd]")
-_IMAGE_OR_LINK = regex.compile(rf"!?{LINK.pattern}")
+_NEW_LINE = regex.compile(rf"\s*[{LINE_ENDS}][\s>]*")
+# CommonMark would find marks in arithmetic, telephone codes, a key in quotes and an index.
+_NOT_A_MARK = regex.compile(
+    r"(?<=[A-Za-z0-9])(?:\*(?=[A-Za-z0-9])|\[)|(?<=[0-9])\*\*(?=[0-9])|\*(?=[0-9]+[0-9*]*#)|(?<=[\"'(])\*(?=[\"')]\W)"
+)
+_KEY = r"(?<![^\s(\[\"'“‘])[*_](?![^\s#)\]\"'”’.,;:!?0-9]|[\"']\p{L})"
+_ADDRESS = r"(?<!\S)(?=\S*?(?:://|www\.|\w@\w))\S+"
 _RULES = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in (
-        (rf"(?<=[{LINE_ENDS}])[ \t>]+", ""),
+        (r"^\s*\[[ xX]\]\s", ""),
         (r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}•]", " "),
-        (r"\\(?=[\\`*_\[\]()#+.!|<>~$-])", ""),
-        (r"<\||\|>|<br ?/?>", " "),
+        (r"<\||\|>", " "),
         (r"</?(\p{L}[^\s<>]*)>", r" \1 "),
         # Some front ends read what is inside double brackets as phonemes.
         (r"\[{2,}|\]{2,}", " "),
-        (r"`+|~~+|\s\#+\s*$", ""),
-        (r"(?<=[\p{L}\p{N}])_+(?=[\p{L}\p{N}])", " "),
-        (r"_+", ""),
-        # An asterisk between two operands is arithmetic; any other is emphasis.
-        (r"(?<=[A-Za-z0-9])\*(?=[A-Za-z0-9])", " * "),
-        (r"(?<=\d)\*\*(?=\d)", " "),
-        (r"\*\*+|(?<!\S\s+)\*|\*(?!\s+\S)", ""),
+        (r"(?<=[0-9])\*\*(?=[0-9])", "^"),
+        # A piece may hold only one of a pair of marks, which the parser then leaves in the text.
+        (r"`+|~~+|\*\*+|\#\#+", ""),
+        (rf"(?:{_KEY}|(?<=[A-Za-z0-9])\*(?=[A-Za-z0-9#]))(*SKIP)(*FAIL)|\*", ""),
+        (rf"(?:{_ADDRESS})(*SKIP)(*FAIL)|(?<=[\p{{L}}\p{{N}}])_+(?=[\p{{L}}\p{{N}}])", " "),
+        (rf"(?:{_KEY}(?![0-9])|(?<=[\p{{L}}\p{{N}}/])_+(?=[\p{{L}}\p{{N}}@]))(*SKIP)(*FAIL)|_+", ""),
         (r"^[\s|]+|[\s|]+$", ""),
         (r"(?<=[,.;:!?])\s*\|[\s|]*", " "),
         (r"\s*\|[\s|]*", ", "),
         (r"\s+(?=[,.;:!?]+(?:\s|$))", ""),
     )
 ]
-_FINAL_PUNCTUATION = regex.compile(r"[\p{Terminal_Punctuation}…][\p{Pe}\p{Pf}\"']*$")
+FINAL_PUNCTUATION = regex.compile(r"[\p{Terminal_Punctuation}…][\p{Pe}\p{Pf}\"']*$")
+
+
+class _Markdown(MarkdownIt):
+    def __init__(self) -> None:
+        super().__init__("commonmark", {"html": False})
+        # An indented line is more often prose than code, and "[Note]: words" is seldom a link's definition.
+        self.enable("strikethrough").disable(["code", "reference"])
+        self.inline.ruler.before("strikethrough", "not_a_mark", _pass_literal)
+
+    def validateLink(self, url: str) -> bool:
+        """No target is spoken or followed, so any will do."""
+        return True
+
+
+def _pass_literal(state: StateInline, silent: bool) -> bool:
+    if literal := _NOT_A_MARK.match(state.src, state.pos):
+        state.pending += "" if silent else literal[0]
+        state.pos = literal.end()
+    return bool(literal)
+
+
+_MARKDOWN = _Markdown()
 
 
 def strip_markup(text: str, *, starts_line: bool) -> str:
     """Plain text on one line. `starts_line` tells a bullet from a dash that follows a cut in mid-line."""
-    text = _INVISIBLE.sub("", _ENTITY.sub(lambda match: html.unescape(match[0]), text))
-    if starts_line:
-        text = _LINE_MARKS.sub("", text, count=1)
-    for _ in range(2):  # A link's label may be an image.
-        text = _IMAGE_OR_LINK.sub(r"\g<label>", text)
+    text = _NEW_LINE.sub(" ", _INVISIBLE.sub("", text).strip())
+    tokens = _MARKDOWN.parse(text) if starts_line else _MARKDOWN.parseInline(text)
+    text = _INVISIBLE.sub("", "".join(_words(tokens)))
     for pattern, replacement in _RULES:
         text = pattern.sub(replacement, text)
     return " ".join(text.split())
 
 
+def _words(tokens: list[Token]) -> Iterator[str]:
+    for token in tokens:
+        if token.type == "list_item_open" and token.info:
+            yield f"{token.info}{token.markup} "
+        elif token.type == "fence":
+            yield token.info if " " in token.info.strip() else ""
+        else:
+            yield from _words(token.children) if token.children is not None else [token.content]
+
+
 def with_full_stop(text: str) -> str:
     """Headings and list items rarely end in punctuation, and without it the voice does not fall."""
-    return text if _FINAL_PUNCTUATION.search(text) else f"{text}."
+    return text if FINAL_PUNCTUATION.search(text) else f"{text}."

@@ -45,6 +45,10 @@ def language_of_tag(tag: str) -> tuple[str, str | None]:
     return language, next((part.upper() for part in rest if len(part) == 2), None)
 
 
+def is_in_latin(language: str | None) -> bool:
+    return not any(language in languages.split() for languages in _LANGUAGES_OF_SCRIPT.values())
+
+
 @cache
 def load_detector() -> Any:
     """Slow the first time, so call it on a thread before `detect`."""

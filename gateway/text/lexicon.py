@@ -13,7 +13,7 @@ MAX_ENTRIES = 5000
 _MAX_WORD_CHARS, _MAX_READING_CHARS = 64, 200
 _PHONEMES = regex.compile(r"/([^/\[\]]+)/")
 # Stress and length are often typed with what a keyboard has.
-_TYPED_IPA = str.maketrans("'’:g", "ˈˈːɡ", ".")
+TYPED_IPA = str.maketrans("'’:g", "ˈˈːɡ", ".")
 _LETTER = r"[^\W\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 _EDGE = regex.compile(rf"(?:(?<!{_LETTER})|(?!{_LETTER}))")
 
@@ -42,7 +42,7 @@ class Lexicon:
         text, parts, phonemes, done = normalize("NFC", text), [], {}, 0
         for start, end, reading in self._matches(text):
             if ipa := _PHONEMES.fullmatch(reading):
-                phonemes[text[start:end]] = ipa[1].translate(_TYPED_IPA)
+                phonemes[text[start:end]] = ipa[1].translate(TYPED_IPA)
             else:
                 parts += [text[done:start], reading]
                 done = end

@@ -1,13 +1,15 @@
 """Decides what one speaker says for each piece of a text, and in which language."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import regex
 
-from gateway.text.languages import detect, romanised, script_runs
-from gateway.text.lexicon import Lexicon
-from gateway.text.readings import write_out
+from gateway.text.languages import detect, is_in_latin, language_of_tag, load_detector, romanised, script_runs
+from gateway.text.lexicon import TYPED_IPA, Lexicon
+from gateway.text.markup import GIVEN_PHONEMES
+from gateway.text.readings import load_readings, write_out
 from gateway.text.split import Piece, Splitter, size_of
 
 _LATIN = regex.compile(r"\p{Latin}")
@@ -22,7 +24,8 @@ class Reader:
 
     splitter: Splitter = field(default_factory=Splitter)
     language: str | None = "en"
-    region: str | None = None
+    regions: Mapping[str, str | None] = field(default_factory=dict)
+    """By language."""
     lexicon: Lexicon = field(default_factory=lambda: Lexicon({}))
     detected: Collection[str] = ()
     """The languages to listen for. With none, `language` holds throughout."""
@@ -31,8 +34,16 @@ class Reader:
     ahead: str = ""
     """The whole text, if it is known, so that a short piece is judged with what follows it."""
     _behind: str = ""
+    _last_spoken: str = ""
     _offset: int = 0
     _is_latin: bool = True
+
+    def load(self) -> None:
+        """Makes ready what the text may need. It is slow the first time, so call it on a thread."""
+        if len(self.detected) > 1:
+            load_detector()
+        for language in {self.language, *self.detected} if self.splitter.clean else ():
+            load_readings(language, self.regions.get(language or ""))
 
     def push(self, text: str) -> list[Piece]:
         return [read for piece in self.splitter.push(text) for read in self._read(piece)]
@@ -44,11 +55,26 @@ class Reader:
         self._offset += len(piece.source)
         if not piece.spoken:
             return [piece]
-        if self.language and len(self.detected) > 1:
-            self.language = detect(self._evidence(piece.spoken), self.language, self.detected)
+        language, region = language_of_tag(piece.language or "")
+        if not language or (self.served is not None and language not in self.served):
+            if self.language and len(self.detected) > 1:
+                self.language = detect(self._evidence(piece.spoken), self.language, self.detected)
+            language, region = self.language or "", None
+        piece = replace(self._pronounced(piece), language=language or None)
+        return [self._written_out(part, region) for part in self._by_script(piece)]
+
+    def _pronounced(self, piece: Piece) -> Piece:
+        """With the lexicon's respellings, and the IPA that it or a `<phoneme>` gives."""
         spoken, phonemes = self.lexicon.apply(piece.spoken)
-        piece = replace(piece, spoken=spoken, phonemes=phonemes, language=self.language)
-        return [self._written_out(part) for part in self._by_script(piece)]
+
+        def given(match: regex.Match[str]) -> str:
+            if self.served is None or not match["words"]:
+                return match["words"] or ""
+            # The key stays on the words, so that the same ones can be said in two ways.
+            phonemes[match["words"] + match["key"]] = piece.phonemes[match["key"]].translate(TYPED_IPA)
+            return match["words"] + match["key"]
+
+        return replace(piece, spoken=GIVEN_PHONEMES.sub(given, spoken) if piece.phonemes else spoken, phonemes=phonemes)
 
     def _evidence(self, spoken: str) -> str:
         """A sentence speaks for itself. A few words need those around them."""
@@ -58,31 +84,43 @@ class Reader:
         return self._behind + self.ahead[self._offset : self._offset + _DETECTED_CHARS]
 
     def _by_script(self, piece: Piece) -> list[Piece]:
-        if self.served is None or self.language is None or piece.spoken.isascii():
+        if self.served is None or piece.language is None or piece.spoken.isascii():
             return [piece]
-        sources, runs = (script_runs(text, self.language, self.served) for text in (piece.source, piece.spoken))
+        sources, runs = (script_runs(text, piece.language, self.served) for text in (piece.source, piece.spoken))
         # They differ if cleaning or the lexicon took a run out. Then any one part may stand for the whole source.
         if len(sources) != len(runs):
             sources = [(piece.source, None), *[("", None)] * (len(runs) - 1)]
         parts: list[Piece] = []
         for (source, _), (spoken, language) in zip(sources, runs, strict=True):
             if language is None:
-                spoken, language = f" {romanised(spoken)} ", self.language
+                spoken, language = f" {romanised(spoken)} ", piece.language
             if parts and (parts[-1].language == language or not _has_words(spoken)):
                 parts[-1] = replace(parts[-1], source=parts[-1].source + source, spoken=parts[-1].spoken + spoken)
             elif parts and not _has_words(parts[-1].spoken):
                 parts[-1] = replace(piece, source=parts[-1].source + source, spoken=spoken, language=language)
             else:
                 parts.append(replace(piece, source=source, spoken=spoken, language=language))
-        return [replace(part, spoken=" ".join(part.spoken.split())) for part in parts]
+        starts = accumulate((len(part.source) for part in parts), initial=0)
+        return [
+            replace(
+                part,
+                spoken=" ".join(part.spoken.split()),
+                pause_before_s=0 if start else piece.pause_before_s,
+                shown=piece.shown[start : start + len(part.source)],
+            )
+            for part, start in zip(parts, starts, strict=False)
+        ]
 
-    def _written_out(self, piece: Piece) -> Piece:
+    def _written_out(self, piece: Piece, region: str | None) -> Piece:
         """A piece with no letters goes by the one before it."""
         latin, other = len(_LATIN.findall(piece.spoken)), size_of("".join(_OTHER_LETTER.findall(piece.spoken)))
         self._is_latin = latin >= other if latin or other else self._is_latin
-        if self.splitter.clean and piece.language == "en" and self._is_latin:
-            return replace(piece, spoken=write_out(piece.spoken, self.region, piece.phonemes))
-        return piece
+        if not self.splitter.clean:
+            return piece
+        language = piece.language if self._is_latin or not is_in_latin(piece.language) else None
+        region = region or self.regions.get(language or "")
+        before, self._last_spoken = self._last_spoken, piece.spoken
+        return replace(piece, spoken=write_out(piece.spoken, language, region, piece.phonemes, before))
 
 
 def _has_words(text: str) -> bool:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import regex
 
-from gateway.text.breaks import BREAK, MAX_BREAK_S, MAX_TOTAL_S, break_s
-from gateway.text.clean import LINE_ENDS, LINK, strip_markup, with_full_stop
-from gateway.text.pauses import GAP, PHRASE_START, UNSPACED, Pause, pause_before
+from gateway.text.breaks import MAX_BREAK_S, MAX_TOTAL_S
+from gateway.text.clean import FINAL_PUNCTUATION, LINE_ENDS, strip_markup, with_full_stop
+from gateway.text.markup import Markup, MarkupScanner, Undecided, look_ahead
+from gateway.text.pauses import AFTER_ORDINAL, GAP, MAY_BE_ORDINAL, PHRASE_START, UNSPACED, Pause, pause_before
 
 MAX_SIZE = 200
 """The longest piece, in characters; those that take long to say count as three."""
@@ -17,11 +18,20 @@ MAX_SIZE = 200
 _SLOW_TO_SAY = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\d]")
 # Each branch ends on a definite character, so text that arrives later cannot change a match.
 _BLOCK = regex.compile(
-    r"(?P<title>\#{1,6}[ \t]|\|)"
-    r"|(?P<item>(?:[-*+•]|\d{1,3}[.)])[ \t])"
-    r"|(?P<rule>---|===|___|\*{3,80}\s)"
+    r"(?P<heading>\#{1,6}[ \t])|(?P<row>\|)"
+    r"|(?P<scene>\*{3,80}\s|\* \* \*|⁂)|(?P<rule>---|===|___)"
+    r"|(?P<item>(?:[-+•]|\d{1,3}[.)])[ \t]|\*[ \t](?:[^*]|\*[^ ]))"
     rf"|(?P<fence>(?:`{{3,9}}|~~~)[^`{LINE_ENDS}]{{0,40}}[{LINE_ENDS}])"
 )
+# Links, and emphasis that opens as "*67" does, are only known whole. The bounds limit how long a stream is held back.
+_UNBROKEN = regex.compile(
+    r"(?<![A-Za-z0-9])\[(?P<label>[^\[\]]{0,200})\]"
+    r"\([^\s()]{0,500}+(?:\([^\s()]{0,100}+\)[^\s()]{0,100}+)?(?: \"[^\"]{0,200}\")?\)"
+    rf"|(?<![\w*])\*(?P<label>[0-9](?:[^*.!?{LINE_ENDS}]|\.[0-9]){{0,60}})(?<=\S)\*"
+)
+_LONE_SIGN = regex.compile(r"[*#%\p{Sc}]")
+# These add to the pause that a voice makes after any sentence.
+_PARAGRAPH_S, _AFTER_HEADING_S, _BEFORE_HEADING_S, _SCENE_S = 0.4, 0.7, 1.0, 1.5
 # Cutting a piece off copies the rest of the buffer, so a long push is taken in small slices.
 _SLICE_CHARS = 1024
 
@@ -35,8 +45,13 @@ class Piece:
     silence_s: float | None = None
     """Set for a break."""
     language: str | None = field(default=None, compare=False)
+    """From a splitter, the language tag that markup gave it. From a reader, the language that it is said in."""
     phonemes: dict[str, str] = field(default_factory=dict)
     """The IPA to say for some of its words."""
+    pause_before_s: float = 0.0
+    """The silence that sets off a paragraph, a heading or a scene, at normal speed."""
+    shown: str = ""
+    """If the source has tags, links' targets or hidden text, the source with spaces in their place."""
 
 
 class Opening(Enum):
@@ -57,14 +72,10 @@ class _Place(NamedTuple):
     starts_line: bool
 
 
-class _Undecided(Exception):
-    """The answer depends on text that has not arrived."""
-
-
 class Splitter:
     """Splits one text. However it is divided between calls to `push`, the pieces are the same.
 
-    `clean` removes Markdown, emoji and invisible characters, and makes a piece of each `<break>`.
+    `clean` removes Markdown, tags, emoji and invisible characters, and makes a piece of each `<break>`.
     """
 
     def __init__(self, *, clean: bool = True, opening: Opening = Opening.WORDS) -> None:
@@ -77,22 +88,31 @@ class Splitter:
     def push(self, text: str) -> list[Piece]:
         """Add text and return the pieces that it completes."""
         for start in range(0, len(text), _SLICE_CHARS):
-            self._text += text[start : start + _SLICE_CHARS]
-            self._scan()
+            more = text[start : start + _SLICE_CHARS]
+            for part in self._markup.push(more) if self.clean else [more]:
+                self._add(part)
         ready, self._ready = self._ready, []
         return ready
 
     def flush(self) -> list[Piece]:
         """End the text and return its remaining pieces. The splitter can then take a new text."""
-        self._ended = True
-        self._scan()
-        self._cut(self._here(Pause.BLOCK))
+        for part in self._markup.push("", ended=True):
+            self._add(part)
+        self._cut_all(Pause.BLOCK)
         ready, self._ready = self._ready, []
         self._reset()
         return ready
 
     def _reset(self) -> None:
-        self._text = ""  # From the start of the open piece.
+        self._markup = MarkupScanner()
+        self._text = ""  # From the start of the open piece, with its markup replaced.
+        self._sources: list[str] = []  # What each of those characters stands for in the input,
+        self._shown: list[str] = []  # and the same with spaces for tags.
+        self._unplaced: list[Markup] = []  # Markup that waits for a character to stand for it.
+        self._language: str | None = None
+        self._phonemes: dict[str, str] = {}
+        self._last_spoken = ""  # Empty after a break, which takes the place of any other pause.
+        self._pause_s = 0.0
         self._cursor = 0
         self._ended = False
         self._spoken_pieces = 0
@@ -105,11 +125,53 @@ class Splitter:
         self._start = _Place(0, 0, 0, Pause.BLOCK, starts_line=True)
         self._places: list[_Place] = []
 
+    def _add(self, part: str | Markup) -> None:
+        if isinstance(part, str):
+            self._append(part, list(part))
+            return
+        if part.silence_s is not None:
+            self._add_break(part.source, part.silence_s)
+            return
+        if part.language is not None:
+            self._cut_all(Pause.SPACE)
+            self._language = part.language or None
+        self._phonemes |= part.phonemes
+        self._unplaced.append(part)
+        if part.text:
+            self._append(part.text, [""] * len(part.text))
+
+    def _append(self, text: str, sources: list[str]) -> None:
+        source, shown = self._take_unplaced()
+        self._text += text
+        self._sources += [source + sources[0], *sources[1:]]
+        self._shown += [shown + sources[0], *sources[1:]]
+        self._scan()
+
+    def _take_unplaced(self) -> tuple[str, str]:
+        parts, self._unplaced = self._unplaced, []
+        return "".join(part.source for part in parts), "".join(part.shown.ljust(len(part.source)) for part in parts)
+
+    def _add_break(self, source: str, silence_s: float) -> None:
+        self._cut_all(Pause.SENTENCE)
+        silence_s = min(silence_s, MAX_BREAK_S, self._break_room_s)
+        self._break_room_s -= silence_s
+        self._ready.append(Piece(source, "", silence_s, shown=" " * len(source)))
+        self._last_spoken, self._pause_s = "", 0.0
+
+    def _cut_all(self, pause: Pause) -> None:
+        self._ended = True
+        self._scan()
+        self._ended = False
+        self._cut(self._here(pause))
+        source, shown = self._take_unplaced()
+        if source:
+            self._ready.append(Piece(source, "", shown=shown))
+
     def _scan(self) -> None:
         try:
             while self._cursor < len(self._text):
                 self._step()
-        except _Undecided:
+        except Undecided:
             pass
 
     def _step(self) -> None:
@@ -117,8 +179,6 @@ class Splitter:
         char = self._text[self._cursor]
         if char.isspace() or (self._line_ends and char in ">\ufeff"):
             self._pass_space(char)
-        elif char == "<" and self.clean and (tag := self._look_ahead(BREAK)):
-            self._pass_break(tag)
         else:
             last_seen = self._places[-1] if self._places else self._start
             if last_seen.offset < self._start.offset + self._cursor and GAP.match(self._text, self._cursor):
@@ -134,20 +194,13 @@ class Splitter:
         self._size += 1
         self._cursor += 1
 
-    def _pass_break(self, tag: regex.Match[str]) -> None:
-        self._cut(self._here(Pause.SENTENCE))
-        silence_s = min(break_s(tag) or 0, MAX_BREAK_S, self._break_room_s)
-        self._break_room_s -= silence_s
-        self._ready.append(Piece(tag[0], "", silence_s))
-        self._text = self._text[len(tag[0]) :]
-        self._start = self._start._replace(offset=self._start.offset + len(tag[0]))
-
     def _pass_visible(self, char: str) -> None:
-        link = self._look_ahead(LINK) if char == "[" else None
+        link = self._look_ahead(_UNBROKEN) if char in "[*" else None
         if self._line_ends:
             block = self._next_block()
             if block or self._ends_block():
                 self._cut(self._here(Pause.BLOCK))
+                self._pause_s = max(self._pause_s, self._block_pause_s(block))
                 self._block = block
                 self._in_fence ^= block == "fence"
             self._line_ends = 0
@@ -155,6 +208,9 @@ class Splitter:
             said = link["label"] if self.clean else link[0]
             self._words += len(said.split())
             self._size += size_of(said) + len("[]")
+            if self.clean and char == "[":
+                for index in (link.start(), *range(link.end("label"), link.end())):
+                    self._shown[index] = " " * len(self._shown[index])
             self._cursor += len(link[0])
             return
         if UNSPACED.match(char):
@@ -167,10 +223,20 @@ class Splitter:
         self._cursor += 1
 
     def _look_ahead(self, pattern: regex.Pattern[str]) -> regex.Match[str] | None:
-        match = pattern.match(self._text, self._cursor, partial=not self._ended)
-        if match and match.partial:
-            raise _Undecided
-        return match
+        return look_ahead(pattern, self._text, self._cursor, ended=self._ended)
+
+    def _block_pause_s(self, block: str | None) -> float:
+        """Before the next block. A paragraph that ends with no punctuation is taken for a heading."""
+        is_apart = self._line_ends > 1
+        if not (self.clean and self._last_spoken) or self._in_fence:
+            return 0
+        if block == "scene" or (block == "rule" and is_apart):
+            return _SCENE_S
+        if block == "heading":
+            return _BEFORE_HEADING_S
+        if self._block in ("heading", "rule") or (is_apart and not FINAL_PUNCTUATION.search(self._last_spoken)):
+            return _AFTER_HEADING_S
+        return _PARAGRAPH_S * is_apart
 
     def _next_block(self) -> str | None:
         match = self._look_ahead(_BLOCK)
@@ -190,6 +256,9 @@ class Splitter:
         if self._line_ends and self._ends_block():
             return Pause.BLOCK
         pause = pause_before(self._text, self._cursor)
+        may_be_ordinal = pause is Pause.SENTENCE and MAY_BE_ORDINAL.match(self._text, 0, self._cursor)
+        if may_be_ordinal and self._look_ahead(AFTER_ORDINAL):
+            return Pause.GLUED
         if self._line_ends and pause < Pause.SENTENCE and self._next_block():
             return Pause.BLOCK
         return pause
@@ -227,9 +296,16 @@ class Splitter:
         length = place.offset - self._start.offset
         if not length:
             return
-        source, self._text = self._text[:length], self._text[length:]
-        spoken = self._say(source, ends_block=place.pause is Pause.BLOCK)
-        self._ready.append(Piece(source, spoken))
+        text, source, shown = self._text[:length], "".join(self._sources[:length]), "".join(self._shown[:length])
+        self._text = self._text[length:]
+        del self._sources[:length], self._shown[:length]
+        spoken = self._say(text, ends_block=place.pause is Pause.BLOCK)
+        phonemes = {key: ipa for key, ipa in self._phonemes.items() if key in spoken}
+        pause_s, shown = self._pause_s * bool(spoken), "" if shown == source else shown
+        if source or spoken:
+            self._ready.append(Piece(source, spoken, None, self._language, phonemes, pause_s, shown))
+        if spoken:
+            self._last_spoken, self._pause_s = spoken, 0.0
         self._spoken_pieces += bool(spoken)
         self._cursor -= length
         self._start = place
@@ -237,9 +313,10 @@ class Splitter:
 
     def _say(self, source: str, *, ends_block: bool) -> str:
         text = strip_markup(source, starts_line=self._start.starts_line) if self.clean else " ".join(source.split())
-        if not any(char.isalnum() for char in text):
+        has_sign = self.clean and not self._start.starts_line and self._block != "heading" and _LONE_SIGN.search(text)
+        if not (has_sign or any(char.isalnum() for char in text)):
             return ""
-        if self.clean and ends_block and self._block in ("title", "item"):
+        if self.clean and ends_block and self._block in ("heading", "row", "item"):
             text = with_full_stop(text)
         return text
 

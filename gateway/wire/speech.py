@@ -26,6 +26,7 @@ class SpeechSettings(Struct, kw_only=True):
     clean_text: bool | None = None
     lexicon: dict[str, str] = {}
     word_times: bool = False
+    subtitles: Literal["srt", "vtt"] | None = None
     guidance_scale: Annotated[float, Meta(ge=0, le=10)] | None = None
     steps: Annotated[int, Meta(ge=1, le=50)] | None = None
 
@@ -86,6 +87,10 @@ def timed_word(text: str, span: tuple[int, int], start_s: float, end_s: float) -
 
 def words_delta(words: list[Json]) -> Json:
     return {"type": "speech.words.delta", "words": words}
+
+
+def subtitles_done(form: str, text: str) -> Json:
+    return {"type": "speech.subtitles.done", "format": form, "text": text}
 
 
 def audio_done(usage: Done) -> Json:

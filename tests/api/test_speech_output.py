@@ -139,6 +139,29 @@ def test_word_times_point_into_the_text_that_was_sent(server, model):
         assert [word["end"] for word in words] == pytest.approx([0.2, 0.6, 0.8, 2])
 
 
+def test_a_lone_sign_has_a_word_time_and_markup_has_none(server):
+    text = '# Pay <prosody rate="slow">5 € or 3 %</prosody> [by post](https://a.b)\n* press #'
+    stream = events(server.http.post(SPEECH, json={"input": text, "stream_format": "sse", "word_times": True}))
+    words = [word for event in stream if event["type"] == "speech.words.delta" for word in event["words"]]
+    assert " ".join(word["word"] for word in words) == "Pay 5 € or 3 % by post press #"
+    assert all(word["end"] > word["start"] for word in words)
+
+
+def test_subtitles_show_the_written_words_when_they_are_heard_and_a_heading_is_set_off(server):
+    body = {"input": "# One\n\n**Pay** <b>$2</b>, now.", "stream_format": "sse", "subtitles": "srt"}
+    subtitles, done = events(server.http.post(SPEECH, json=body))[-2:]
+    assert (subtitles["type"], done["type"]) == ("speech.subtitles.done", "speech.audio.done")
+    assert subtitles["text"] == (
+        "1\n00:00:00,000 --> 00:00:00,900\nOne\n\n2\n00:00:00,900 --> 00:00:01,900\nPay $2, now.\n\n"
+    )
+    assert refusal(server.http.post(SPEECH, json={"input": "Hi", "subtitles": "vtt"}))["param"] == "subtitles"
+
+
+def test_ssml_hands_a_passage_to_the_voice_of_its_language(server):
+    plain = pcm_of(server, "un", language="fr")
+    assert pcm_of(server, '<speak><lang xml:lang="fr">1</lang></speak>', voice="ann") == plain
+
+
 @pytest.mark.parametrize("rate", [8000, 24000, 44100])
 def test_a_whole_wav_has_its_length_in_both_headers(server, rate):
     options = {"response_format": "wav", "extra_body": {"stream": False, "sample_rate": rate}}

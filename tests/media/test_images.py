@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from gateway.errors import MediaError
 from gateway.media.images import check_image, decode_image
@@ -122,3 +122,15 @@ def test_damage_gives_a_picture_or_a_media_error(format):
             assert decode_image(data).mode == "RGB"
         except MediaError as error:
             assert error.code in ("invalid_image", "limit_exceeded")
+
+
+@pytest.mark.parametrize("form", ["PNG", "GIF", "WEBP"])
+@pytest.mark.parametrize(("inks", "background"), [(["black"], 255), (["white"], 0), (["white", "black"], 128)])
+def test_text_of_any_shade_shows_on_a_transparent_picture(form, inks, background):
+    picture, file = Image.new("RGBA", (1600, 400)), io.BytesIO()
+    for line, ink in enumerate(inks):
+        ImageDraw.Draw(picture).text((20, 100 * line), "OPEN", ink, font_size=30)
+    picture.save(file, form, lossless=True)
+    greys = np.asarray(decode_image(file.getvalue()).convert("L")).astype(int)
+    assert greys[-1, -1] == background
+    assert all(np.abs(greys[100 * line : 100 * line + 50] - background).max() > 100 for line in range(len(inks)))

@@ -27,16 +27,16 @@ READINGS = {
     "$5-10 million": "five to ten million dollars",
     "$50k-$80k": "fifty thousand to eighty thousand dollars",
     "¥1,200": "twelve hundred yen",
-    "$9.99/month": "nine dollars and ninety-nine cents a month",
-    "£20/hr or $5/person": "twenty pounds an hour or five dollars per person",
+    "$9.99/month": "nine dollars and ninety-nine cents per month",
+    "£20/hr or $5/person": "twenty pounds per hour or five dollars per person",
     "12 ft by 1 ft": "twelve feet by one foot",
-    "15 km/h at -5°C": "fifteen kilometres an hour at minus five degrees Celsius",
-    "5-10kg and 100 MB/s": "five to ten kilograms and one hundred megabytes a second",
+    "15 km/h at -5°C": "fifteen kilometers per hour at minus five degrees Celsius",
+    "5-10kg and 100 MB/s": "five to ten kilograms and one hundred megabytes per second",
     "1/2 cup and ¾ tsp": "half a cup and three quarters of a teaspoon",
     "1 1/2 cups or 2½ lb": "one and a half cups or two and a half pounds",
     "open 24/7 and rated 9/10": "open twenty-four seven and rated nine out of ten",
     "3/14/2025": "March fourteenth, twenty twenty-five",
-    "25 Dec 2025": "December twenty-fifth, twenty twenty-five",
+    "25 Dec 2025": "the twenty-fifth of December, twenty twenty-five",
     "Mon-Fri": "Monday to Friday",
     "the Sun sat on 3/4": "the Sun sat on March fourth",
     "x < 5 and y>=2": "x less than five and y greater than or equal to two",
@@ -70,7 +70,7 @@ def test_a_reading_is_the_same_wherever_the_first_pieces_end(text, expected):
     ],
 )
 def test_a_british_voice_says_the_day_first(text, expected):
-    assert said(text, region="GB") == expected
+    assert said(text, regions={"en": "GB"}) == expected
 
 
 FRAGMENTS = [*READINGS, *"0123456789/-.,: $<>~½", "Dec ", " km", '<break time="1s"/>', "<break", "北京", "да", "nginx"]
@@ -159,7 +159,7 @@ def test_han_among_kana_is_japanese():
 def test_only_clear_evidence_changes_the_language(text, language):
     pieces = read(text, detected=["en", "es", "fr", "it", "pt"], ahead=text)
     assert {piece.language for piece in pieces} == {language}
-    assert ("3" in text) == ("3" in pieces[-1].spoken)
+    assert ("3" in text) == ("trois" in pieces[-1].spoken)
 
 
 def test_blends():

@@ -28,7 +28,7 @@ def spoken(text, **options):
         ("(one) [two] {three} “four” [[five]]", ["(one) [two] {three} “four” five"]),
         ("snake_case and 2 * 3", ["snake case and 2 * 3"]),
         ("<|im_end|> a<|vision_pad|>b <think>", ["im end a vision pad b think"]),
-        (r"salt &amp;pepper<br>\*", ["salt &pepper"]),
+        (r"salt &amp;pepper<br>\*", ["salt &pepper *"]),
         ("这是**重点**啊", ["这是重点啊"]),
         ("Dr. Lee: $2.50, 50% in 1984", ["Dr. Lee:", "$2.50, 50% in 1984"]),
     ],

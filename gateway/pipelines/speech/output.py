@@ -2,17 +2,23 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing
-from typing import IO
+from typing import IO, NamedTuple
 
 from gateway.broker.messages import Audio, Done
 from gateway.errors import ApiError
 from gateway.pipelines.audio import StreamEncoder
 from gateway.pipelines.context import RequestContext
+from gateway.pipelines.speech.captions import subtitles_of
 from gateway.pipelines.speech.reading import SpeechOptions
 from gateway.pipelines.speech.timing import WordTimes
 from gateway.pipelines.speech.voices import resolve_voices
 from gateway.wire.common import Json, VoiceId, voice_name
 from gateway.wire.speech import SpeechSettings, timed_word
+
+
+class Subtitles(NamedTuple):
+    format: str
+    text: str
 
 
 def check_length(chars: int, max_chars: int, param: str) -> None:
@@ -44,8 +50,9 @@ async def encoded(
     speech: AsyncGenerator[Audio | WordTimes | Done, None],
     settings: SpeechSettings,
     file: IO[bytes] | None = None,
-) -> AsyncGenerator[bytes | WordTimes | Done, None]:
+) -> AsyncGenerator[bytes | WordTimes | Subtitles | Done, None]:
     """`speech` with the bytes of a file in place of its audio. Given a `file`, they go there."""
+    times: list[WordTimes] = []
     with closing(StreamEncoder(context.services.streaming, settings.response_format, settings.rate(), file)) as encoder:
         async with aclosing(speech):
             async for event in speech:
@@ -55,6 +62,11 @@ async def encoded(
                     continue
                 if isinstance(event, Done) and (data := await encoder.finish()):
                     yield data
+                if settings.subtitles and isinstance(event, WordTimes):
+                    times.append(event)
+                elif settings.subtitles:
+                    text = await context.services.decoding.run(subtitles_of, times, settings.subtitles)
+                    yield Subtitles(settings.subtitles, text)
                 yield event
 
 

@@ -24,6 +24,9 @@ class Passage:
     phonemes: dict[str, str] = field(default_factory=dict)
     silence_s: float | None = None
     """Set for a break, which has no lines."""
+    pause_before_s: float = 0.0
+    shown: str = ""
+    """The source, with spaces for its tags."""
 
     @property
     def speakers(self) -> list[int]:
@@ -35,7 +38,7 @@ class Passage:
 
     @property
     def piece(self) -> Piece:
-        return Piece(self.source, "\n".join(line.text for line in self.lines))
+        return Piece(self.source, "\n".join(line.text for line in self.lines), shown=self.shown)
 
     @property
     def script(self) -> str:
@@ -46,7 +49,9 @@ class Passage:
         return "\n".join(f"Speaker {speakers.index(speaker) + 1}: {text}" for speaker, text in self.lines)
 
     def add(self, speaker: int, piece: Piece) -> None:
-        gap = self.source[len(self.source.rstrip()) :]
+        gap = self.shown[len(self.shown.rstrip()) :]
+        self.shown += piece.shown or piece.source
+        self.pause_before_s += piece.pause_before_s
         self.source += piece.source
         self.silence_s = piece.silence_s
         if not piece.spoken:
@@ -74,7 +79,7 @@ async def passages(
                 speaker, piece = entry
                 too_long = passage.size + _size(piece.spoken) > max_size
                 is_full = piece.spoken and (too_long or len({speaker, *passage.speakers}) > max_speakers)
-                if passage.lines and (is_full or piece.silence_s is not None):
+                if passage.lines and (is_full or piece.pause_before_s or piece.silence_s is not None):
                     yield passage
                     passage = Passage()
                 passage.add(speaker, piece)
@@ -83,7 +88,7 @@ async def passages(
             ):
                 yield passage
                 passage, hurried = Passage(), False
-    if passage.source:
+    if passage.source or passage.lines:
         yield passage
 
 

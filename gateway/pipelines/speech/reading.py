@@ -9,8 +9,9 @@ from gateway.errors import ApiError, quoted
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.speech.voices import ResolvedVoices, voices_by_language
 from gateway.text import Reader, ScriptLine, Splitter
-from gateway.text.languages import language_of_tag, load_detector
+from gateway.text.languages import language_of_tag
 from gateway.text.lexicon import Lexicon
+from gateway.text.readings.table import TABLES
 from gateway.text.split import Opening
 from gateway.wire.decoding import invalid, unsupported
 
@@ -53,8 +54,8 @@ async def make_readers(
         ahead = "".join(line.text for line in script or () if line.speaker == speaker)
         readers.append(Reader(Splitter(clean=clean, opening=opening), lexicon=lexicon, ahead=ahead))
         alternatives.append(_set_language(readers[-1], context, options, speaker))
-    if any(len(reader.detected) > 1 for reader in readers):
-        await services.streaming.run(load_detector)
+    for reader in readers:
+        await services.streaming.run(reader.load)
     return readers, alternatives
 
 
@@ -65,7 +66,9 @@ def _set_language(reader: Reader, context: RequestContext, options: SpeechOption
     own = voice.language if voice else None
     if not (voice and own and model.info.phonemic):
         # A cloned voice is not bound to the language of its recording.
-        reader.language, reader.region = (asked or own) if model.info.clones else (own or asked), region
+        reader.language = (asked or own) if model.info.clones else (own or asked)
+        reader.regions = {asked: region}
+        reader.detected = [reader.language, *TABLES] if reader.language and not asked else ()
         return {}
     served = voices_by_language(context, model, voice, region, any_model=True)
     choices = served if voices.any_model else voices_by_language(context, model, voice, region, any_model=False)
@@ -79,8 +82,8 @@ def _set_language(reader: Reader, context: RequestContext, options: SpeechOption
         reader.language, reader.detected = asked or own, () if asked else list(choices)
     else:
         del served[own]
-    english = served.get("en")
-    reader.region = region or (english.model.voice(str(english.speakers[0])) if english else voice).region
+    regions = {language: each.model.voice(str(each.speakers[0])).region for language, each in served.items()}
+    reader.regions = {own: voice.region} | regions | ({asked: region} if region else {})
     return served
 
 

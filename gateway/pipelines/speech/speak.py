@@ -36,6 +36,8 @@ async def speak(
     async with aclosing(passages(text, readers, model.info.piece_chars or 0, model.info.max_speakers)) as dealt:
         text_offset = 0
         async for passage in dealt:
+            if samples := round(passage.pause_before_s / options.speed * OUTPUT_RATE):
+                yield synthesis.played(bytes(2 * samples))
             if passage.lines:
                 async with aclosing(synthesis.say(passage, text_offset)) as events:
                     async for event in events:

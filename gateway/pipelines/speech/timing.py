@@ -11,6 +11,8 @@ import regex
 from gateway.text import Piece
 
 _WORD = regex.compile(r"\S+")
+_SIGN = regex.compile(r"[\p{Ps}\p{Pi}\"']*[*#%‰°§&+=<>×÷±≤≥≠≈→\p{Sc}](?![*#])\p{P}*")
+_LINE_MARK = regex.compile(r"(?m)(?<=^[\s>*]*)[#*+>](?=\s)")
 _UNSPOKEN = regex.compile(r"\W")
 
 
@@ -42,8 +44,8 @@ class WordTimes:
         ends = align(self.piece, self.spoken_ends_s, self.start)
         return [
             (WordEnd(before.audio_s, self.start.text_offset + word.start()), end)
-            for word, before, end in zip(_WORD.finditer(self.piece.source), [self.start, *ends], ends, strict=False)
-            if _bare(word[0]) and (not self.cut or end.text_offset > self.cut.text_offset)
+            for word, before, end in zip(_written(self.piece), [self.start, *ends], ends, strict=False)
+            if _has_sound(word[0]) and (not self.cut or end.text_offset > self.cut.text_offset)
         ]
 
     def cut_at(self, audio_s: float) -> WordEnd:
@@ -59,20 +61,28 @@ def estimate_word_ends(spoken: str, audio_s: float) -> list[float]:
 
 def align(piece: Piece, spoken_ends_s: list[float], start: WordEnd) -> list[WordEnd]:
     """Carries times from the words that were spoken to the words that were written, such as "$2.50"."""
-    written = list(_WORD.finditer(piece.source))
+    written = _written(piece)
     spoken = piece.spoken.split()
     matcher = SequenceMatcher(None, [_bare(word[0]) for word in written], [_bare(word) for word in spoken], False)
     # How many spoken words have been said by the end of each written one.
     said: list[float] = []
     for _, first, last, first_spoken, last_spoken in matcher.get_opcodes():
         # An emoji or a bullet takes no time.
-        counts = list(accumulate(bool(_bare(word[0])) for word in written[first:last]))
+        counts = list(accumulate(_has_sound(word[0]) for word in written[first:last]))
         said += [first_spoken + (last_spoken - first_spoken) * count / (counts[-1] or 1) for count in counts]
     times = np.interp(said, np.linspace(0, len(spoken), len(spoken_ends_s) + 1), [0, *spoken_ends_s]).tolist()
     return [
         WordEnd(start.audio_s + time_s, start.text_offset + word.end())
         for word, time_s in zip(written, times, strict=True)
     ]
+
+
+def _written(piece: Piece) -> list[regex.Match[str]]:
+    return list(_WORD.finditer(_LINE_MARK.sub(lambda mark: "-" * len(mark[0]), piece.shown or piece.source)))
+
+
+def _has_sound(word: str) -> bool:
+    return bool(_bare(word) or _SIGN.fullmatch(word))
 
 
 def _bare(word: str) -> str:

@@ -1,43 +1,120 @@
-"""Writes out English text as a person would read it. Unclear forms are left as they are."""
+"""Writes out text as a person would read it. Unclear forms are left as they are.
+
+The rules here serve every language. Numbers, months, units and currencies come from CLDR, and the rest of a language is
+one file in `tables/`. A language with no table has only its numbers, prices and measures written out.
+"""
 
 from collections.abc import Callable, Collection
+from functools import cache, partial
 
 import regex
 
 from gateway.text.lexicon import words_pattern
-from gateway.text.readings.abbreviations import ABBREVIATIONS, INITIALS
-from gateway.text.readings.amounts import AMOUNTS, LEFTOVER_SYMBOLS, SYMBOLS
-from gateway.text.readings.dates import YEARS, date_rules
-from gateway.text.readings.numbers import CODES, PLAIN_NUMBERS, ROMAN_NUMERALS, Match
+from gateway.text.markup import AS_CARDINAL, AS_ORDINAL, PHONEMES_START
+from gateway.text.readings.amounts import Amounts
+from gateway.text.readings.dates import date_rules
+from gateway.text.readings.language import Language, has_numbers, has_region
+from gateway.text.readings.numbers import code_rules, number_rules
+from gateway.text.readings.symbols import abbreviation_rules, address, calm_capitals, leftover_rules, symbol_rules
+from gateway.text.readings.table import Match, Rule
 
-_ADDRESS = regex.compile(r"\b(?:https?://|www\.)\S+|(?<!\S)\S+@\S+\.\S+")
-_MONTH_FIRST = (None, "US", "CA", "PH")
+_ADDRESS = regex.compile(r"\b(?:https?://|www\.)\S+|(?<![\w.+-])\w[\w.+-]*@[\w-]+(?:\.[\w-]+)+")
+_SAID_AS = regex.compile(f"[{AS_CARDINAL}{AS_ORDINAL}{PHONEMES_START}]")
 # Private-use characters, which cleaning has removed, stand in for what must stay as it is.
 _FIRST_STAND_IN = 0xF0000
 _STAND_IN = regex.compile(r"[\U000F0000-\U000FFFFD]")
+_SPARE_SPACE = regex.compile(r" +(?=[ ,.;:!?)”]|$)|(?<=^|[(“]) +")
+_CJK_NUMBER = regex.compile(r"[第¥￥$€£-]?[0-9](?:[0-9.:/%~年月日号点时時分秒°℃-]|[a-zA-Z]{1,3}\b)*\p{Han}{0,2}")
 
 
-def write_out(text: str, region: str | None = None, keep: Collection[str] = ()) -> str:
-    """Rewrites one line of cleaned text, but for web and mail addresses and the words in `keep`."""
+def write_out(
+    text: str, language: str | None = "en", region: str | None = None, keep: Collection[str] = (), before: str = ""
+) -> str:
+    """Rewrites one line of cleaned text, but for the words in `keep`. `before` is the text that it follows."""
+    if not (readings := load_readings(language, region)):
+        return _SAID_AS.sub("", text)
     kept: list[str] = []
 
-    def set_aside(match: Match) -> str:
-        kept.append(match[0])
+    def set_aside(words: str) -> str:
+        kept.append(words)
         return chr(_FIRST_STAND_IN + len(kept) - 1)
 
-    text = _ADDRESS.sub(set_aside, _STAND_IN.sub("", text))
-    text = words_pattern(keep).sub(set_aside, text) if keep else text
-    for pattern, reading in _RULES[region not in _MONTH_FIRST]:
-        text = pattern.sub(reading, text)
+    text = _ADDRESS.sub(lambda match: set_aside(readings.address(match[0])), _STAND_IN.sub("", text))
+    text = words_pattern(keep).sub(lambda match: set_aside(match[0]), text) if keep else text
+    text = _SPARE_SPACE.sub("", _SAID_AS.sub("", readings.apply(text, before)))
     return _STAND_IN.sub(lambda match: kept[ord(match[0]) - _FIRST_STAND_IN], text)
 
 
-def _compile(day_first: bool) -> list[tuple[regex.Pattern[str], str | Callable[[Match], str]]]:
-    """Order matters: each rule takes the digits that it understands before a more general one sees them."""
-    rules = [*ROMAN_NUMERALS, *ABBREVIATIONS, *CODES, *date_rules(day_first=day_first), *SYMBOLS, *AMOUNTS, *YEARS]
-    return [
-        (regex.compile(pattern), reading) for pattern, reading in [*rules, *PLAIN_NUMBERS, *INITIALS, *LEFTOVER_SYMBOLS]
-    ]
+class _Rules:
+    def __init__(self, language: Language) -> None:
+        self._language = language
+        self._rules: list[tuple[regex.Pattern[str], Callable[[Match], str]]] = [
+            (language.compile(pattern), partial(language.fill, reading) if isinstance(reading, str) else reading)
+            for pattern, reading in self._in_order()
+        ]
+        self._also_initials = language.compile(r"\b@ALSO_INITIALS\b")
+
+    def apply(self, text: str, before: str) -> str:
+        text = calm_capitals(text, before, self._also_initials)
+        for pattern, reading in self._rules:
+            text = pattern.sub(reading, text)
+        return text
+
+    def address(self, text: str) -> str:
+        return address(self._language, text) if self._language.table.rules else text
+
+    def _in_order(self) -> list[Rule]:
+        """Each rule takes the digits that it understands before a more general one sees them."""
+        language, table, amounts = self._language, self._language.table, Amounts(self._language)
+        if not table.rules:
+            return [*amounts.rules(), *number_rules(language)]
+        return [
+            (f"{AS_CARDINAL}(@NUMBER)", lambda match: language.number(match[1], match.string[match.end() :])),
+            (f"{AS_ORDINAL}([0-9]{{1,12}})(?![0-9])", lambda match: language.ordinal(int(match[1]))),
+            *amounts.first_rules(),
+            *code_rules(language),
+            *date_rules(language),
+            *table.rules,
+            *abbreviation_rules(language),
+            *symbol_rules(language),
+            *amounts.joining_rules(),
+            *amounts.rules(),
+            *table.number_rules,
+            *number_rules(language),
+            *amounts.lone_rules(),
+            *leftover_rules(language),
+            *table.last_rules,
+        ]
 
 
-_RULES = {day_first: _compile(day_first) for day_first in (False, True)}
+class _WeText:
+    """Chinese and Japanese, by WeNet's grammars. They are slow, and so are shown only the numbers."""
+
+    def __init__(self, code: str) -> None:
+        from wetext import Normalizer
+
+        self._normalizer = Normalizer(lang=code, operator="tn")
+
+    def apply(self, text: str, before: str) -> str:
+        text = regex.sub(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))", "", text)
+        return _CJK_NUMBER.sub(lambda number: self._normalizer.normalize(number[0]), text)
+
+    def address(self, text: str) -> str:
+        return text
+
+
+def load_readings(language: str | None, region: str | None) -> _Rules | _WeText | None:
+    """None for a language that CLDR has no numbers for. Slow the first time, so call it on a thread first."""
+    if language in ("zh", "ja"):
+        return _wetext(language)
+    if not (language and has_numbers(language)):
+        return None
+    return _rules(language, region if has_region(language, region) else None)
+
+
+@cache
+def _rules(language: str, region: str | None) -> _Rules:
+    return _Rules(Language(language, region))
+
+
+_wetext = cache(_WeText)

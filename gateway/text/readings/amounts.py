@@ -1,188 +1,163 @@
-"""Prices, measures, fractions, ranges and the signs of arithmetic."""
+"""Prices, measures, fractions and ranges."""
 
+from decimal import Decimal
 from unicodedata import normalize
 
-from gateway.text.readings.numbers import DOT, END, NUMBER, START, Match, Rule, number, words
+import regex
+from babel.numbers import get_currency_name
+from babel.units import format_compound_unit, format_unit
 
-_CURRENCIES = {
-    "$": (("dollar", "dollars"), ("cent", "cents")),
-    "£": (("pound", "pounds"), ("penny", "pence")),
-    "€": (("euro", "euros"), ("cent", "cents")),
-    "₹": (("rupee", "rupees"), ("paisa", "paise")),
-    "¥": (("yen", "yen"), None),
-    "₩": (("won", "won"), None),
-}
-_SIGN = f"[{''.join(_CURRENCIES)}]"
-_SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion", "t": "trillion"}
-_SCALE = r"(?i: (?P<scale>thousand|[mb]illion|trillion)|(?P<scale>bn|[kmbt]))"
-# A star marks where the plural's "s" goes.
-_UNITS = {
-    "mm": "millimetre*",
-    "cm": "centimetre*",
-    "m": "metre*",
-    "km": "kilometre*",
-    "ft": "foot",
-    "yd": "yard*",
-    "mi": "mile*",
-    "sq ft": "square foot",
-    "m²": "square metre*",
-    "mg": "milligram*",
-    "g": "gram*",
-    "kg": "kilogram*",
-    "lb": "pound*",
-    "lbs": "pound*",
-    "oz": "ounce*",
-    "ml": "millilitre*",
-    "mL": "millilitre*",
-    "L": "litre*",
-    "gal": "gallon*",
-    "fl oz": "fluid ounce*",
-    "tsp": "teaspoon*",
-    "tbsp": "tablespoon*",
-    "kcal": "kilocalorie*",
-    "dB": "decibel*",
-    "ms": "millisecond*",
-    "sec": "second*",
-    "min": "minute*",
-    "mins": "minute*",
-    "hr": "hour*",
-    "hrs": "hour*",
-    "km/h": "kilometre* an hour",
-    "kph": "kilometre* an hour",
-    "mph": "mile* an hour",
-    "m/s": "metre* a second",
-    "kB": "kilobyte*",
-    "KB": "kilobyte*",
-    "MB": "megabyte*",
-    "GB": "gigabyte*",
-    "TB": "terabyte*",
-    "Mbps": "megabit* a second",
-    "Gbps": "gigabit* a second",
-    "kW": "kilowatt*",
-    "kWh": "kilowatt hour*",
-    "Hz": "hertz",
-    "kHz": "kilohertz",
-    "MHz": "megahertz",
-    "GHz": "gigahertz",
-    "°C": "degree* Celsius",
-    "°F": "degree* Fahrenheit",
-    "°": "degree*",
-}
-# Without a space, "5m" may be millions or minutes, and "5g" a network.
-_UNIT = rf"(?: ?(?![mg](?![\w/²]))| )(?P<unit>{'|'.join(sorted(_UNITS, key=len, reverse=True))})(?![\w'’]){DOT}"
-_PERIODS = {"s": "second", "sec": "second", "min": "minute", "h": "hour", "hr": "hour", "wk": "week", "mo": "month"}
-_PERIODS |= {"yr": "year"} | {name: name for name in "second minute hour day night week month year".split()}  # noqa: SIM905
-_SYMBOLS = {"<": "less than", ">": "greater than", "=": "equals", "==": "equals", "+": "plus", "&": "and"}
-_SYMBOLS |= {"<=": "less than or equal to", "≤": "less than or equal to", "!=": "is not", "≠": "is not"}
-_SYMBOLS |= {">=": "greater than or equal to", "≥": "greater than or equal to", "≈": "about", "~": "about"}
-_SYMBOLS |= {"±": "plus or minus", "×": "times", "÷": "divided by", "→": "to", "->": "to"}
-_PORTIONS = "cup|teaspoon|tablespoon|pound|ounce|inch|mile|hour|acre|pint|gallon|litre|liter|stick|lemon|onion"
+from gateway.text.readings.language import Language, any_of
+from gateway.text.readings.table import Match, Noun, Rule
 
 
-def _with_article(noun: str) -> str:
-    return f"{'an' if noun.startswith(('hour', *'aeiou')) else 'a'} {noun}"
+def _pairs(text: str) -> dict[str, str]:
+    return dict(pair.split("=") for pair in text.split())
 
 
-def _unit(symbol: str, *, plural: bool) -> str:
-    name = _UNITS[symbol]
-    return name.replace("*", "s").replace("foot", "feet") if plural else name.replace("*", "")
+_CURRENCIES = _pairs("$=USD US$=USD R$=BRL £=GBP €=EUR ₹=INR ¥=JPY ₩=KRW ₽=RUB ₴=UAH ₺=TRY")
+_CURRENCIES |= {code: code for code in (*_CURRENCIES.values(), "CHF", "CAD", "AUD", "MXN")}
+_UNITS = _pairs(
+    "%=concentr-percent ‰=concentr-permille mm=millimeter cm=centimeter m=length-meter km=length-kilometer "
+    "m²=square-meter km²=square-kilometer cm²=square-centimeter m³=cubic-meter mg=milligram g=mass-gram kg=kilogram "
+    "ml=milliliter mL=milliliter cl=centiliter l=volume-liter L=volume-liter kcal=kilocalorie ms=millisecond "
+    "min=duration-minute h=duration-hour km/h=kilometer-per-hour m/s=speed-meter-per-second mph=mile-per-hour "
+    "kB=kilobyte KB=kilobyte MB=megabyte GB=gigabyte TB=terabyte Mbit=megabit Gbit=gigabit Mbps=megabit/second "
+    "Gbps=gigabit/second W=power-watt kW=power-kilowatt MW=megawatt kWh=energy-kilowatt-hour V=electric-volt "
+    "Hz=frequency-hertz kHz=kilohertz MHz=megahertz GHz=gigahertz °C=celsius ºC=celsius °F=fahrenheit °=angle-degree"
+)
+_PERIODS = _pairs("s=second sec=second min=minute h=hour hr=hour wk=week mo=month yr=year")
 
 
-def _sum(amount: str) -> str:
-    """A price such as 1,200 is counted in hundreds."""
-    plain = amount.replace(",", "")
-    in_hundreds = len(plain) == 4 and plain.isdigit() and plain.endswith("00") and "0" not in plain[:2]
-    return f"{words(int(plain[:2]))} hundred" if in_hundreds else number(amount)
+class Amounts:
+    def __init__(self, language: Language) -> None:
+        self._language, self._table, self._words = language, language.table, language.words
+        self._units = _UNITS | self._table.units
+        scales = self._table.scales
+        self._scales = scales | {name: names for names in scales.values() for name in names}
+        language.patterns |= {
+            "SIGN": rf"(?:(?<!\p{{L}})|(?!\p{{L}}))(?:{any_of(_CURRENCIES)})",
+            "SCALE": rf" ?(?P<scale>{any_of(self._scales)})(?!\p{{L}})",
+            # Without a space, "5m" may be millions or minutes, and "5g" a network.
+            "UNIT": rf"(?: ?(?![mglVW](?![\w/²³]))| )(?P<unit>{any_of(self._units)})(?![\w'’]|-\p{{L}})@DOT",
+        }
 
+    def first_rules(self) -> list[Rule]:
+        """Leave each fraction in digits, with its unit in words, for the language's own rules."""
+        return [
+            (r"(?P<whole>(?<=[0-9]))?[¼-¾⅐-⅞]", lambda m: " " * (m["whole"] is not None) + normalize("NFKC", m[0])),
+            (r"(?<=[0-9])⁄(?=[0-9])", "/"),
+            (r"(?<=[0-9] ?[°º]) (?=[CF]\b)", ""),
+            (
+                r"@START(?P<amount>(?P<whole>[0-9]+ )?[0-9]/[0-9]{1,2})@UNIT",
+                lambda m: f"{m['amount']} {self._unit(m['unit'], Decimal(2 if m['whole'] else 1))}",
+            ),
+        ]
 
-def _counted(amount: str, names: tuple[str, str]) -> str:
-    return f"{_sum(amount)} {names[amount != '1']}"
+    def joining_rules(self) -> list[Rule]:
+        """Those that need the words of a table."""
+        to, per = self._words["to"], self._words["per"]
+        return [
+            (r"@START(?:(?P<whole>[0-9]{1,3}) )?(?P<above>[0-9]{1,3})/(?P<below>[0-9]{1,3})@END", self._fraction),
+            (
+                rf"(?P<sign>@SIGN)(?P<low>@NUMBER)(?P<low_scale>@SCALE)?(?:[-–]| {to} (?=@SIGN))@SIGN?"
+                r"(?=@NUMBER(?P<high_scale>@SCALE)?)",
+                self._price_range,
+            ),
+            (r"@START(?<!-)(?P<left>(?P<low>@NUMBER)%?)(?P<dash>[-–])(?P<high>@NUMBER)(?=@END|@UNIT)", self._range),
+            (
+                rf"(?=[ /])(?<=@SIGN ?@NUMBER[kKmM]?|[0-9] ?(?:@SIGN|(?!k?m/)\p{{L}}+)) ?/ ?({any_of(_PERIODS)})\b@DOT",
+                lambda m: f" {per} {self._name(f'duration-{_PERIODS[m[1]]}', Decimal(1))}",
+            ),
+            (
+                rf"/(?<=(?:@SIGN ?@NUMBER[kKmM]?|[0-9] ?@SIGN)/)(?:({any_of(self._units)})\b|(?=\p{{L}}))",
+                lambda m: f" {per} {self._unit(m[1], Decimal(1)) if m[1] else ''}",
+            ),
+        ]
 
+    def rules(self) -> list[Rule]:
+        minus = self._words.get("minus")
+        return [
+            (r"(?<![^\s(\[])[-−](?=@SIGN?\.?[0-9])", f"{minus} " if minus else "{0}"),
+            (r"(?<![0-9] ?)(?P<sign>@SIGN) ?(?P<amount>@NUMBER)@SCALE?@END", self._price),
+            (r"@START(?P<amount>@NUMBER)(?:@SCALE(?: d[ei])?)? ?(?P<sign>@SIGN)(?!\w)", self._price),
+            (r"(?P<sign>@SIGN) ?(?P<amount>@NUMBER)@SCALE?@END", self._price),
+            (r"@START(?P<amount>@NUMBER)@UNIT", self._measure),
+        ]
 
-def _scaled(amount: str, scale: str | None) -> str:
-    return f"{number(amount)} {_SCALES.get(scale.lower(), scale)}" if scale else _sum(amount)
+    def lone_rules(self) -> list[Rule]:
+        """For a sign with no number."""
+        return [
+            (r"(?<![^\s(])(?:[$£€₹¥₩₽₴₺])(?![\w{(])", lambda m: self._currency(m[0], Decimal(2))),
+            (r"(?<![^\s(])%(?!\w)", self._unit("%", Decimal(2))),
+        ]
 
+    def _name(self, unit: str, count: Decimal) -> str:
+        unit, _, period = unit.partition("/")
+        locale = self._language.locale
+        if period:
+            said = format_compound_unit(count, unit, 1, f"duration-{period}", locale=locale)
+        else:
+            said = format_unit(count, unit, locale=locale)
+        return " ".join(regex.sub(r"[0-9](?:[\s.,'’]?[0-9])*", "", said or "").split())
 
-def _price(match: Match) -> str:
-    major, minor = _CURRENCIES[match["sign"]]
-    space = " " if match.string[: match.start()][-1:].isalnum() else ""
-    if match["scale"]:
-        return f"{space}{_scaled(match['amount'], match['scale'])} {major[1]}"
-    whole, _, fraction = match["amount"].partition(".")
-    if len(fraction) > 2 or not minor:
-        return space + _counted(match["amount"], major)
-    cents = int(fraction.ljust(2, "0"))
-    parts = [_counted(whole or "0", major)] if whole.strip("0") or not cents else []
-    if cents:
-        parts.append(_counted(str(cents), minor))
-    return space + " and ".join(parts)
+    def _unit(self, symbol: str, count: Decimal) -> str:
+        return self._name(self._units[symbol], count)
 
+    def _measure(self, match: Match) -> str:
+        amount, language = match["amount"], self._language
+        name = self._unit(match["unit"], language.value(amount))
+        if not self._table.rules and (match["unit"] in "%‰" or not regex.search(r"\p{L}{3}", name)):
+            return match[0]  # Some languages put the word first, and CLDR lacks others' names.
+        return f"{language.number(amount)} {name}" if match["unit"] == "%" else language.counted(amount, name)
 
-def _price_range(match: Match) -> str:
-    """The currency is said once, after the second amount, unless the first has cents."""
-    low, sign = match["low"], match["sign"]
-    return f"{sign + low if '.' in low and not match['high_scale'] else _scaled(low, match['scale'])} to {sign}"
+    def _currency(self, sign: str, count: Decimal) -> str:
+        if names := self._table.currencies.get(_CURRENCIES[sign]):
+            return names[self._language.locale.plural_form(count) != "one"]
+        return str(get_currency_name(_CURRENCIES[sign], count, self._language.locale))
 
+    def _counted(self, amount: str, names: Noun | list[str]) -> str:
+        return self._language.counted(amount, names[not self._language.is_singular(amount)])
 
-def _range(match: Match) -> str:
-    low, high = (float(match[end].replace(",", "")) for end in ("low", "high"))
-    # A falling pair with a hyphen may be a score, a subtraction or a code.
-    return f"{match['left']} to {match['high']}" if low < high or match["dash"] == "–" else match[0]
+    def _price(self, match: Match) -> str:
+        language, sign, amount = self._language, match["sign"], match["amount"]
+        space = " " if match.string[: match.start()][-1:].isalnum() else ""
+        if match["scale"]:
+            scale = self._scales[match["scale"]]
+            of = f" {self._words['of']}" if "of" in self._words and scale[0] != scale[1] else ""
+            return f"{space}{self._counted(amount, scale)}{of} {self._currency(sign, Decimal(1000))}"
+        whole, fraction = language.parts(amount)
+        if len(fraction) == 3 and "," in amount and len(whole) <= 3 and int(whole or 0) > 0 and sign.endswith("$"):
+            whole, fraction = whole + fraction, ""  # As in the Americas, whatever the language.
+        minor = self._table.currencies.get(_CURRENCIES[sign], [])[2:]
+        if len(fraction) > 2 or (fraction.strip("0") and not minor):
+            return space + language.counted(amount, self._currency(sign, language.value(amount)))
+        cents, whole = int(fraction.ljust(2, "0")), whole or "0"
+        said = [language.counted(whole, self._currency(sign, language.value(whole)))]
+        if cents:
+            said = [*said, self._words["cents"]] * bool(whole.strip("0")) + [self._counted(str(cents), minor)]
+        return space + " ".join(said)
 
+    def _price_range(self, match: Match) -> str:
+        """The currency is said once, after the second amount, unless the first has cents."""
+        low, sign = match["low"], match["sign"]
+        if match["low_scale"]:
+            said = self._counted(low, self._scales[match["low_scale"].strip()])
+        elif self._language.parts(low)[1] and not match["high_scale"]:
+            said = sign + low
+        else:
+            said = self._language.number(low)
+        return f"{said} {self._words['to']} {sign}"
 
-def _fraction(match: Match) -> str:
-    whole, above, below = match["whole"], int(match["above"]), int(match["below"])
-    if below in (5, 10, 100) and not whole and not match["after"]:
-        return f"{words(above)} out of {words(below)}"
-    if not 0 < above < below <= 16:
-        return match[0] if whole or match["after"] else f"{words(above)} {words(below)}"
-    part = {2: "half", 4: "quarter"}.get(below) or words(below, "ordinal")
-    said = _with_article(part) if above == 1 else f"{words(above)} {part}s"
-    noun = _unit(match["unit"], plural=bool(whole)) if match["unit"] else match["portion"]
-    if whole:
-        return f"{number(whole)} and {said} {noun or ''}".rstrip()
-    if not noun:
-        return said
-    return f"{'half' if below == 2 else f'{said} of'} {_with_article(noun)}"
+    def _range(self, match: Match) -> str:
+        # A falling pair with a hyphen may be a score, a subtraction or a code.
+        is_range = self._language.value(match["low"]) < self._language.value(match["high"]) or match["dash"] == "–"
+        return f"{match['left']} {self._words['to']} {match['high']}" if is_range else match[0]
 
-
-AMOUNTS: list[Rule] = [
-    (r"(?P<whole>(?<=[0-9]))?[¼-¾⅐-⅞]", lambda m: " " * (m["whole"] is not None) + normalize("NFKC", m[0])),
-    (r"(?<=[0-9])⁄(?=[0-9])", "/"),
-    (
-        rf"{START}(?:(?P<whole>[0-9]{{1,3}}) )?(?P<above>[0-9]{{1,3}})/(?P<below>[0-9]{{1,3}}){END}"
-        rf"(?P<after>{_UNIT}| (?P<portion>{_PORTIONS})\b|)",
-        _fraction,
-    ),
-    (
-        rf"(?P<sign>{_SIGN})(?P<low>{NUMBER}){_SCALE}?(?:[-–]| to (?={_SIGN})){_SIGN}?"
-        rf"(?={NUMBER}(?P<high_scale> [mb]illion|[kKmMbB]\b)?)",
-        _price_range,
-    ),
-    (rf"{START}(?<!-)(?P<left>(?P<low>{NUMBER})%?)(?P<dash>[-–])(?P<high>{NUMBER})(?={END}|{_UNIT})", _range),
-    (rf"(?<![^\s(\[])[-−](?={_SIGN}?\.?[0-9])", "minus "),
-    (r"(?<=[0-9]) [*x] (?=[0-9])", " times "),
-    (
-        rf"(?<=(?:{_SIGN}{NUMBER}[kKmM]?|[0-9] ?(?!k?m/)\p{{L}}+|[0-9]{_SIGN}) ?)/ ?({'|'.join(_PERIODS)})\b{DOT}"
-        r"(?<!\bkm/h\.?|\bm/s\.?)",
-        lambda m: f" {_with_article(_PERIODS[m[1]])}",
-    ),
-    (rf"(?<={_SIGN}{NUMBER})/(?=\p{{L}})", " per "),
-    (rf"(?P<sign>{_SIGN}) ?(?P<amount>{NUMBER}){_SCALE}?{END}", _price),
-    (rf"{START}(?P<amount>{NUMBER})(?: (?P<scale>[mb]illion))? ?(?P<sign>[£€])(?!\w)", _price),
-    (rf"{START}({NUMBER}) ?%", lambda m: f"{number(m[1])} percent"),
-    (rf"{START}({NUMBER}){_UNIT}", lambda m: f"{number(m[1])} {_unit(m['unit'], plural=m[1] != '1')}"),
-    (rf"{START}([0-9])['’′] ?([0-9]{{1,2}})[\"”″]", lambda m: f"{number(m[1])} foot {number(m[2])}"),
-]
-
-SYMBOLS: list[Rule] = [
-    (r"(?<!\S)(?:[<>=!]=|->|[<>=+&])(?!\S)|[≤≥≠≈±×÷→]", lambda m: f" {_SYMBOLS[m[0]]} "),
-    (rf"(?:(?<![^\s(])~ ?|(?<![-=<>])[<>]=?)(?=-?{_SIGN}?[0-9])", lambda m: f" {_SYMBOLS[m[0].strip()]} "),
-    (r"(?<=[0-9])~(?=[0-9])", " to "),
-    (r"(?<=[0-9])[+=](?=[0-9])|(?<=[0-9])\+(?!\w)", lambda m: f" {_SYMBOLS[m[0]]} "),
-]
-
-LEFTOVER_SYMBOLS: list[Rule] = [
-    (r"(?<!/\S*)(?<=\p{L})/(?=\p{L}+(?![\w/]|\.\w))|~", " "),
-    (r" +(?=[ ,.;:!?]|$)|^ +", ""),
-]
+    def _fraction(self, match: Match) -> str:
+        language, whole, above, below = self._language, match["whole"], match["above"], int(match["below"])
+        if not 0 < int(above) < below <= 16:
+            return match[0] if whole else f"{language.spell(int(above))} {language.spell(below)}"
+        part = language.ordinal(below)
+        said = self._counted(above, self._table.fractions.get(below, (part, f"{part}s")))
+        return f"{language.number(whole)} {self._words['and']} {said}" if whole else said
