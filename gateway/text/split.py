@@ -31,7 +31,7 @@ _UNBROKEN = regex.compile(
 )
 _LONE_SIGN = regex.compile(r"[*#%\p{Sc}]")
 # These add to the pause that a voice makes after any sentence.
-_PARAGRAPH_S, _AFTER_HEADING_S, _BEFORE_HEADING_S, _SCENE_S = 0.4, 0.7, 1.0, 1.5
+_PARAGRAPH_S, _AFTER_HEADING_S, _BEFORE_HEADING_S, _SCENE_S = 0.4, 0.8, 1.0, 1.6
 # Cutting a piece off copies the rest of the buffer, so a long push is taken in small slices.
 _SLICE_CHARS = 1024
 

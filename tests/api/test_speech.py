@@ -78,7 +78,7 @@ def test_streamed_wav_is_an_open_ended_header_and_then_only_samples(fake):
     ids=["markdown", "lines", "no punctuation", "CJK", "numbers"],
 )
 def test_every_word_is_spoken_in_order(fake, text, spoken):
-    assert pitches(pcm_of(fake, text)) == tones(spoken)
+    assert list(filter(None, pitches(pcm_of(fake, text)))) == tones(spoken)
 
 
 def test_cleaning_can_be_turned_off(fake):

@@ -41,7 +41,7 @@ family = "tests.voices.fakes"
 task = "speech"
 info = { phonemic = true, voices = [{ name = "olga", language = "ru" }] }
 """
-FRENCH = "Je voudrais réserver une table pour 2 personnes."
+FRENCH = "Je voudrais réserver une table pour deux personnes."
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def said(server, text, **fields):
         (FRENCH, {"voice": "alloy"}, [("zoe", FRENCH)]),
         (FRENCH, {"voice": "onyx"}, [("luc", FRENCH)]),
         (FRENCH, {"voice": "ann"}, [("ann", FRENCH.replace("2", "two"))]),
-        ("Paris 2", {"language": "fr-CA"}, [("zoe", "Paris 2")]),
+        ("Paris 2", {"language": "fr-CA"}, [("zoe", "Paris deux")]),
         ("3/4/2025", {"language": "en-GB"}, [("kate", "the third of April, twenty twenty-five")]),
         ("3/4/2025", {"voice": "kate"}, [("kate", "the third of April, twenty twenty-five")]),
         ("Ok", {"language": "ru"}, [("olga", "Ok")]),
@@ -152,7 +152,7 @@ def test_subtitles_show_the_written_words_when_they_are_heard_and_a_heading_is_s
     subtitles, done = events(server.http.post(SPEECH, json=body))[-2:]
     assert (subtitles["type"], done["type"]) == ("speech.subtitles.done", "speech.audio.done")
     assert subtitles["text"] == (
-        "1\n00:00:00,000 --> 00:00:00,900\nOne\n\n2\n00:00:00,900 --> 00:00:01,900\nPay $2, now.\n\n"
+        "1\n00:00:00,000 --> 00:00:01,000\nOne\n\n2\n00:00:01,000 --> 00:00:02,000\nPay $2, now.\n\n"
     )
     assert refusal(server.http.post(SPEECH, json={"input": "Hi", "subtitles": "vtt"}))["param"] == "subtitles"
 

@@ -62,13 +62,12 @@ def test_lang_holds_to_its_closing_tag_if_a_voice_speaks_it():
 @pytest.mark.parametrize(
     "text",
     [
-        "# One\n\nA. B.\n\nC.\n\n* * *\n\nD.\n## Two\nE.\n",
-        "<h1>One</h1><p>A. B.</p><p>C.</p><hr><p>D.</p><h2>Two</h2>E.",
+        "# One\n\nAa. Bb.\n\nC.\n\n* * *\n\nD.\n## Two\nE.\n",
+        "<h1>One</h1><p>Aa. Bb.</p><p>C.</p><hr><p>D.</p><h2>Two</h2>E.",
     ],
 )
 def test_a_book_has_pauses(text):
-    text = text.replace("A. B.", "Aa. Bb.")
-    assert [piece.pause_before_s for piece in read(text) if piece.spoken] == [0, 0.7, 0, 0.4, 1.5, 1.0, 0.7]
+    assert [piece.pause_before_s for piece in read(text) if piece.spoken] == [0, 0.8, 0, 0.4, 1.6, 1.0, 0.8]
 
 
 FRAGMENTS = [*READINGS, *"<>/ \n.*\ufdd0\ufdd5", "<p>", "</p>", "<think>", "</think>", "<b", '<s lang="fr">', "</s>"]
