@@ -17,8 +17,6 @@ COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
     && pip install --constraint constraints.txt --no-deps --index-url "https://download.pytorch.org/whl/$TORCH" torch \
     && pip install --constraint constraints.txt --requirement requirements.txt
-# Only for the Smart Turn model that it holds.
-RUN pip install --constraint constraints.txt --no-deps pipecat-ai
 
 COPY README.md ./
 COPY gateway gateway

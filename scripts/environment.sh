@@ -41,7 +41,5 @@ prepare() {
     fi
     install_cpu_torch
     (cd "$root" && "$venv/bin/python" -m pip install --disable-pip-version-check -c constraints.txt -e "$1")
-    # Only for the Smart Turn model that it holds. Its code is never imported, and its dependencies conflict with ours.
-    "$venv/bin/python" -m pip install --disable-pip-version-check -c "$root/constraints.txt" --no-deps pipecat-ai
     touch "$stamp"
 }

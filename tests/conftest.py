@@ -6,10 +6,12 @@ from hypothesis import HealthCheck, settings
 
 from gateway.engine.fallbacks import FALLBACKS
 from tests.fakes import FAKES
-from tests.servers import ROOT, RedisServer, serve
+from tests.servers import ROOT, TURN_MODEL, RedisServer, serve
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if TURN_MODEL.exists():
+    os.environ.setdefault("GATEWAY_TURN_MODEL", str(TURN_MODEL))
 
 # A property must not fail because the machine paused while its examples were drawn.
 settings.register_profile("untimed", suppress_health_check=[HealthCheck.too_slow])
@@ -22,15 +24,6 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """In CI, a test that skips for want of ../shared fails, so that the parity tests cannot lapse unnoticed."""
-    report = yield
-    if os.environ.get("GATEWAY_TEST_NEEDS_SHARED") and report.skipped and "../shared" in str(report.longrepr):
-        report.outcome, report.longrepr = "failed", f"It may not skip here: {report.longrepr[-1]}"
-    return report
 
 
 @pytest.fixture(autouse=True)

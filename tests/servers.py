@@ -18,6 +18,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
+# scripts/test unpacks Pipecat's wheel here, for its copy of a model that a mirror of the hub may lack.
+TURN_MODEL = Path(sys.prefix, "pipecat-wheel/pipecat/audio/turn/smart_turn/data/smart-turn-v3.2-cpu.onnx")
 # The first start of the starter models downloads them.
 START_TIMEOUT_S = 600
 METRICS_KEY = "for-prometheus"
@@ -96,6 +98,7 @@ def launch(*arguments, config="", env=None):
         (folder / "config.toml").write_text(config)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("GATEWAY_")}
         environment = {**inherited, "PYTHONPATH": str(ROOT), "XDG_DATA_HOME": name, "GATEWAY_METRICS_KEY": METRICS_KEY}
+        environment |= {"GATEWAY_TURN_MODEL": str(TURN_MODEL)} if TURN_MODEL.exists() else {}
         environment |= env or {}
         command = [sys.executable, "-m", "gateway", *map(str, arguments), "--config", folder / "config.toml"]
         with (folder / "log").open("wb") as log:

@@ -173,6 +173,7 @@ def _models(arguments: argparse.Namespace) -> None:
 
 def _pull(arguments: argparse.Namespace) -> None:
     from gateway.cli.selection import select, survey_for
+    from gateway.media.smart_turn import locate_model
     from gateway.workers.loader import model_loaders
 
     config = load_config(arguments.config)
@@ -180,6 +181,10 @@ def _pull(arguments: argparse.Namespace) -> None:
     for loader in model_loaders(names or complete(config).serve, config):
         loader.download()
         print(f"{loader.name} is ready to serve.")
+    try:
+        locate_model()
+    except Exception as error:  # The HTTP client's errors have no base in common with the hub's.
+        print(f"Smart Turn could not be downloaded ({type(error).__name__}), so semantic_vad will go by words alone.")
 
 
 def _doctor(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,6 @@
 """Hears whether a speaker has finished, with Daily's Smart Turn v3 (BSD 2-Clause): Whisper's encoder and one output."""
 
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, distribution
+import os
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +16,9 @@ _FFT_SAMPLES, _HOP_SAMPLES, _BANDS = 400, 160, 80
 
 
 def locate_model() -> Path:
-    """In its maker's wheel, if that is installed, or else in the hub's cache or on the hub."""
-    with suppress(PackageNotFoundError):
-        bundled = Path(str(distribution("pipecat-ai").locate_file(f"pipecat/audio/turn/smart_turn/data/{_FILE}")))
-        if bundled.exists():
-            return bundled
+    """The file that GATEWAY_TURN_MODEL names, or else the hub's, which is downloaded if it is not in the cache."""
+    if named := os.environ.get("GATEWAY_TURN_MODEL"):
+        return Path(named).expanduser()
     cached = try_to_load_from_cache(_REPOSITORY, _FILE)
     return Path(cached if isinstance(cached, str) else hf_hub_download(_REPOSITORY, _FILE))
 

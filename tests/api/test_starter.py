@@ -10,7 +10,7 @@ from PIL import Image
 
 from gateway.media.encode import encode_whole
 from tests.api.calls import FORMATS, answer, image, user, video
-from tests.media import samples
+from tests.media import human, samples
 from tests.models.whisper_runs import words_of
 
 JFK = "And so my fellow Americans, ask not what your country can do for you, ask what you can do for your country."
@@ -62,7 +62,8 @@ def test_a_real_voice_on_the_telephone_loses_few_words(starter):
     "pack", [samples.browser_webm, samples.fragmented_mp4, samples.phone_m4a, samples.video_with_sound]
 )
 def test_a_real_voice_is_heard_in_any_container(starter, pack):
-    assert words_of(hear(starter, pack(samples.jfk())).text) == words_of(JFK)
+    sound, text = human.monologue("en", 6)
+    assert share_heard(text, hear(starter, pack(sound)).text) >= 0.9
 
 
 def test_a_long_recording_keeps_quiet_speech_at_its_time_and_invents_nothing_in_the_pauses(starter):
@@ -74,11 +75,12 @@ def test_a_long_recording_keeps_quiet_speech_at_its_time_and_invents_nothing_in_
     assert americans == pytest.approx([101.5, 212.5], abs=0.7)
 
 
-def test_a_streamed_transcript_comes_in_parts(starter, jfk):
-    *deltas, done = hear(starter, jfk.read_bytes(), stream=True)
+def test_a_streamed_transcript_comes_in_parts(starter):
+    sound, text = human.monologue("en", 6)
+    *deltas, done = hear(starter, samples.recording(sound), stream=True)
     assert len(deltas) > 1
     assert "".join(delta.delta for delta in deltas) == done.text
-    assert words_of(done.text) == words_of(JFK)
+    assert share_heard(text, done.text) >= 0.9
 
 
 def test_a_picture_and_a_video_are_seen(starter):

@@ -5,6 +5,7 @@ from transformers import WhisperFeatureExtractor
 from gateway.media.pcm import to_pcm16
 from gateway.media.smart_turn import HEARD_SAMPLES, SmartTurn, locate_model
 from gateway.media.vad import RATE
+from tests.media.human import monologue
 from tests.media.samples import jfk
 
 
@@ -15,7 +16,7 @@ def model():
 
 @pytest.mark.parametrize("seconds", [2, 11])
 def test_features_equal_those_that_the_model_was_trained_on(model, seconds):
-    samples = jfk()[: seconds * RATE]
+    samples = monologue("en", seconds)[0][: seconds * RATE]
     heard = np.pad(samples, (HEARD_SAMPLES, 0))[-HEARD_SAMPLES:]
     expected = WhisperFeatureExtractor(chunk_length=8)(heard, sampling_rate=RATE, do_normalize=True).input_features[0]
     np.testing.assert_allclose(model.features(samples), expected, atol=1e-3)

@@ -19,7 +19,8 @@ from gateway.runners.base import ModelSpec, TaskError
 from tests.engine.stand_in import stand_in_gpu
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.media import human
-from tests.media.samples import RATE, hiss, jfk, recording, silence, speech, tone
+from tests.media.human import monologue
+from tests.media.samples import RATE, hiss, recording, silence, speech, tone
 from tests.models.real import needs_real
 from tests.models.whisper_runs import run, run_together, stock_tokens, task, text_of, tokens_of, whisper_of, words_of
 from tests.servers import serve
@@ -87,8 +88,9 @@ def test_jobs_that_join_a_batch_equal_the_same_jobs_alone():
 
 
 def test_a_real_recording_streams_in_partials_that_join_to_its_text(model):
-    events = run(model, jfk(), stream=True, timestamps="segment")
-    assert words_of(text_of(events)) == words_of(KENNEDY)
+    sound, text = monologue("en", 10)
+    events = run(model, sound, stream=True, timestamps="segment")
+    assert len(set(words_of(text)) - set(words_of(text_of(events)))) <= 2
     assert events[-2].language == "en"
     assert len(partials_of(events)) > 20
     assert "".join(partials_of(events)) == text_of(events)

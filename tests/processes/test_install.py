@@ -42,15 +42,6 @@ def test_with_a_card_or_no_index_only_pips_own_is_used(tmp_path, machine):
     assert "--index-url" not in package
 
 
-def test_in_ci_a_test_that_skips_for_want_of_the_shared_folder_fails(tmp_path):
-    (tmp_path / "test_it.py").write_text(
-        "import pytest\n"
-        "@pytest.mark.skipif(True, reason='needs ../shared/data/golden')\ndef test_marked(): pass\n"
-        "def test_called(): pytest.skip('needs ../shared/data/jfk.flac')\n"
-        "def test_other(): pytest.skip('needs a CUDA GPU')\n"
-    )
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.conftest", tmp_path]
-    env = {"GATEWAY_TEST_NEEDS_SHARED": "1", "PYTHONPATH": str(ROOT)}
-    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert "1 failed, 1 skipped, 1 error" in result.stdout
-    assert "GATEWAY_TEST_NEEDS_SHARED=1" in (ROOT / ".ci/run").read_text()
+def test_serving_installs_nothing_whose_dependencies_are_missing(tmp_path):
+    install(tmp_path, has_card=True)
+    assert "--no-deps" not in (tmp_path / "calls").read_text()

@@ -20,8 +20,7 @@ from gateway.runners.frame_speech.base import FrameBounds
 from tests.models.moss.runs import assert_same_audio, run, samples
 from tests.servers import ROOT
 
-GOLDEN = ROOT.parent / "shared/data/golden/moss-voicegen"
-pytestmark = pytest.mark.skipif(not GOLDEN.exists(), reason="needs ../shared/data/golden/moss-voicegen")
+GOLDEN = ROOT / "tests/models/golden/moss-voicegen"
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,11 @@ from gateway.models.personaplex import FILES
 from tests.models.personaplex.runs import pack_voices
 from tests.servers import ROOT
 
-GOLDEN = ROOT.parent / "shared/data/golden/personaplex"
+GOLDEN = ROOT / "tests/models/golden/personaplex"
 
 
 @pytest.fixture(scope="session")
 def cases():
-    if not GOLDEN.exists():
-        pytest.skip("needs ../shared/data/golden/personaplex")
     return dict(np.load(GOLDEN / "cases.npz"))
 
 

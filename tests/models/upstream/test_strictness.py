@@ -11,6 +11,7 @@ from gateway.broker.messages import Message, ToolCall
 from gateway.models.upstream.order import in_strict_order
 from tests.api.calls import CHAT, CITY, RESPONSES, answer, pcm_of, pitches, refusal, user
 from tests.fakes import FAKES, pitch_hz
+from tests.media import human, samples
 from tests.models.upstream.mock import DONE, Status, call, delta, says
 from tests.realtime.phone import dial, quiet, voice
 from tests.servers import serve, wait_until
@@ -109,9 +110,10 @@ def relay(fake, mock):
             yield server
 
 
-def test_speech_and_transcription_come_from_an_upstream_server(relay, fake, jfk):
+def test_speech_and_transcription_come_from_an_upstream_server(relay, fake):
     assert pitches(pcm_of(relay, "one two", model="voice", voice="onyx")) == [pitch_hz("one"), pitch_hz("two")]
-    options = {"file": jfk.read_bytes(), "response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    file = samples.recording(human.monologue("en", 5)[0])
+    options = {"file": file, "response_format": "verbose_json", "timestamp_granularities": ["word"]}
     relayed, direct = (each.client.audio.transcriptions.create(model="whisper-1", **options) for each in (relay, fake))
     assert relayed.text.startswith("w0 w1") and relayed.language == direct.language
     assert [word.word for word in relayed.words] == relayed.text.split()

@@ -22,9 +22,7 @@ def tiny():
 @pytest.fixture(scope="session")
 def golden_folder(tmp_path_factory):
     """A checkpoint in Microsoft's layout, and what their code made of it, with a tokenizer that has its control ids."""
-    source = ROOT.parent / "shared/data/golden/vibevoice"
-    if not source.exists():
-        pytest.skip("needs ../shared/data/golden/vibevoice")
+    source = ROOT / "tests/models/golden/vibevoice"
     folder = tmp_path_factory.mktemp("golden")
     for name in ("config.json", "model.safetensors", "cases.npz"):
         shutil.copyfile(source / name, folder / name)
