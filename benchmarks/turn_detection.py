@@ -23,7 +23,7 @@ import openai
 from benchmarks.turn_latency import DETECTIONS, audible
 from gateway.media.encode import encode_whole
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
-from gateway.realtime.playback import ticks
+from gateway.realtime.call import ticks
 from tests.servers import Server, serve
 
 PAUSES_MS = (800, 1500)

@@ -24,7 +24,7 @@ from openai.resources.realtime.realtime import AsyncRealtimeConnection
 
 from gateway.config.catalogue import CATALOGUE, STARTER
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
-from gateway.realtime.session import DEFAULT_INSTRUCTIONS
+from gateway.realtime.core.session import DEFAULT_INSTRUCTIONS
 from tests.media.samples import speech
 from tests.servers import serve
 

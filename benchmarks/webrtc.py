@@ -26,7 +26,7 @@ from aiortc import MediaStreamTrack, RTCBundlePolicy, RTCConfiguration, RTCPeerC
 from benchmarks.turn_latency import QUESTIONS
 from gateway.media.opus import CLOCK_RATE, PACKET_MS, OpusEncoder
 from gateway.media.pcm import to_pcm16
-from gateway.realtime.playback import ticks
+from gateway.realtime.call import ticks
 from tests.fakes import FAKES
 from tests.realtime.phone import message, voice
 from tests.realtime.rtc import dial_webrtc, on_loopback

@@ -116,12 +116,12 @@ def _serve(arguments: argparse.Namespace) -> None:
 def _api(arguments: argparse.Namespace) -> None:
     from gateway.broker.redis import RedisBroker
     from gateway.cli.reloading import reload_when_asked, reloadable
-    from gateway.http.calls import beside
     from gateway.http.server import ApiServer, listen
     from gateway.pipelines.context import Services
     from gateway.routes import ROUTES
     from gateway.storage.backends import RedisVoiceStorage
     from gateway.storage.migration import separate_stores
+    from gateway.tasks import beside
 
     config = complete(load_config(arguments.config))
     listener = listen(config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)

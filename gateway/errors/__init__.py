@@ -63,6 +63,12 @@ class ApiError(Exception):
         return {"error": {"message": self.message, "type": self.type, "param": self.param, "code": self.code}}
 
 
+def invalid(param: str, problem: str) -> ApiError:
+    """The refusal of a parameter's value, or of the whole request if `param` is empty."""
+    subject = f"value for `{param}`" if param else "request"
+    return ApiError(f"Invalid {subject}: {problem}.", "invalid_value", param=param or None)
+
+
 @contextmanager
 def about(param: str) -> Iterator[None]:
     """Names the parameter at fault, for a refusal or bad media in the block."""

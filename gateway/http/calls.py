@@ -1,9 +1,7 @@
-"""What the Realtime and Live routes share for calls that a backend can join: hosting, joining and hanging up."""
+"""What the Realtime and Live routes share: holding a call on a connection, joining one, and hanging one up."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 import msgspec
 from litestar import Request
@@ -11,65 +9,56 @@ from litestar import Request
 from gateway.errors import ApiError
 from gateway.http.auth import authenticate, authenticate_key
 from gateway.http.exchange import Exchange
-from gateway.http.websockets import Socket
-from gateway.realtime.context import CallContext
-from gateway.realtime.inbox import Inbox
-from gateway.realtime.playback import PacedSink
-from gateway.realtime.sideband import CallRecord, Dialect, HostedCall, SidebandRouter
-from gateway.realtime.sink import Sink
-from gateway.realtime.webrtc import Peer
-from gateway.wire.common import Json, new_id
+from gateway.http.websockets import ErrorEvent, Socket
+from gateway.ids import new_id
+from gateway.pipelines.context import RequestContext
+from gateway.realtime.call import Call, Dialect
+from gateway.realtime.core.session import Session
+from gateway.realtime.sideband import SidebandRouter
+from gateway.realtime.transports.webrtc import WebRtcTransport
 from gateway.wire.realtime import event_id
 
 
-def hosting(
-    router: SidebandRouter,
-    context: CallContext,
+async def hold(socket: Socket, call: Call) -> None:
+    """Runs a call on its WebSocket."""
+    socket.record.model = call.session.model
+    await socket.accept()
+    with socket.connections.watch(call.context.request, call.fail):
+        socket.record.outcome = await call.run()
+
+
+@asynccontextmanager
+async def answering(
+    exchange: Exchange,
+    context: RequestContext,
+    session: Session,
+    dialect: Callable[[Call], Dialect],
+    offer: str,
     call_id: str,
-    dialect: Dialect,
-    inbox: Inbox,
-    sink: PacedSink,
-    greeting: Callable[[], Json],
-) -> AbstractAsyncContextManager[None]:
-    record = CallRecord(call_id, router.api, context.request.tenant, context.session.main_model, dialect)
+) -> AsyncIterator[str]:
+    """Gives the answer to a WebRTC offer, for the block to send, and then holds the call.
 
-    def greet() -> bytes:
-        return msgspec.json.encode(greeting() | {"event_id": new_id("event_")})
-
-    return router.hosting(HostedCall(record, inbox, sink.sidebands, greet))
-
-
-@asynccontextmanager
-async def answering(exchange: Exchange, peer: Peer, offer: str, sink: PacedSink) -> AsyncIterator[str]:
-    """Gives the SDP answer. The handler goes on after its reply, so the call holds its key's quota while it lasts."""
+    The handler thus goes on after its reply, so that the call counts against its key's quota while it lasts.
+    """
+    state, server = exchange.request.app.state, exchange.request.scope["server"]
+    exchange.model, transport = session.model, WebRtcTransport(context.services.config.webrtc, exchange.grant)
     try:
-        server = exchange.request.scope["server"]
-        answer = await peer.answer(offer, server[0] if server else "127.0.0.1", sink.read)
-        async with beside(peer.watch()):
+        answer = await transport.answer(offer, server[0] if server else "127.0.0.1")
+        call = Call(context, session, transport, dialect)
+        async with state.sidebands.hosting(call, call_id):
             yield answer
+            with state.connections.watch(context, call.fail):
+                exchange.outcome = await call.run()
     finally:
-        await peer.close()
+        await transport.close()
 
 
-@asynccontextmanager
-async def beside(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        yield
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def join(socket: Socket, call_id: str, dialect: Dialect, refusals: Sink) -> None:
-    """Takes an API key, never a client secret. The call holds a place in the quota already, so this takes none."""
+async def join(socket: Socket, call_id: str, dialect: str, error_event: ErrorEvent) -> None:
+    """Makes the socket a sideband of a call. It takes an API key, never a client secret, and none of its quota."""
     router: SidebandRouter = socket.connection.app.state.sidebands
 
     def refusal(error: ApiError, command: bytes) -> bytes:
-        cause = {"event_id" if dialect == "realtime" else "client_event_id": event_id(command)}
-        return msgspec.json.encode(
-            {"type": "error", "event_id": new_id("event_"), "error": error.envelope()["error"] | cause}
-        )
+        return msgspec.json.encode(error_event(error, event_id(command)) | {"event_id": new_id("event_")})
 
     try:
         request = authenticate_key(socket.connection, socket.key)
@@ -79,14 +68,14 @@ async def join(socket: Socket, call_id: str, dialect: Dialect, refusals: Sink) -
         async with socket.connections.guard(request):
             await router.join(record, request, socket.messages(), socket.transmit, refusal)
     except Exception as error:
-        await socket.refuse(error, refusals, "sideband")
+        await socket.refuse(error, "sideband", error_event)
     else:
         socket.record.outcome = "ok"
         socket.connection.app.state.services.metrics.requests.labels(record.model, "sideband", "ok").inc()
         await socket.close()
 
 
-async def hang_up(request: Request, call_id: str, dialect: Dialect) -> None:
-    """Outside the key's quota, since this is how a key at its limit makes room."""
+async def hang_up(request: Request, call_id: str, dialect: str) -> None:
+    """Ends a call, outside the key's quota, since this is how a key at its limit makes room."""
     router: SidebandRouter = request.app.state.sidebands
     await router.hang_up(await router.find(authenticate(request), call_id, dialect))

@@ -1,7 +1,7 @@
 """What the WebSocket routes share."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -14,7 +14,11 @@ from gateway.http.auth import bearer_key
 from gateway.http.connections import Connections
 from gateway.http.errors import explain
 from gateway.http.middleware import record_of
-from gateway.realtime.sink import ClientStalled, Sink
+from gateway.realtime.outbox import ClientStalled, Outbox, error_event
+from gateway.wire.common import Json
+
+ErrorEvent = Callable[[ApiError, str | None], Json]
+"""Makes a protocol's error event, from the error and the id of the client's event that caused it."""
 
 # Browsers cannot set headers on a WebSocket, so they offer their key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -49,16 +53,19 @@ class Socket:
         except (OSError, RuntimeError):
             return  # The client has gone, or the server has closed on a bad frame. The reader notices.
 
-    async def refuse(self, error: Exception, sink: Sink, endpoint: str, event_id: str | None = None) -> None:
+    async def refuse(
+        self, error: Exception, endpoint: str, as_event: ErrorEvent = error_event, event_id: str | None = None
+    ) -> None:
         """A browser cannot see why a handshake failed, and clients decide whether to retry by the error event."""
         failure = explain(self.connection, error)
         self.record.outcome = failure.outcome
         self.connection.app.state.services.metrics.requests.labels("", endpoint, failure.outcome).inc()
         await self.accept()
-        sink.send_error(failure, event_id)
-        sink.close()
+        outbox = Outbox(self.transmit, self.stalled_s)
+        outbox.send(as_event(failure, event_id))
+        outbox.close()
         with suppress(ClientStalled):
-            await sink.deliver()
+            await outbox.deliver()
         await self.close(failure)
 
     async def close(self, failure: ApiError | None = None) -> None:

@@ -1,1 +1,1 @@
-"""A realtime call: its session, conversation, turns and responses."""
+"""Calls. docs/architecture.md follows one spoken turn through these files."""

@@ -1,152 +1,330 @@
-"""One call, from its first event to its last. Events come in through an iterator, and leave through a sink."""
+"""Runs one call: joins its state machine to a transport, a dialect, the models and the clock."""
 
 import asyncio
-from collections.abc import AsyncIterable
-from contextlib import nullcontext, suppress
-from typing import Any
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple, Protocol
 
+from gateway.broker.messages import FRAME_S, MAX_BURST_FRAMES
 from gateway.errors import ApiError
+from gateway.media.vad import RATE
 from gateway.pipelines.context import RequestContext
 from gateway.realtime.context import CallContext
-from gateway.realtime.conversation import Conversation, ItemReader
-from gateway.realtime.duplex import Duplex
-from gateway.realtime.inbox import Command
+from gateway.realtime.core import commands, conversation, events
+from gateway.realtime.core.machine import Machine
+from gateway.realtime.core.playback import BYTES_PER_MS
+from gateway.realtime.core.ports import Responder
+from gateway.realtime.core.session import PCM, AudioFormat, Session, Settings
+from gateway.realtime.outbox import ClientStalled, Outbox
+from gateway.realtime.responders.chat import ChatResponder, ReadingResponder
+from gateway.realtime.responders.duplex import DuplexResponder
 from gateway.realtime.senders import Sender
-from gateway.realtime.session import Session
-from gateway.realtime.sink import ClientStalled, Sink
-from gateway.realtime.state import State
-from gateway.realtime.turns import TurnTaking
-from gateway.wire import realtime as wire
+from gateway.realtime.sessions import resolve
+from gateway.realtime.turns.listener import TurnListener
+from gateway.realtime.turns.microphone import Microphone
+from gateway.realtime.turns.recognizer import Recognizer
 from gateway.wire.common import Json
 
-Input = bytes | Command | wire.ClientEvent | wire.Samples
-"""An event as JSON or already parsed, or audio from a media track."""
-
+_RESPONDERS: dict[str, Callable[[CallContext, Session], Responder]] = {
+    "chat": ChatResponder,
+    "transcription": ChatResponder,
+    "reading": ReadingResponder,
+    "duplex": DuplexResponder,
+}
 # Responses pause far below this, so only a client that asks for much and reads nothing is made to wait.
-_MAX_WAITING_BYTES = 4_000_000
+_MAX_UNSENT_BYTES = 4_000_000
+# A data channel cannot be made to wait, so a client that gets this far ahead of its call is cut off.
+_MAX_UNREAD_BYTES = 32_000_000
+_ENTRY_BYTES = 200
+# A reply may run 20 s ahead of its playback, so most free their slots long before they have been heard.
+_MAX_UNPLAYED_BYTES = 20_000 * BYTES_PER_MS
+# Each holds its audio and a job, so a client that commits faster than they finish is made to wait.
+_MAX_TRANSCRIBING = 8
+# A second or two of audio. More is a recording, which must not hold up other calls' frames.
+_LIVE_BYTES = 75_000
+_PIECE_BYTES = 1 << 18
+# A clock that has fallen further behind than this starts afresh, rather than catch up in a burst.
+_MAX_LAG_S = 0.2
+
+
+class Transport(Protocol):
+    """A connection to a caller."""
+
+    frame_ms: int | None
+    """How much audio `play` takes at a time. None if the transport carries only messages."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the caller would hear what is played. Until then, playback waits."""
+
+    async def run(self, call: "Call") -> commands.EndReason:
+        """Gives what the caller sends to `call.receive`, until the caller leaves."""
+
+    async def transmit(self, message: bytes) -> None:
+        """Sends one message, and waits while the connection has no room."""
+
+    def play(self, pcm: bytes) -> None: ...
+
+
+class Dialect(Protocol):
+    """Translates between one protocol's messages and the core's commands and events."""
+
+    name: str
+    frame_ms: int | None
+    """How much audio the dialect's messages carry at a time, if the server is to play replies through them."""
+
+    async def receive(self, message: bytes, sender: Sender) -> None: ...
+
+    def report(self, event: events.Event) -> None: ...
+
+    def greeting(self) -> Json:
+        """The first event for a sideband."""
+
+
+class _Entry(NamedTuple):
+    data: bytes
+    sender: Sender | None
+
+
+async def ticks(interval_ms: int) -> AsyncIterator[None]:
+    """Yields at a steady rate, which does not drift with the time that the loop's body takes."""
+    due = time.monotonic()
+    while True:
+        yield
+        due = max(due + interval_ms / 1000, time.monotonic() - _MAX_LAG_S)
+        await asyncio.sleep(due - time.monotonic())
 
 
 class Call:
-    def __init__(self, request: RequestContext, session: Session, sink: Sink, endpoint: str = "realtime") -> None:
-        """`endpoint` is its label in the metrics."""
-        self.context = CallContext(request, session, sink)
-        self._limits = request.services.config.limits
-        self._sink = sink
-        self._endpoint = endpoint
-        self._conversation = Conversation(self.context)
-        self._turns = TurnTaking(self.context, self._conversation)
-        self._duplex: Duplex | None = None
-        self.watch: Any = lambda *_: nullcontext()
+    """All that the caller sends passes through one inbox, so it takes effect in the order that it came."""
 
-    @property
-    def state(self) -> State:
-        return self._turns.state
+    def __init__(
+        self, request: RequestContext, session: Session, transport: Transport, dialect: Callable[["Call"], Dialect]
+    ) -> None:
+        self.context, self.transport = CallContext(request, self.submit, self._drain), transport
+        self.outbox = Outbox(transport.transmit, request.services.config.limits.stalled_client_s)
+        self.copies: set[Callable[[bytes], None]] = set()
+        """Each is given every message, for a sideband."""
+        self.microphone, self.recognizer = Microphone(), Recognizer(self.context)
+        self.session = session
+        self.dialect = dialect(self)
+        self.observers: list[events.Emit] = [self.dialect.report]
+        self.ending: commands.End | None = None
+        self._inbox: asyncio.Queue[_Entry | commands.Command] = asyncio.Queue()
+        self._unread_bytes = 0
+        self._commands: deque[tuple[commands.Command, str | None]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+        self._progress, self._ended = asyncio.Event(), asyncio.Event()
+        self._outcomes: set[str] = set()
 
-    async def run(self, messages: AsyncIterable[Input]) -> str:
-        """Returns its outcome when the messages end, the client stops reading, or it reaches its length limit."""
+    async def run(self) -> str:
+        """Holds the call until it ends, and returns its outcome for the metrics."""
         metrics, outcome = self.context.services.metrics, "error"
         metrics.calls.inc()
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._sink.deliver())
-                await self._converse(messages)
-            outcome = self.context.outcome
+                group.create_task(self.outbox.deliver())
+                await self._converse()
+            # A call whose every reply failed has failed too.
+            outcome = "ok" if "ok" in self._outcomes else min(self._outcomes - {"cancelled"}, default="ok")
+            outcome = self.failure.outcome if self.failure else outcome
         except* ClientStalled:
             outcome = "stalled"
         finally:
             metrics.calls.dec()
-            metrics.requests.labels(self.context.session.label, self._endpoint, outcome).inc()
+            metrics.requests.labels(self.session.model, self.dialect.name, outcome).inc()
         return outcome
 
-    async def _converse(self, messages: AsyncIterable[Input]) -> None:
-        self._sink.send("session.created", session=self.context.session.describe())
+    @property
+    def failure(self) -> ApiError | None:
+        """Why the server ended the call before its time, if it did."""
+        return self.ending.error if self.ending and self.ending.reason != "expired" else None
+
+    def end(self, reason: commands.EndReason, error: ApiError | None = None) -> None:
+        """The first reason holds. What is still in the inbox is dropped."""
+        self.ending = self.ending or commands.End(reason, error)
+        self._ended.set()
+
+    def fail(self, error: ApiError) -> None:
+        self.end("connection_lost", error)
+
+    def receive(self, data: bytes, sender: Sender | None = None) -> None:
+        """Takes a message of the dialect. With no `sender`, `data` is 24 kHz PCM from the transport's media."""
+        self._unread_bytes += len(data) + _ENTRY_BYTES
+        if self._unread_bytes > _MAX_UNREAD_BYTES and not self._inbox.empty():
+            self.end("connection_lost")
+        if not self.ending:
+            self._inbox.put_nowait(_Entry(data, sender))
+
+    async def caught_up(self) -> None:
+        """Waits until all that was received has been handled, for a transport that can make its client wait."""
+        await self._inbox.join()
+
+    def send(self, event: Json | bytes, *, to_client: bool = True) -> None:
+        message = event if isinstance(event, bytes) else self.outbox.encode(event)
+        if to_client:
+            self.outbox.send(message)
+        for copy in list(self.copies):
+            copy(message)
+
+    def submit(self, command: commands.Command, client_event_id: str | None = None) -> None:
+        """Gives the state machine a command. One that an event sets off waits until the current one is done."""
+        if isinstance(command, commands.End):
+            self.end(command.reason, command.error)
+        if self.ending:
+            return
+        self._commands.append((command, client_event_id))
+        if len(self._commands) > 1:
+            return
+        while self._commands:
+            try:
+                self.machine.handle(self._commands[0][0], time.monotonic())
+            except Exception as error:
+                self.refuse(error, self._commands[0][1])
+            self._commands.popleft()
+        self._progress.set()
+        self._set_timer()
+
+    def refuse(self, error: Exception, client_event_id: str | None = None) -> None:
+        self._emit(events.Refused(self.context.explain(error), client_event_id))
+
+    async def configure(self, settings: Settings, sender: Sender) -> None:
+        wanted = await self.resolve(settings, sender)
+        if (possible := self.machine.responder.restrict(wanted)) != wanted.settings:
+            wanted = await self.resolve(possible, sender)
+        self.submit(commands.Configure(wanted))
+
+    async def resolve(self, settings: Settings, sender: Sender) -> Session:
+        """The session that `settings` come to, if the sender may ask for it."""
+        wanted = await resolve(self.context.request, settings, self.session)
+        sender.check_change(self.context.request, self.session, wanted)
+        return wanted
+
+    async def hear(self, data: bytes, audio_format: AudioFormat) -> None:
+        """Takes more of the caller's audio. Raises, having taken none of it, if the call cannot hold it."""
+        services, session = self.context.services, self.session
+        seconds = audio_format.seconds(data)
+        if not session.takes_turns and seconds > (burst_s := MAX_BURST_FRAMES * FRAME_S):
+            message = (
+                f"Model {session.model!r} hears in real time, so send audio as it is spoken, at most {burst_s:.0f} s "
+                "at once. Send a recording to /v1/chat/completions."
+            )
+            raise ApiError(message, "limit_exceeded", param="audio")
+        if self.machine.listener.buffered_bytes > 2 * RATE * (limit_s := services.config.limits.call_s):
+            message = f"The input buffer holds more than the limit of {limit_s:g} s of audio. Commit or clear it."
+            raise ApiError(message, "limit_exceeded", param="audio")
+        await self.wait_for_room(round(2 * RATE * seconds))
+        if audio_format == PCM:
+            self._emit(events.AudioHeard(data))
+        pool = services.streaming if len(data) <= _LIVE_BYTES else services.decoding
+        for start in range(0, len(data), _PIECE_BYTES):
+            self.submit(await pool.run(self.microphone.push, data[start : start + _PIECE_BYTES], audio_format, session))
+            await self.wait_for_room()
+
+    async def wait_for_room(self, audio_bytes: int = 0) -> None:
+        """Waits until the call can hold another utterance, and that much more audio. Raises if it never could."""
+        room, held = (
+            conversation.MAX_BYTES - self.machine.listener.buffered_bytes - audio_bytes,
+            self.machine.conversation,
+        )
+        if audio_bytes and room < 0:
+            limit = f"{conversation.MAX_BYTES / 1e6:g} MB for a call"
+            raise ApiError(
+                f"The audio would pass the limit of {limit}. Commit or clear.", "limit_exceeded", param="audio"
+            )
+        while len(held.transcribing) >= _MAX_TRANSCRIBING or held.transcribing_bytes > max(0, room):
+            await self._progressed()
+
+    async def _converse(self) -> None:
+        context, limit_s = self.context, self.context.services.config.limits.call_s
+        frame_ms, listener = (
+            self.transport.frame_ms or self.dialect.frame_ms,
+            TurnListener(self.session, self.recognizer),
+        )
+        self.machine = Machine(self.session, listener, self._responder, self._emit, plays=bool(frame_ms))
+        self._emit(events.Started(self.session))
         try:
-            with suppress(TimeoutError):
-                async with self.context.deadline as deadline:
-                    deadline.reschedule(asyncio.get_running_loop().time() + self._limits.call_s)
-                    self._apply_session()
-                    with self.watch(self.context.request, self.context.fail):
-                        async for message in messages:
-                            await self._receive(message)
-                            await self._sink.drain(_MAX_WAITING_BYTES)
+            for work in (self._carry(), self._read(), *([self._play(frame_ms)] if frame_ms else [])):
+                context.start(work)
+            await asyncio.wait_for(self._ended.wait(), limit_s)
+        except TimeoutError:
+            self.end("expired", ApiError(f"The call has reached the length limit of {limit_s:g} s.", "session_expired"))
         finally:
-            self._turns.cancel_responses()
-            if self._duplex:
-                self._duplex.stop()
-            await self.context.cancel_tasks()
-        if deadline.expired():
-            reason = f"The call has reached the length limit of {self._limits.call_s:g} s."
-            self._sink.send_error(self.context.failure or ApiError(reason, "session_expired"))
-        self._sink.close()
+            self.end("connection_lost")
+            self.machine.handle(self.ending or commands.End("connection_lost"), time.monotonic())
+            if self._timer:
+                self._timer.cancel()
+            await context.cancel_tasks()
+        self.outbox.close()
 
-    async def _receive(self, message: Input) -> None:
-        event, sender = None, Sender()
-        if isinstance(message, Command):
-            sender, message = message.sender, message.data
-        self.context.sender = sender
+    def _responder(self, session: Session) -> Responder:
+        return _RESPONDERS[session.kind](self.context, session)
+
+    def _emit(self, event: events.Event) -> None:
+        if isinstance(event, events.AudioPlayed) and self.transport.frame_ms:
+            self.transport.play(event.pcm)
+        elif isinstance(event, events.Configured):
+            self.session = event.session
+        elif isinstance(event, events.ResponseDone):
+            error, session = event.response.error, event.response.session
+            outcome = error.outcome if error else "cancelled" if event.response.status == "cancelled" else "ok"
+            self._outcomes.add(outcome)
+            self.context.services.metrics.requests.labels(session.model, "realtime_response", outcome).inc()
+        for observe in self.observers:
+            observe(event)
+
+    async def _carry(self) -> None:
         try:
-            if sender.models is not None:
-                sender.check_models(self.context.request, *self.context.session.models)
-            if not isinstance(message, bytes):
-                event = message
-            elif len(message) <= wire.SMALL_MESSAGE_BYTES:
-                event = wire.parse_event(message, self._limits)
-            else:
-                event = await self.context.services.decoding.run(wire.parse_event, message, self._limits)
-            await self._handle(event)
-        except Exception as error:
-            event_id = wire.event_id(message) if isinstance(message, bytes) else None
-            self._sink.send_error(self.context.explain(error), event_id)
-        # Audio reports its own changes, and comes too often to look for them.
-        if not isinstance(event, wire.Append | wire.Samples):
-            self._turns.reconcile()
-            # A flood of requests would otherwise keep other calls waiting.
-            await asyncio.sleep(0)
+            self.end(await self.transport.run(self))
+        finally:
+            self.end("connection_lost")
 
-    async def _handle(self, event: wire.ClientEvent | wire.Samples) -> None:
-        match event:
-            case wire.UpdateSession():
-                await self._update(event.session)
-            case wire.CreateItem():
-                await self._conversation.wait_for_room()
-                # Checked first, so that nothing is fetched or transcribed for an item that will be refused.
-                self._conversation.place(event.item.id, event.previous_item_id)
-                item = await ItemReader(self.context).read(event.item, "item")
-                self._conversation.create(item, event.previous_item_id)
-            case wire.RetrieveItem():
-                self._conversation.retrieve(event.item_id)
-            case wire.DeleteItem():
-                self._conversation.delete(event.item_id)
-            case wire.TruncateItem():
-                self._conversation.truncate(event.item_id, event.audio_end_ms)
-            case wire.Append() | wire.Samples() | wire.Commit() | wire.Clear():
-                if self._duplex is None or await self._duplex.take_input(event):
-                    await self._turns.take_input(event)
-            case wire.CreateResponse():
-                await (self._duplex or self._turns).create_response(event.response)
-            case wire.CancelResponse():
-                if not (self._duplex or self._turns).cancel_response("client_cancelled", event.response_id):
-                    raise ApiError("Cancellation failed: no such response is active.", "response_cancel_not_active")
-            case wire.ClearOutput():
-                responder = self._duplex or self._turns
-                responder.cancel_response("client_cancelled")
-                if not self._turns.stop_playback():
-                    self._sink.send("output_audio_buffer.cleared", response_id=responder.latest_response_id)
+    async def _read(self) -> None:
+        while entry := await self._inbox.get():
+            try:
+                if isinstance(entry, commands.Command):
+                    self.submit(entry)
+                else:
+                    self._unread_bytes -= len(entry.data) + _ENTRY_BYTES
+                    await (
+                        self.dialect.receive(entry.data, entry.sender) if entry.sender else self.hear(entry.data, PCM)
+                    )
+            except Exception as error:
+                self.refuse(error)
+            del entry
+            await self.outbox.drain(_MAX_UNSENT_BYTES)
+            self._inbox.task_done()
+            # A flood of messages would otherwise keep other calls waiting.
+            if not self._inbox.empty():
+                await asyncio.sleep(0)
 
-    async def _update(self, changes: Json) -> None:
-        wanted = await self.context.session.updated(changes).with_voice(self.context.request)
-        self.context.sender.check_change(self.context.request, self.context.session, wanted)
-        self.context.session = self._duplex.restrict(wanted) if self._duplex else wanted
-        self._sink.send("session.updated", session=self.context.session.describe())
-        self._apply_session()
+    async def _play(self, frame_ms: int) -> None:
+        async for _ in ticks(frame_ms):
+            if not self.transport.frame_ms:
+                await self.outbox.drain()
+            if self.transport.is_ready:
+                self.submit(commands.Play(frame_ms * BYTES_PER_MS))
 
-    def _apply_session(self) -> None:
-        """Beside a duplex model, turn-taking makes no responses, and only transcribes the caller."""
-        self._turns.apply_session()
-        if self.context.session.duplex:
-            self._turns.cancel_responses()
-            self._duplex = self._duplex or Duplex(self.context, self._conversation)
-            self._duplex.apply_session()
-        elif self._duplex:
-            self._duplex.stop()
-            self._duplex = None
+    def _set_timer(self) -> None:
+        """Ticks go through the inbox, so that audio which has come is heard before it can be missed."""
+        wake_at = self.machine.wake_at
+        if wake_at is not None and (self._timer is None or wake_at < self._timer_at):
+            if self._timer:
+                self._timer.cancel()
+            delay_s, self._timer_at = max(0.001, wake_at - time.monotonic()), wake_at
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._inbox.put_nowait(commands.Tick())
+
+    async def _drain(self) -> None:
+        await self.outbox.drain()
+        while self.machine.playback and self.machine.playback.backlog_bytes > _MAX_UNPLAYED_BYTES:
+            await self._progressed()
+
+    async def _progressed(self) -> None:
+        self._progress.clear()
+        await self._progress.wait()

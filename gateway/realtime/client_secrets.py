@@ -7,8 +7,7 @@ import msgspec
 from gateway.config.keys import digest
 from gateway.errors import ApiError
 from gateway.pipelines.context import RequestContext, Services
-from gateway.realtime.session import Session
-from gateway.wire.common import Json
+from gateway.realtime.core.session import Session, Settings
 from gateway.wire.realtime import Lock, SecretRequest
 
 PREFIX = "ek_"
@@ -22,14 +21,14 @@ class Grant(msgspec.Struct):
 
     id: str
     key_sha256: str
-    settings: Json
+    settings: Settings
     lasts_s: int
     locks: list[Lock]
     max_calls: int | None
 
     def check_change(self, before: Session, after: Session) -> None:
         """Raises if the secret's holder may not make this change to a session."""
-        if before.transcribes_only != after.transcribes_only:
+        if before.settings.type != after.settings.type:
             message = f"This client secret opens only a {before.settings.type} session."
             raise ApiError(message, "secret_not_allowed", status=403, param="session.type")
         for lock in self.locks:
@@ -53,18 +52,17 @@ class Grant(msgspec.Struct):
 
 
 def _locked(session: Session) -> dict[Lock, object]:
-    transcriber = session.transcription.model if session.transcription else ""
     return {
-        "model": (session.model, "" if session.registry.leaves_choice(transcriber) else transcriber),
+        "model": (session.model, session.transcriber),
         "instructions": session.instructions,
         "tools": session.settings.tools,
-        "voice": session.settings.audio.output.voice,
+        "voice": session.settings.voice,
     }
 
 
 async def issue(context: RequestContext, session: Session, request: SecretRequest) -> str:
     secret, lasts_s = PREFIX + secrets.token_hex(24), request.expires_after.seconds
-    settings = msgspec.to_builtins(session.settings)
+    settings = session.settings
     grant = msgspec.json.encode(
         Grant(_key(secret), context.key.sha256, settings, lasts_s, request.lock, request.max_calls)
     )

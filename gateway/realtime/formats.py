@@ -7,27 +7,23 @@ import av
 import numpy as np
 
 from gateway.media.pcm import OUTPUT_RATE, Framer, Resampler, from_pcm16, to_pcm16
-from gateway.wire import live
-from gateway.wire.realtime import ALaw, MuLaw, Pcm
+from gateway.realtime.core.session import AudioFormat
 
-Format = Pcm | live.Pcm | MuLaw | ALaw
-
-_TELEPHONE_RATE = 8000
-_CODECS: dict[type, str] = {MuLaw: "pcm_mulaw", ALaw: "pcm_alaw"}
+_CODECS = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
 
 
 class InputDecoder:
     """Turns one stream from a client into float samples at `rate`, however it is divided."""
 
-    def __init__(self, wire_format: Format, rate: int) -> None:
-        self.format = wire_format
-        self._resampler = Resampler(_rate(wire_format), rate)
+    def __init__(self, audio_format: AudioFormat, rate: int) -> None:
+        self.format = audio_format
+        self._resampler = Resampler(audio_format.rate, rate)
         self._whole_samples = Framer(2)
 
     def push(self, data: bytes) -> np.ndarray:
-        if type(self.format) not in _CODECS:
+        if self.format.type not in _CODECS:
             return self._resampler.push(from_pcm16(self._whole_samples.push(data)))
-        return self._resampler.push(_expansion(_CODECS[type(self.format)])[np.frombuffer(data, np.uint8)])
+        return self._resampler.push(_expansion(_CODECS[self.format.type])[np.frombuffer(data, np.uint8)])
 
     def flush(self) -> np.ndarray:
         return self._resampler.flush()
@@ -36,10 +32,10 @@ class InputDecoder:
 class OutputEncoder:
     """Turns one stream of a model's PCM into what a client asked for."""
 
-    def __init__(self, wire_format: Format) -> None:
-        self._codec = _CODECS.get(type(wire_format))
-        self._resampler = Resampler(OUTPUT_RATE, _rate(wire_format))
-        self._converts = _rate(wire_format) != OUTPUT_RATE
+    def __init__(self, audio_format: AudioFormat) -> None:
+        self._codec = _CODECS.get(audio_format.type)
+        self._resampler = Resampler(OUTPUT_RATE, audio_format.rate)
+        self._converts = audio_format.rate != OUTPUT_RATE
 
     def push(self, pcm: bytes) -> bytes:
         return self._compress(self._resampler.push(from_pcm16(pcm))) if self._converts else pcm
@@ -50,10 +46,6 @@ class OutputEncoder:
     def _compress(self, samples: np.ndarray) -> bytes:
         pcm = to_pcm16(samples)
         return _compression(self._codec)[np.frombuffer(pcm, "<u2")].tobytes() if self._codec else pcm
-
-
-def _rate(wire_format: Format) -> int:
-    return wire_format.rate if isinstance(wire_format, Pcm | live.Pcm) else _TELEPHONE_RATE
 
 
 # G.711 has no state, so FFmpeg's answer for every possible input makes a lookup table.
@@ -68,11 +60,11 @@ def _expansion(codec: str) -> np.ndarray:
 @cache
 def _compression(codec: str) -> np.ndarray:
     frame = av.AudioFrame.from_ndarray(np.arange(1 << 16, dtype="<u2").view("<i2")[None], "s16", "mono")
-    frame.sample_rate = _TELEPHONE_RATE
+    frame.sample_rate = 8000
     return np.frombuffer(b"".join(map(bytes, _context(codec, "w").encode(frame))), np.uint8)
 
 
 def _context(codec: str, mode: Literal["r", "w"]) -> av.AudioCodecContext:
     context = cast(av.AudioCodecContext, av.CodecContext.create(codec, mode))
-    context.sample_rate, context.layout, context.format = _TELEPHONE_RATE, "mono", "s16"
+    context.sample_rate, context.layout, context.format = 8000, "mono", "s16"
     return context

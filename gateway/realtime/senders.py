@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gateway.pipelines.context import RequestContext
 from gateway.realtime.client_secrets import Grant
-from gateway.realtime.session import Session
+from gateway.realtime.core.session import Session
 from gateway.wire.realtime import Lock
 
 
@@ -26,8 +26,7 @@ class Sender:
 
     def check_change(self, owner: RequestContext, before: Session, after: Session) -> None:
         """Raises if the sender may not make this change, to the session or for one response."""
-        if self.models is not None:
-            self.check_models(owner, *after.models)
+        self.check_models(owner, *after.models)
         if self.grant:
             self.grant.check_change(before, after)
 

@@ -12,16 +12,14 @@ import msgspec
 
 from gateway.broker.base import BrokerError
 from gateway.errors import ApiError, quoted
+from gateway.ids import new_id
 from gateway.pipelines.context import RequestContext, Services
 from gateway.pipelines.retries import broker_unavailable
-from gateway.realtime.inbox import Command, Inbox
+from gateway.realtime.call import Call
+from gateway.realtime.outbox import Transmit
 from gateway.realtime.senders import Sender
-from gateway.realtime.sink import Transmit
-from gateway.wire.common import new_id
 
 MAX_SIDEBANDS = 8
-
-Dialect = Literal["realtime", "live"]
 
 _RENEWALS_PER_LEASE = 3
 # Some minutes of a call's events and audio.
@@ -37,7 +35,7 @@ class CallRecord(msgspec.Struct):
     api: str
     tenant: str
     model: str
-    dialect: Dialect
+    dialect: str
 
 
 class _Envelope(msgspec.Struct):
@@ -50,34 +48,30 @@ class _Envelope(msgspec.Struct):
     """Those that the key of a command's sender may use."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Attachment:
+    """A sideband, as the process that holds its call sees it."""
+
     api: str
     seen_at: float
     unsent: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
 
-
-class Sidebands(dict[str, _Attachment]):
-    """Those that have joined one call, by id."""
-
-    def publish(self, message: bytes) -> None:
-        for name, attachment in list(self.items()):
-            attachment.unsent.put_nowait(message)
-            if attachment.unsent.qsize() > _MAX_UNSENT:
-                self.remove(name)
-
-    def remove(self, name: str) -> None:
-        if attachment := self.pop(name, None):
-            attachment.unsent.put_nowait(None)
+    def put(self, message: bytes) -> None:
+        """Queues an event. A sideband that is too far behind is closed."""
+        if (waiting := self.unsent.qsize()) <= _MAX_UNSENT:
+            self.unsent.put_nowait(message if waiting < _MAX_UNSENT else None)
 
 
 @dataclass(frozen=True)
-class HostedCall:
+class _Hosted:
     record: CallRecord
-    inbox: Inbox
-    sidebands: Sidebands
-    greeting: Callable[[], bytes]
-    """A sideband's first event."""
+    call: Call
+    sidebands: dict[str, _Attachment] = field(default_factory=dict)
+
+    def detach(self, name: str) -> None:
+        if attachment := self.sidebands.pop(name, None):
+            self.call.copies.discard(attachment.put)
+            attachment.unsent.put_nowait(None)
 
 
 class SidebandRouter:
@@ -88,30 +82,33 @@ class SidebandRouter:
         self._broker = services.broker
         self._lease_s = services.config.queue.lease_s
         self._stalled_s = services.config.limits.stalled_client_s
-        self._calls: dict[str, HostedCall] = {}
+        self._calls: dict[str, _Hosted] = {}
         self._joined: dict[str, asyncio.Queue[_Envelope]] = {}
         self._forwarding: set[asyncio.Task[None]] = set()
         self._reading: asyncio.Task[None] | None = None
 
     @asynccontextmanager
-    async def hosting(self, call: HostedCall) -> AsyncIterator[None]:
-        await self._announce(call.record, self._lease_s)
-        self._calls[call.record.id] = call
-        renewing = asyncio.create_task(self._renew(call))
+    async def hosting(self, call: Call, call_id: str) -> AsyncIterator[None]:
+        """Lets backends find the call by its id, for as long as the block lasts."""
+        tenant, model = call.context.request.tenant, call.session.models[0]
+        hosted = _Hosted(CallRecord(call_id, self.api, tenant, model, call.dialect.name), call)
+        await self._announce(hosted.record, self._lease_s)
+        self._calls[hosted.record.id] = hosted
+        renewing = asyncio.create_task(self._renew(hosted))
         try:
             with self._listening():
                 try:
                     yield
                 finally:
-                    self._calls.pop(call.record.id)
+                    self._calls.pop(hosted.record.id)
         finally:
             renewing.cancel()
-            for name in list(call.sidebands):
-                call.sidebands.remove(name)
+            for name in list(hosted.sidebands):
+                hosted.detach(name)
             with suppress(BrokerError):
-                await self._announce(call.record, 0.001)
+                await self._announce(hosted.record, 0.001)
 
-    async def find(self, request: RequestContext, call_id: str, dialect: Dialect) -> CallRecord:
+    async def find(self, request: RequestContext, call_id: str, dialect: str) -> CallRecord:
         """Another tenant's call looks like none."""
         stored = await self._broker.get(_key(call_id[:100]))
         record = msgspec.msgpack.decode(stored, type=CallRecord) if stored else None
@@ -177,14 +174,14 @@ class SidebandRouter:
                 misses = 0 if await self._broker.get(_key(record.id)) else misses + 1
                 await self._send(record.api, _Envelope("attach", record.id, name, self.api))
 
-    async def _renew(self, call: HostedCall) -> None:
+    async def _renew(self, hosted: _Hosted) -> None:
         while True:
             await asyncio.sleep(self._lease_s / _RENEWALS_PER_LEASE)
             with suppress(BrokerError):
-                await self._announce(call.record, self._lease_s)
-                for name, attachment in list(call.sidebands.items()):
+                await self._announce(hosted.record, self._lease_s)
+                for name, attachment in list(hosted.sidebands.items()):
                     if time.monotonic() - attachment.seen_at > 2 * self._lease_s:
-                        call.sidebands.remove(name)
+                        hosted.detach(name)
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
@@ -208,27 +205,28 @@ class SidebandRouter:
                 logger.exception("A sideband's message could not be handled.")
 
     def _dispatch(self, envelope: _Envelope) -> None:
-        call = self._calls.get(envelope.call)
+        hosted = self._calls.get(envelope.call)
         if envelope.kind in ("event", "full", "closed"):
             if envelope.sideband in self._joined:
                 self._joined[envelope.sideband].put_nowait(envelope)
-        elif call and envelope.kind == "attach":
-            self._attach(call, envelope.sideband, envelope.api)
-        elif call and envelope.kind == "detach":
-            call.sidebands.remove(envelope.sideband)
-        elif call and envelope.kind == "hangup":
-            call.inbox.end("close_requested")
-        elif call and envelope.sideband in call.sidebands:
-            call.inbox.put(Command(envelope.data, Sender(models=envelope.models)))
+        elif hosted and envelope.kind == "attach":
+            self._attach(hosted, envelope.sideband, envelope.api)
+        elif hosted and envelope.kind == "detach":
+            hosted.detach(envelope.sideband)
+        elif hosted and envelope.kind == "hangup":
+            hosted.call.end("close_requested")
+        elif hosted and envelope.sideband in hosted.sidebands:
+            hosted.call.receive(envelope.data, Sender(models=envelope.models))
 
-    def _attach(self, call: HostedCall, name: str, api: str) -> None:
-        if name in call.sidebands:
-            call.sidebands[name].seen_at = time.monotonic()
+    def _attach(self, hosted: _Hosted, name: str, api: str) -> None:
+        if name in hosted.sidebands:
+            hosted.sidebands[name].seen_at = time.monotonic()
             return
-        attachment, has_room = _Attachment(api, time.monotonic()), len(call.sidebands) < MAX_SIDEBANDS
+        attachment, has_room = _Attachment(api, time.monotonic()), len(hosted.sidebands) < MAX_SIDEBANDS
         if has_room:
-            call.sidebands[name] = attachment
-        attachment.unsent.put_nowait(call.greeting() if has_room else None)
+            hosted.sidebands[name] = attachment
+            hosted.call.copies.add(attachment.put)
+        attachment.unsent.put_nowait(hosted.call.outbox.encode(hosted.call.dialect.greeting()) if has_room else None)
         task = asyncio.create_task(self._forward(attachment, _Envelope("closed" if has_room else "full", "", name)))
         self._forwarding.add(task)
         task.add_done_callback(self._forwarding.discard)

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AsyncExitStack
+from functools import partial
 
 from litestar import Request, WebSocket, get, post, websocket
 
@@ -13,24 +14,22 @@ from gateway.http.exchange import Exchange, endpoint
 from gateway.http.quotas import within_quota
 from gateway.http.websockets import Socket
 from gateway.pipelines.context import RequestContext
-from gateway.realtime.formats import OutputEncoder
-from gateway.realtime.inbox import Command, Inbox
-from gateway.realtime.live.session import LiveSession
-from gateway.realtime.live.settings import open_session
-from gateway.realtime.live.sink import LiveSink
-from gateway.realtime.sideband import SidebandRouter
-from gateway.realtime.webrtc import Peer
+from gateway.realtime.call import Call
+from gateway.realtime.dialects.live.dialect import Live, error_event
+from gateway.realtime.dialects.live.settings import open_session
+from gateway.realtime.senders import Sender
+from gateway.realtime.transports.websocket import WebSocketTransport
 from gateway.wire import live
 from gateway.wire.decoding import invalid
-from gateway.wire.realtime import Pcm, event_id
+from gateway.wire.realtime import event_id
 
 _SESSION = "/v1/live/sessions/{session_id:str}"
 
 
 @websocket("/v1/live/sessions")
 async def connect(socket: WebSocket) -> None:
-    client, inbox = Socket(socket), Inbox()
-    sink, messages, first = LiveSink(client.transmit, client.stalled_s, inbox), client.messages(), b""
+    client = Socket(socket)
+    messages, first = client.messages(), b""
     async with AsyncExitStack() as stack:
         try:
             context = authenticate_key(socket, client.key)
@@ -41,18 +40,14 @@ async def connect(socket: WebSocket) -> None:
             if not isinstance(start, live.Start):
                 raise ApiError("Send `session.start` before any other event.", "session_not_started", param="type")
             session = await open_session(context, start.session)
-            live_session = LiveSession(context, start.session, session, sink, inbox, over_websocket=True)
-            await stack.enter_async_context(_hosting(socket.app.state.sidebands, live_session, inbox, sink))
+            transport = WebSocketTransport(messages, client.transmit, Sender())
+            call = Call(context, session, transport, partial(Live, start.session, start.event_id))
+            await stack.enter_async_context(socket.app.state.sidebands.hosting(call, session.id))
         except Exception as error:
-            sink.session = {}
-            await client.refuse(error, sink, "live", event_id(first))
+            await client.refuse(error, "live", error_event, event_id(first))
             return
-        client.record.model, sink.client_event_id = session.label, start.event_id
-        live_session.call.watch = client.connections.watch
-        encoder = OutputEncoder(start.session.audio.format or Pcm())
-        async with calls.beside(_receive(messages, inbox), sink.stream_audio(encoder)):
-            client.record.outcome = await live_session.run()
-    await client.close(live_session.call.context.failure)
+        await calls.hold(client, call)
+    await client.close(call.failure)
 
 
 async def _first_message(messages: AsyncIterator[bytes], timeout_s: float) -> bytes:
@@ -63,44 +58,20 @@ async def _first_message(messages: AsyncIterator[bytes], timeout_s: float) -> by
         raise ApiError(f"No `session.start` came within {timeout_s:g} s.", "request_timeout", status=408) from None
 
 
-async def _receive(messages: AsyncIterator[bytes], inbox: Inbox) -> None:
-    async for message in messages:
-        inbox.put(Command(message))
-        await inbox.drain()
-    inbox.end("remote_hangup")
-
-
-def _hosting(
-    router: SidebandRouter, live_session: LiveSession, inbox: Inbox, sink: LiveSink
-) -> AbstractAsyncContextManager[None]:
-    context = live_session.call.context
-    greeting = {"type": "session.started", "session": sink.session}
-    return calls.hosting(router, context, context.session.id, "live", inbox, sink, lambda: greeting)
-
-
 @endpoint("/v1/live/sessions", "live_sessions")
 async def create(exchange: Exchange, context: RequestContext) -> None:
-    request, config, inbox = await exchange.json(live.CreateRequest), context.services.config, Inbox()
+    request = await exchange.json(live.CreateRequest)
     if request.session.audio.format:
         raise invalid("session.audio.format", "WebRTC negotiates its own format")
-    session = await open_session(context, request.session)
-    exchange.model, peer = session.label, Peer(config.webrtc, inbox)
-    sink = LiveSink(peer.transmit, config.limits.stalled_client_s, inbox)
-    live_session = LiveSession(context, request.session, session, sink, inbox, over_websocket=False)
-    live_session.call.watch = exchange.request.app.state.connections.watch
-    async with (
-        calls.answering(exchange, peer, request.transport.sdp, sink) as answer,
-        _hosting(exchange.request.app.state.sidebands, live_session, inbox, sink),
-    ):
+    session, dialect = await open_session(context, request.session), partial(Live, request.session, None)
+    async with calls.answering(exchange, context, session, dialect, request.transport.sdp, session.id) as answer:
         reply = {"session": {"id": session.id}, "transport": {"type": "webrtc", "sdp": answer}}
         await exchange.reply(reply, status=201)
-        exchange.outcome = await live_session.run()
 
 
 @websocket(f"{_SESSION}/attach")
 async def attach(socket: WebSocket, session_id: str) -> None:
-    client = Socket(socket)
-    await calls.join(client, session_id, "live", LiveSink(client.transmit, client.stalled_s, Inbox()))
+    await calls.join(Socket(socket), session_id, Live.name, error_event)
 
 
 @post(f"{_SESSION}/hangup", status_code=200)
@@ -110,8 +81,7 @@ async def hang_up(request: Request, session_id: str) -> None:
 
 @websocket(f"{_SESSION}/fork")
 async def connect_fork(socket: WebSocket) -> None:
-    client = Socket(socket)
-    await client.refuse(live.not_served("fork", "forks"), LiveSink(client.transmit, client.stalled_s, Inbox()), "live")
+    await Socket(socket).refuse(live.not_served("fork", "forks"), "live", error_event)
 
 
 @post([f"{_SESSION}/{action}" for action in ("fork", "accept", "reject", "refer")], include_in_schema=False)

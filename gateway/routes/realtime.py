@@ -1,11 +1,11 @@
 """/v1/realtime over WebSocket and WebRTC, and the routes that issue client secrets for it."""
 
-import asyncio
 import time
 from contextlib import AsyncExitStack, aclosing
 
 from litestar import Request, WebSocket, post, websocket
 from litestar.connection import ASGIConnection
+from msgspec import structs
 
 from gateway.http import calls
 from gateway.http.auth import authenticate, authenticate_key_or_secret
@@ -17,12 +17,15 @@ from gateway.http.websockets import Socket
 from gateway.pipelines.context import RequestContext
 from gateway.realtime import client_secrets
 from gateway.realtime.call import Call
-from gateway.realtime.inbox import Command, Inbox
-from gateway.realtime.playback import PacedSink
+from gateway.realtime.core.session import Session, Settings
+from gateway.realtime.dialects.beta import Beta
+from gateway.realtime.dialects.ga import Ga
+from gateway.realtime.dialects.shapes import describe_session, updated
+from gateway.realtime.outbox import error_event
 from gateway.realtime.senders import Sender
-from gateway.realtime.session import Session
-from gateway.realtime.sink import MessageSink
-from gateway.realtime.webrtc import MAX_OFFER_BYTES, Peer
+from gateway.realtime.sessions import resolve
+from gateway.realtime.transports.webrtc import MAX_OFFER_BYTES
+from gateway.realtime.transports.websocket import WebSocketTransport
 from gateway.wire.common import Json, new_id
 from gateway.wire.decoding import convert, decode, missing, unsupported
 from gateway.wire.realtime import BetaSecretRequest, SecretRequest
@@ -36,48 +39,29 @@ _CALL = "/v1/realtime/calls/{call_id:str}"
 async def realtime(socket: WebSocket) -> None:
     client = Socket(socket)
     beta = _BETA_PROTOCOL in client.subprotocols or "realtime=v1" in socket.headers.get("openai-beta", "")
-    sink = MessageSink(client.transmit, client.stalled_s, beta=beta)
     if "call_id" in socket.query_params:
-        await calls.join(client, socket.query_params["call_id"], "realtime", sink)
+        await calls.join(client, socket.query_params["call_id"], Ga.name, error_event)
         return
     async with AsyncExitStack() as stack:
         try:
             context, grant = await authenticate_key_or_secret(socket, client.key)
             await stack.enter_async_context(within_quota(context, client.record.reply_headers))
-            session = await _granted_session(context, grant, _asked(socket))
+            session = await _session(context, grant, _asked(socket))
         except Exception as error:
-            await client.refuse(error, sink, "realtime")
+            await client.refuse(error, "realtime")
             return
-        client.record.model, call = session.label, Call(context, session, sink)
-        call.watch = client.connections.watch
-        await client.accept()
-        # In a task of its own, so that each message does not have to wake all the framework's layers.
-        client.record.outcome = await asyncio.create_task(
-            call.run(Command(each, Sender(grant)) async for each in client.messages())
-        )
-    await client.close(call.context.failure)
+        transport = WebSocketTransport(client.messages(), client.transmit, Sender(grant))
+        await calls.hold(client, call := Call(context, session, transport, Beta if beta else Ga))
+    await client.close(call.failure)
 
 
 @endpoint("/v1/realtime/calls", "realtime_calls", takes_secrets=True)
 async def create_call(exchange: Exchange, context: RequestContext) -> None:
-    offer, settings = await _read_offer(exchange, context)
-    session = await _granted_session(context, exchange.grant, _asked(exchange.request), upgrade_settings(settings))
-    config, inbox, call_id = context.services.config, Inbox(), new_id("rtc_")
-    exchange.model, peer = session.label, Peer(config.webrtc, inbox, exchange.grant)
-    sink = PacedSink(peer.transmit, config.limits.stalled_client_s)
-    call, router = Call(context, session, sink), exchange.request.app.state.sidebands
-    call.watch = exchange.request.app.state.connections.watch
-
-    def greeting() -> Json:
-        return {"type": "session.created", "session": call.context.session.describe()}
-
-    async with (
-        calls.answering(exchange, peer, offer, sink) as answer,
-        calls.hosting(router, call.context, call_id, "realtime", inbox, sink, greeting),
-    ):
+    (offer, settings), call_id = await _read_offer(exchange, context), new_id("rtc_")
+    session = await _session(context, exchange.grant, _asked(exchange.request), upgrade_settings(settings))
+    async with calls.answering(exchange, context, session, Ga, offer, call_id) as answer:
         record_of(exchange.request.scope).reply_headers["location"] = f"/v1/realtime/calls/{call_id}"
         await exchange.reply(answer.encode(), "application/sdp", status=201)
-        exchange.outcome = await call.run(inbox.realtime_events())
 
 
 async def _read_offer(exchange: Exchange, context: RequestContext) -> tuple[str, Json]:
@@ -120,17 +104,17 @@ def _asked(connection: ASGIConnection) -> Json:
     return asked
 
 
-async def _session(context: RequestContext, *updates: Json) -> Session:
-    services = context.services
-    return await Session.open(services.registry, services.config.limits.call_s, *updates).with_voice(context)
-
-
-async def _granted_session(context: RequestContext, grant: client_secrets.Grant | None, *updates: Json) -> Session:
-    if grant is None:
-        return await _session(context, *updates)
-    session = await _session(context, grant.settings, *updates)
-    grant.check_change(await _session(context, grant.settings), session)
-    await grant.count_call(context)
+async def _session(context: RequestContext, grant: client_secrets.Grant | None, *updates: Json) -> Session:
+    """The session that a new call has, once the updates are applied to its secret's settings, or to the defaults."""
+    settings, leaves_choice = grant.settings if grant else Settings(), context.services.registry.leaves_choice
+    for update in updates:
+        named, settings = settings.model, updated(settings, update)
+        if leaves_choice(settings.model) and not leaves_choice(named):
+            settings = structs.replace(settings, model=named)
+    session = await resolve(context, settings)
+    if grant:
+        grant.check_change(await resolve(context, grant.settings), session)
+        await grant.count_call(context)
     return session
 
 
@@ -161,10 +145,10 @@ async def _issue_beta(exchange: Exchange, context: RequestContext, kind: str) ->
 
 
 async def _issue(exchange: Exchange, context: RequestContext, request: SecretRequest) -> tuple[Json, Json]:
-    session = await _session(context, upgrade_settings(request.session))
-    exchange.model = session.label
+    session = await _session(context, None, upgrade_settings(request.session))
+    exchange.model = session.model
     value = await client_secrets.issue(context, session, request)
-    return {"value": value, "expires_at": int(time.time()) + request.expires_after.seconds}, session.describe()
+    return {"value": value, "expires_at": int(time.time()) + request.expires_after.seconds}, describe_session(session)
 
 
 HANDLERS = [

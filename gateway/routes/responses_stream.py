@@ -16,7 +16,7 @@ from gateway.http.quotas import within_quota
 from gateway.http.websockets import Socket
 from gateway.pipelines.chat.responses import ResponseRun
 from gateway.pipelines.context import RequestContext
-from gateway.realtime.sink import ClientStalled, MessageSink
+from gateway.realtime.outbox import ClientStalled
 from gateway.wire.common import Json
 from gateway.wire.decoding import convert, decode, invalid
 from gateway.wire.responses import ResponsesRequest
@@ -33,7 +33,7 @@ async def connect(socket: WebSocket) -> None:
     try:
         context = authenticate_key(socket, client.key)
     except ApiError as error:
-        await client.refuse(error, MessageSink(client.transmit, client.stalled_s), "responses")
+        await client.refuse(error, "responses")
         return
     await client.accept()
     await client.close(await _Connection(client).run(context))

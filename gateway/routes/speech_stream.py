@@ -18,7 +18,7 @@ from gateway.pipelines.speech.output import Subtitles, check_length, encoded, sp
 from gateway.pipelines.speech.passages import TextStream
 from gateway.pipelines.speech.reading import SpeechOptions, make_readers
 from gateway.pipelines.speech.speak import speak
-from gateway.realtime.sink import ClientStalled, MessageSink
+from gateway.realtime.outbox import ClientStalled, Outbox, error_event
 from gateway.wire import speech as wire
 from gateway.wire.common import Json
 from gateway.wire.decoding import convert
@@ -31,15 +31,15 @@ _MAX_UNSENT_BYTES = 1 << 20
 @websocket("/v1/audio/speech/stream")
 async def stream_speech(socket: WebSocket) -> None:
     client = Socket(socket)
-    sink = MessageSink(client.transmit, client.stalled_s)
+    outbox = Outbox(client.transmit, client.stalled_s)
     async with AsyncExitStack() as stack:
         try:
             context = authenticate_key(socket, client.key)
             await stack.enter_async_context(within_quota(context, client.record.reply_headers))
-            session = _SpeechSession(context, client, sink)
+            session = _SpeechSession(context, client, outbox)
             await session.configure(convert(dict(socket.query_params.items()), wire.SocketSettings, from_text=True))
         except Exception as error:
-            await client.refuse(error, sink, "speech_stream")
+            await client.refuse(error, "speech_stream")
             return
         await client.accept()
         client.record.outcome = await session.run()
@@ -58,8 +58,8 @@ class _Utterance:
 
 
 class _SpeechSession:
-    def __init__(self, context: RequestContext, client: Socket, sink: MessageSink) -> None:
-        self._context, self._client, self._sink = context, client, sink
+    def __init__(self, context: RequestContext, client: Socket, outbox: Outbox) -> None:
+        self._context, self._client, self._outbox = context, client, outbox
         self.failure: ApiError | None = None
         """Why the server ended the connection, if it did."""
         self._limits = context.services.config.limits
@@ -74,25 +74,32 @@ class _SpeechSession:
         self._context.check_model(model)
         await make_readers(self._context, options, None)
         self._settings, self._options, self._client.record.model = settings, options, model
-        self._sink.send("session.updated", model=model, response_format=settings.response_format, sample_rate=rate)
+        self._outbox.send(
+            {
+                "type": "session.updated",
+                "model": model,
+                "response_format": settings.response_format,
+                "sample_rate": rate,
+            }
+        )
 
     async def run(self) -> str:
         """Returns the outcome, for the metrics."""
         outcome = "ok"
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._sink.deliver())
+                tasks.create_task(self._outbox.deliver())
                 try:
                     async with self._client.connections.guard(self._context):
                         await asyncio.wait_for(self._listen(tasks), self._limits.call_s)
                 except ApiError as error:
                     self.failure, outcome = error, error.outcome
-                    self._sink.send_error(error)
+                    self._outbox.send(error_event(error))
                 except TimeoutError:
                     limit = f"The connection has reached its limit of {self._limits.call_s:g} s."
-                    self._sink.send_error(ApiError(limit, "session_expired"))
+                    self._outbox.send(error_event(ApiError(limit, "session_expired")))
                 self._cancel()
-                self._sink.close()
+                self._outbox.close()
         except* ClientStalled:
             outcome = "stalled"
         return outcome
@@ -103,8 +110,8 @@ class _SpeechSession:
                 event = await self._context.services.decoding.run(wire.parse_event, message, self._limits.json_depth)
                 await self._handle(event, tasks)
             except Exception as error:
-                self._sink.send_error(explain(self._client.connection, error))
-            await self._sink.drain(_MAX_UNSENT_BYTES)
+                self._outbox.send(error_event(explain(self._client.connection, error)))
+            await self._outbox.drain(_MAX_UNSENT_BYTES)
 
     async def _handle(self, event: wire.SocketEvent, tasks: asyncio.TaskGroup) -> None:
         match event:
@@ -117,7 +124,7 @@ class _SpeechSession:
                 self._open = None
             case wire.CancelSpeech():
                 self._cancel()
-                self._sink.send("speech.cancelled")
+                self._outbox.send({"type": "speech.cancelled"})
 
     def _append(self, text: str, tasks: asyncio.TaskGroup) -> None:
         waiting = sum(len(each.text) for each in self._unspoken.values() if each is not self._open)
@@ -161,11 +168,11 @@ class _SpeechSession:
                         elif utterance.settings.word_times:
                             await self._send(wire.words_delta(timed_words(utterance.text, event)))
             except Exception as error:
-                self._sink.send_error(explain(self._client.connection, error))
+                self._outbox.send(error_event(explain(self._client.connection, error)))
 
     async def _send(self, event: Json) -> None:
-        self._sink.send(event.pop("type"), **event)
-        await self._sink.drain()
+        self._outbox.send(event)
+        await self._outbox.drain()
 
 
 HANDLERS = [stream_speech]

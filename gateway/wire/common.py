@@ -1,11 +1,11 @@
 """Shapes that several endpoints share."""
 
-import secrets
 from typing import Any
 
 from msgspec import Struct
 
 from gateway.broker.messages import Done, Logprob
+from gateway.ids import new_id as new_id
 
 Json = dict[str, Any]
 
@@ -25,10 +25,6 @@ class InputAudio(Struct):
 
 def voice_name(voice: str | VoiceId | None) -> str | None:
     return voice.id if isinstance(voice, VoiceId) else voice
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
 
 
 def token_usage(usage: Done) -> Json:

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import inspect
 
-from gateway.errors import ApiError, quoted
+from gateway.errors import ApiError, invalid, quoted
 
 T = TypeVar("T")
 
@@ -60,11 +60,6 @@ def convert(value: Any, shape: type[T], *, from_text: bool = False) -> T:
 
 def missing(param: str) -> ApiError:
     return ApiError(f"The parameter `{param}` is required.", "missing_required_parameter", param=param)
-
-
-def invalid(param: str, problem: str) -> ApiError:
-    subject = f"value for `{param}`" if param else "request"
-    return ApiError(f"Invalid {subject}: {problem}.", "invalid_value", param=param or None)
 
 
 def unsupported(param: str, reason: str) -> ApiError:

@@ -248,13 +248,6 @@ class ResponseOptions(_Frozen, frozen=True):
     metadata: Metadata | None = None
 
 
-class Samples(_Frozen, frozen=True):
-    """24 kHz PCM that came in no event, and so in none of the session's formats."""
-
-    pcm: bytes
-
-
-InputEvent = Append | Samples | Commit | Clear
 ItemEvent = CreateItem | RetrieveItem | DeleteItem | TruncateItem
 ClientEvent = UpdateSession | Append | Commit | Clear | ItemEvent | CreateResponse | CancelResponse | ClearOutput
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from gateway.errors import ApiError
-from gateway.realtime.webrtc import _read_offer
+from gateway.realtime.transports.webrtc import _read_offer
 from gateway.runners.chat.scanner import Scanner
 from tests.fuzz.inputs import damaged, fuzzed
 

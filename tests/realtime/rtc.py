@@ -12,7 +12,7 @@ import numpy as np
 from aiortc import MediaStreamTrack, RTCBundlePolicy, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 from aiortc.mediastreams import MediaStreamError
 
-from gateway.realtime.playback import ticks
+from gateway.realtime.call import ticks
 from tests.realtime.phone import RATE, Phone
 
 _FRAME_BYTES = 960

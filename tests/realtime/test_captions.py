@@ -4,7 +4,7 @@ import soxr
 from gateway.broker.messages import Segment, Transcript, Word
 from gateway.media.pcm import to_pcm16
 from gateway.pipelines.transcription.transcribe import Transcription
-from gateway.realtime.captions import Captioned
+from gateway.realtime.turns.captions import Captioned
 from tests.media import human
 from tests.models.real import needs_real
 from tests.realtime.phone import RATE, dial, quiet, voice

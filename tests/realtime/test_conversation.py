@@ -6,8 +6,8 @@ import io
 import pytest
 from PIL import Image
 
-from gateway.realtime.conversation import MAX_ITEMS
-from gateway.realtime.turns import MAX_OUT_OF_BAND
+from gateway.realtime.core.conversation import MAX_ITEMS
+from gateway.realtime.core.machine import MAX_OUT_OF_BAND
 from tests.realtime.phone import ENDLESS, WEATHER, WORD_BYTES, append, dial, message, voice
 from tests.realtime.referee import audio_of, kinds, of, words_of
 

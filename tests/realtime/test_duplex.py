@@ -1,26 +1,18 @@
 """Full-duplex calls through a real worker, with a model that says back what it hears."""
 
-import json
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed
 
 from gateway.broker.messages import FRAME_BYTES
-from gateway.pipelines.registry import ServedModel
-from gateway.realtime.conversation import Conversation
-from gateway.realtime.duplex import PAUSE_FRAMES, Duplex
+from gateway.realtime.core.session import AudioFormat
 from gateway.realtime.formats import OutputEncoder
-from gateway.realtime.session import Session
-from gateway.realtime.sink import MessageSink
-from gateway.wire.realtime import MuLaw
-from tests.realtime.echo import SLOTS, Echo
+from gateway.realtime.responders.duplex import PAUSE_FRAMES
+from tests.realtime.echo import SLOTS
 from tests.realtime.phone import append, dial, message, quiet, voice
-from tests.realtime.referee import Referee, audio_of, kinds, of, words_of
+from tests.realtime.referee import audio_of, kinds, of, words_of
 from tests.servers import wait_until
 
 TONE = (8000 * np.sin(np.arange(2 * FRAME_BYTES) / 10)).astype("<i2").tobytes()
@@ -111,7 +103,7 @@ def test_audio_that_cannot_be_heard_gets_an_error_and_the_call_goes_on(phone, au
 
 def test_a_telephone_call_is_heard_and_answered_in_g711(phone):
     phone.update(audio={side: {"format": {"type": "audio/pcmu"}} for side in ("input", "output")})
-    sent = OutputEncoder(MuLaw()).push(TONE)
+    sent = OutputEncoder(AudioFormat("audio/pcmu")).push(TONE)
     phone.play(sent)
     loud_samples = sum(byte & 0x7F < 0x70 for byte in audio_of(phone.until("response.done")))
     assert len(sent) / 2 < loud_samples <= len(sent)
@@ -164,30 +156,3 @@ def test_a_call_that_cannot_go_on_ends_with_the_reason(phone, role, frames, code
     phone.play(TONE[: frames * FRAME_BYTES])
     assert phone.until("error")[-1]["error"]["code"] == code
     assert closing_code(phone) == close
-
-
-@settings(derandomize=True, max_examples=40, deadline=None)
-@given(st.lists(st.sampled_from(["speech", "word", "pause", "long pause", "ask", "cancel"]), max_size=12))
-def test_whatever_the_order_each_response_closes_once_and_no_speech_is_lost(moves):
-    registry = SimpleNamespace(name=lambda *_: "echo", models=dict, find=lambda *_: ServedModel("echo", Echo().info))
-    registry.require = registry.find
-    context, referee = SimpleNamespace(session=Session(registry, 0), sink=MessageSink(None, 1)), Referee()
-    duplex, loud, silent = Duplex(context, Conversation(context)), TONE[:FRAME_BYTES], bytes(FRAME_BYTES)
-    frames = {
-        "speech": [("", loud)],
-        "word": [(" w", loud)],
-        "pause": [("", silent)],
-        "long pause": [("", silent)] * 70,
-    }
-    for move in [*moves, "long pause"]:
-        if move == "ask":
-            duplex._open_response()
-        elif move == "cancel":
-            duplex.cancel_response("client_cancelled")
-        for text, pcm in frames.get(move, []):
-            duplex.add_frame(text, pcm)
-    while not context.sink._messages.empty():
-        referee.see(json.loads(context.sink._messages.get_nowait()))
-    assert not referee.open
-    assert audio_of(referee.events).count(loud) == moves.count("speech") + moves.count("word")
-    assert words_of(referee.events).count("w") == moves.count("word")

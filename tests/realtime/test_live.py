@@ -13,9 +13,8 @@ from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosed
 
 from gateway.media.pcm import from_pcm16
+from gateway.realtime.core.session import AudioFormat
 from gateway.realtime.formats import InputDecoder, OutputEncoder
-from gateway.wire import live
-from gateway.wire.realtime import ALaw
 from tests.fakes import WORD_S, pitch_hz
 from tests.realtime.phone import RATE, WEATHER, Phone, quiet, voice
 from tests.realtime.referee import audio_of, of
@@ -100,8 +99,8 @@ def test_a_cascade_hears_a_turn_answers_it_and_closes(fake):
 @pytest.mark.parametrize(
     ("given", "wire_format", "rate"),
     [
-        ({"type": "audio/pcm", "rate": 16000}, live.Pcm(16000), 16000),
-        ({"type": "audio/pcma", "rate": 8000}, ALaw(), 8000),
+        ({"type": "audio/pcm", "rate": 16000}, AudioFormat(rate=16000), 16000),
+        ({"type": "audio/pcma", "rate": 8000}, AudioFormat("audio/pcma"), 8000),
     ],
 )
 def test_other_formats_work_both_ways(fake, given, wire_format, rate):

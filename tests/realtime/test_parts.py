@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 
 from gateway.media.pcm import to_pcm16
-from gateway.realtime import prompts
-from gateway.realtime.endings import is_backchannel, wait_ms
+from gateway.realtime.core.items import SpokenText
+from gateway.realtime.core.session import PCM, AudioFormat, TurnDetection
+from gateway.realtime.dialects.reading_orders import orders_reading
 from gateway.realtime.formats import InputDecoder, OutputEncoder
-from gateway.realtime.items import SpokenText
-from gateway.wire.realtime import ALaw, MuLaw, Pcm, SemanticVad
+from gateway.realtime.turns.endings import is_backchannel, wait_ms
 
 
 @pytest.mark.parametrize(
     ("law", "levels"),
-    [(MuLaw(), {0xFF: 0, 0x80: 32124, 0x00: -32124}), (ALaw(), {0xD5: 8, 0xAA: 32256, 0x2A: -32256})],
+    [
+        (AudioFormat("audio/pcmu"), {0xFF: 0, 0x80: 32124, 0x00: -32124}),
+        (AudioFormat("audio/pcma"), {0xD5: 8, 0xAA: 32256, 0x2A: -32256}),
+    ],
 )
 def test_g711_has_the_standard_levels_and_carries_a_tone(law, levels):
     assert (InputDecoder(law, 8000).push(bytes(levels)) * 32768).tolist() == list(levels.values())
@@ -25,7 +28,7 @@ def test_g711_has_the_standard_levels_and_carries_a_tone(law, levels):
     assert np.abs(heard - tone[::3])[50:-50].max() < 0.02
 
 
-@pytest.mark.parametrize("wire_format", [Pcm(), MuLaw(), ALaw()])
+@pytest.mark.parametrize("wire_format", [PCM, AudioFormat("audio/pcmu"), AudioFormat("audio/pcma")])
 def test_input_in_pieces_equals_input_whole(wire_format):
     rng = random.Random(0)
     data, cuts = rng.randbytes(20_000), sorted(rng.sample(range(20_000), 50))
@@ -55,12 +58,12 @@ def test_input_in_pieces_equals_input_whole(wire_format):
     ],
 )
 def test_the_less_finished_a_transcript_reads_the_longer_the_wait(transcript, expected_ms):
-    assert wait_ms(SemanticVad(), transcript) == expected_ms
+    assert wait_ms(TurnDetection("semantic_vad"), transcript) == expected_ms
 
 
 def test_a_turn_ends_early_only_if_it_both_reads_and_sounds_finished():
     cases = [("Book a table.", True), ("Book a table.", False), ("Book a table", True), ("Book a table", False)]
-    assert [wait_ms(SemanticVad(), *case) for case in cases] == [320, 1000, 1000, 2000]
+    assert [wait_ms(TurnDetection("semantic_vad"), *case) for case in cases] == [320, 1000, 1000, 2000]
 
 
 def test_backchannels_are_told_from_interruptions():
@@ -96,7 +99,7 @@ def test_backchannels_are_told_from_interruptions():
     ],
 )
 def test_only_an_order_to_read_counts_as_one(instructions, reads):
-    assert prompts.orders_reading(instructions) == reads
+    assert orders_reading(instructions) == reads
 
 
 @pytest.mark.parametrize(("text", "heard"), [("one two six ten", "one two"), ("一二三四五六七八九十", "一二三四五")])

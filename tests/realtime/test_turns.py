@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gateway.media.pcm import from_pcm16
+from gateway.realtime.core.session import AudioFormat
 from gateway.realtime.formats import InputDecoder, OutputEncoder
-from gateway.wire.realtime import ALaw, MuLaw
 from tests.fakes import WORD_S, pitch_hz
 from tests.realtime.phone import ENDLESS, QUESTION, WORD_BYTES, dial, message, quiet, voice
 from tests.realtime.referee import audio_of, kinds, of, words_of
@@ -288,7 +288,9 @@ def test_a_transcription_session_transcribes_each_turn_in_order_and_never_respon
         assert "transcription session" in phone.refused("response.create")["message"]
 
 
-@pytest.mark.parametrize(("name", "law"), [("audio/pcmu", MuLaw()), ("audio/pcma", ALaw())])
+@pytest.mark.parametrize(
+    ("name", "law"), [("audio/pcmu", AudioFormat("audio/pcmu")), ("audio/pcma", AudioFormat("audio/pcma"))]
+)
 def test_telephone_audio_works_both_ways(phone, name, law):
     phone.update(audio={"input": {"format": {"type": name}}, "output": {"format": {"type": name}}})
     phone.listen(hears="hi")

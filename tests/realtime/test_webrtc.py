@@ -1,7 +1,6 @@
 """Calls over WebRTC, and the backends that join them. Every packet stays on loopback."""
 
 import asyncio
-import random
 import re
 import socket
 from contextlib import ExitStack, contextmanager
@@ -17,11 +16,9 @@ from gateway.config import IceServer, WebRtc
 from gateway.config.keys import digest
 from gateway.media.opus import OpusDecoder, OpusEncoder
 from gateway.media.pcm import Resampler, from_pcm16, to_pcm16
-from gateway.realtime.ice import bind_address, may_probe
-from gateway.realtime.inbox import Inbox
-from gateway.realtime.playback import BYTES_PER_MS, PacedSink
 from gateway.realtime.sideband import MAX_SIDEBANDS
-from gateway.realtime.webrtc import Peer
+from gateway.realtime.transports.ice import bind_address, may_probe
+from gateway.realtime.transports.webrtc import WebRtcTransport
 from tests.fakes import FAKES, WORD_S, pitch_hz
 from tests.media.samples import jfk
 from tests.realtime.phone import RATE, WEATHER, Phone, message, socket_url, voice
@@ -218,8 +215,8 @@ async def test_a_configured_stun_server_and_public_address_each_give_a_candidate
 
     server, _ = await asyncio.get_running_loop().create_datagram_endpoint(Stun, ("127.0.0.1", 0))
     ice_server = IceServer(f"stun:127.0.0.1:{server.get_extra_info('sockname')[1]}")
-    peer = Peer(WebRtc(public_address="127.0.0.2", ice_servers=[ice_server]), Inbox())
-    answer = await peer.answer(await asyncio.to_thread(any_offer), "127.0.0.1", bytes)
+    peer = WebRtcTransport(WebRtc(public_address="127.0.0.2", ice_servers=[ice_server]))
+    answer = await peer.answer(await asyncio.to_thread(any_offer), "127.0.0.1")
     await peer.close()
     server.close()
     assert set(re.findall(r"(\S+) \d+ typ (\w+)", answer)) == {("127.0.0.2", "host"), ("127.0.0.3", "srflx")}
@@ -260,25 +257,6 @@ def test_lost_packets_are_concealed_and_late_ones_dropped():
     heard = from_pcm16(b"".join(decoder.decode(number % 65_536, packet) for number, packet in packets))
     assert len(heard) == pytest.approx(RATE, abs=240)
     assert heard[30 * 480 : 31 * 480].std() > 0.1
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_playback_plays_each_clip_in_order_up_to_what_it_reports_as_heard(seed):
-    rng, sink, events = random.Random(seed), PacedSink(None, 1), []
-    sink.send = lambda kind, response_id: events.append((kind.rpartition(".")[2], response_id))
-    played, expected = b"", {}
-    for number in range(1, 30):
-        clip = sink.open_audio({"item_id": str(number), "response_id": str(number)}, None)
-        for _ in range(rng.randint(1, 4)):
-            clip.write(pcm := bytes([number]) * rng.randint(1, 80) * BYTES_PER_MS)
-            expected[str(number)] = expected.get(str(number), 0) + len(pcm)
-            played += sink.read(rng.choice([0, 20, 40]) * BYTES_PER_MS)
-        clip.close()
-        if rng.random() < 0.3:
-            expected |= {item: round(ms * BYTES_PER_MS) for item, ms in sink.stop_playback().items()}
-    played += sink.read(10_000 * BYTES_PER_MS)
-    assert played.replace(b"\0", b"") == b"".join(bytes([int(item)]) * size for item, size in expected.items())
-    assert [item for kind, item in events if kind != "started"] == list(expected)
 
 
 def test_an_offer_with_any_one_line_missing_is_answered_or_told_its_fault(host):

@@ -1,1 +1,0 @@
-"""The Live API, as a translation to and from a realtime call."""

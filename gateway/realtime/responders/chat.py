@@ -1,0 +1,108 @@
+"""Answers each turn with a chat model or a cascade, and begins the work before the turn is over."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from msgspec import structs
+
+from gateway.broker.messages import Audio, Done, Token
+from gateway.realtime.context import CallContext
+from gateway.realtime.core.commands import Finish, Respond, Say, Write
+from gateway.realtime.core.items import Item, MessageItem, Turn
+from gateway.realtime.core.ports import Responder
+from gateway.realtime.core.response import Response
+from gateway.realtime.core.session import Session
+from gateway.realtime.responders.prompts import Prompt, PromptMessage, entries_of
+from gateway.realtime.responders.reply import Reply
+
+
+class ChatResponder(Responder):
+    def __init__(self, context: CallContext, session: Session) -> None:
+        self._context = context
+        self._streaming: dict[str, tuple[Reply, asyncio.Task[None]]] = {}
+        self._prefill: Reply | None = None
+        self._speculative: Reply | None = None
+
+    def prefill(self, session: Session, items: Sequence[Item]) -> None:
+        """Makes one token of a reply, which leaves all before the new turn in the model's cache."""
+        if self._prefill:
+            self._prefill.discard()
+        if session.speculates:
+            settings = structs.replace(session.settings, max_output_tokens=1)
+            entries = [*entries_of(items), PromptMessage("user", ["..."])]
+            self._prefill = Reply(self._context, Prompt(replace(session, settings=settings, voices=None), entries))
+
+    def speculate(self, session: Session, items: Sequence[Item] | None) -> None:
+        prompt = self._prompt(session, items, None) if items and session.speculates else None
+        if self._speculative and self._speculative.prompt != prompt:
+            self._speculative.discard()
+            self._speculative = None
+        if prompt and not self._speculative:
+            self._speculative = Reply(self._context, prompt, self._prefill)
+
+    def respond(self, response: Response, request: Respond | None, items: list[Item], turn: Turn | None) -> None:
+        prompt = self._prompt(response.session, items, request)
+        if self._speculative and self._speculative.prompt == prompt:
+            reply, self._speculative = self._speculative, None
+        else:
+            reply = Reply(self._context, prompt, None if request else self._prefill)
+        if prompt.read_aloud:
+            # The message marks its text as read, even if the response is cancelled before any audio.
+            self._context.submit(Write(response.id, opens_message=True))
+        self._streaming[response.id] = reply, self._context.start(self._stream(response.id, reply, turn))
+
+    def cancel(self, response: Response) -> None:
+        if streaming := self._streaming.pop(response.id, None):
+            streaming[0].discard()
+            streaming[1].cancel()
+
+    def close(self) -> None:
+        for reply in filter(None, (self._prefill, self._speculative)):
+            reply.discard()
+        self._prefill = self._speculative = None
+
+    def _prompt(self, session: Session, items: Sequence[Item], request: Respond | None) -> Prompt:
+        if not isinstance(request, Say):
+            return Prompt(session, entries_of(items), automatic=request is None)
+        if session.can_read:
+            return Prompt(session, [PromptMessage("user", [request.text])], read_aloud=True)
+        # The chat model has the only voice, so it is asked.
+        order = "Speak the user's message aloud, word for word. Add nothing."
+        settings = structs.replace(session.settings, instructions=order, tools=[], tool_choice="none", only_tool=None)
+        return Prompt(replace(session, settings=settings), [PromptMessage("user", [request.text])])
+
+    async def _stream(self, response_id: str, reply: Reply, turn: Turn | None) -> None:
+        submit = self._context.submit
+        try:
+            async for event in reply.events():
+                await self._context.drain()
+                if isinstance(event, Token):
+                    submit(Write(response_id, event.text or event.refusal, calls=event.calls))
+                elif isinstance(event, Audio):
+                    timings_ms, turn = (reply.report_timings(turn), None) if event.pcm and turn else (None, turn)
+                    submit(Write(response_id, pcm=event.pcm, timings_ms=timings_ms))
+                elif isinstance(event, Done):
+                    submit(Finish(response_id, event))
+                else:
+                    submit(Write(response_id, word_ends=event.words))
+        except Exception as error:
+            submit(Finish(response_id, self._context.explain(error)))
+        self._streaming.pop(response_id, None)
+        reply.discard()
+
+
+class ReadingResponder(ChatResponder):
+    """Has only a voice, so it reads aloud what it is given, or else what was added since it last spoke."""
+
+    def prefill(self, session: Session, items: Sequence[Item]) -> None: ...
+
+    def _prompt(self, session: Session, items: Sequence[Item], request: Respond | None) -> Prompt:
+        if isinstance(request, Say):
+            return super()._prompt(session, items, request)
+        if request is None or request.items is None:
+            messages = [item for item in items if isinstance(item, MessageItem)]
+            unread = takewhile(lambda item: item.role != "assistant", reversed(messages))
+            items = [item for item in unread if item.role == "user" and not item.idle][::-1]
+        return Prompt(session, entries_of(items), read_aloud=True, automatic=request is None)

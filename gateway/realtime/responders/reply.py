@@ -1,0 +1,137 @@
+"""One reply, generated into a buffer ahead of its listener."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+from gateway.broker.messages import Audio, Done, Message, Token
+from gateway.errors import ApiError
+from gateway.media.pcm import seconds_of
+from gateway.pipelines.chat.cascade import ReplyEvent, reply
+from gateway.pipelines.context import DeferredMetrics, RequestContext
+from gateway.pipelines.speech.reading import SpeechOptions
+from gateway.pipelines.speech.speak import speak
+from gateway.pipelines.speech.voices import resolve_samples
+from gateway.realtime.context import CallContext
+from gateway.realtime.core.items import Turn
+from gateway.realtime.responders.prompts import Prompt, chat_task, messages_of
+from gateway.telemetry.logs import fields
+from gateway.telemetry.traces import Span, current_span
+from gateway.text import ScriptLine
+
+# Enough to play while the work resumes. Beyond these it pauses, and so do its jobs.
+_MAX_BUFFERED_S = 3
+_MAX_BUFFERED_EVENTS = 512
+
+logger = logging.getLogger("gateway.turns")
+
+
+class Reply:
+    """The client knows nothing of it until its `events` are read, so it can begin before it is wanted."""
+
+    def __init__(self, context: CallContext, prompt: Prompt, after: "Reply | None" = None) -> None:
+        """`after` is a prefill, whose work this would repeat if it did not wait for it."""
+        self.prompt, self._context = prompt, context
+        self.started_at = time.monotonic()
+        self.first_at: dict[type, float] = {}
+        """When the first event of each kind was ready."""
+        self._events: asyncio.Queue[ReplyEvent | ApiError] = asyncio.Queue(_MAX_BUFFERED_EVENTS)
+        self._buffered_s = 0.0
+        self._taken = asyncio.Event()
+        self._timings = DeferredMetrics()
+        self._task = context.start(self._fill(context, after))
+
+    def discard(self) -> None:
+        """Stops the work, and frees its slots."""
+        self._task.cancel()
+
+    async def events(self) -> AsyncIterator[ReplyEvent]:
+        """From the start, up to and including `Done`."""
+        self._timings.release()
+        event: ReplyEvent | ApiError | None = None
+        while not isinstance(event, Done):
+            event = await self._events.get()
+            if isinstance(event, ApiError):
+                raise event
+            if isinstance(event, Audio):
+                self._buffered_s -= seconds_of(event.pcm)
+                self._taken.set()
+            yield event
+
+    async def _fill(self, context: CallContext, after: "Reply | None") -> None:
+        span, outcome = Span("reply"), "cancelled"
+        current_span.set(span)
+        try:
+            if after:
+                await asyncio.wait([after._task])
+            async with aclosing(_generate(context.new_request(self._timings), self.prompt)) as events:
+                async for event in events:
+                    self.first_at.setdefault(type(event), time.monotonic())
+                    self._buffered_s += seconds_of(event.pcm) if isinstance(event, Audio) else 0
+                    await self._events.put(event)
+                    while self._buffered_s > _MAX_BUFFERED_S:
+                        self._taken.clear()
+                        await self._taken.wait()
+            outcome = "ok"
+        except Exception as error:
+            failure = context.explain(error)
+            outcome = failure.outcome
+            await self._events.put(failure)
+        finally:
+            span.end(outcome)
+
+    def report_timings(self, turn: Turn) -> dict[str, int]:
+        """Logs where the time went between `turn` and this reply's first audio, which is being released now.
+
+        The other stages begin during detection, so they add up to more than the total.
+        """
+        session, metrics = self.prompt.session, self._context.services.metrics
+        audio_at, transcribed_at = self.first_at[Audio], turn.utterance.transcribed_at
+        token_at = min(audio_at, self.first_at.get(Token, audio_at))
+        stages_s = {"detection": turn.ended_at - turn.spoke_at}
+        asked_at = self.started_at
+        if transcribed_at and not session.hears:
+            stages_s["transcription"] = transcribed_at - turn.utterance.started_at
+            asked_at = min(token_at, max(asked_at, transcribed_at))
+        stages_s |= {"first_token": token_at - asked_at, "first_audio": audio_at - token_at}
+        for stage, seconds in stages_s.items():
+            metrics.turn_stages.labels(session.model, stage).observe(seconds)
+        stages_s["total"] = time.monotonic() - turn.spoke_at
+        metrics.turn_latency.labels(session.model).observe(stages_s["total"])
+        timings = {f"{stage}_ms": round(1000 * seconds) for stage, seconds in stages_s.items()}
+        logger.info("Turn answered", extra=fields(model=session.model, **timings))
+        return timings
+
+
+async def _generate(context: RequestContext, prompt: Prompt) -> AsyncGenerator[ReplyEvent, None]:
+    session, settings, services = prompt.session, prompt.session.settings, context.services
+    messages = await messages_of(prompt, services.config.limits.media_parts)
+    if prompt.automatic and (not messages or messages[-1].role in ("assistant", "system")):
+        yield Done()
+        return
+    if prompt.read_aloud:
+        text = _text_to_read(messages, services.config.limits.speech_input_chars)
+        yield Token(0, text)
+        reader, voice = services.registry.require(session.model, "speech"), (settings.voice, session.custom_voice)
+        voices = resolve_samples(services.registry, reader, [voice], settings.model)
+        style = settings.instructions or None
+        events: AsyncGenerator[ReplyEvent, None] = speak(
+            context, [ScriptLine(0, text)], SpeechOptions(voices, settings.speed, style)
+        )
+    else:
+        options = SpeechOptions(session.voices, settings.speed) if session.voices else None
+        events = reply(context, session.model, chat_task(session, messages), options)
+    async with aclosing(events):
+        async for event in events:
+            yield event
+
+
+def _text_to_read(messages: list[Message], max_chars: int) -> str:
+    text = "\n".join(part for message in messages for part in message.parts if isinstance(part, str))
+    if not text.strip():
+        raise ApiError("There is no text to read. Add a user message, or give one in `response.input`.", "empty_input")
+    if len(text) > max_chars:
+        raise ApiError(f"The text has {len(text):,} characters; the limit is {max_chars:,}.", "limit_exceeded")
+    return text

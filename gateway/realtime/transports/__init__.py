@@ -1,0 +1,1 @@
+"""The connections that carry a call. Any of them carries any dialect."""

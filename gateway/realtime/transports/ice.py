@@ -1,0 +1,31 @@
+"""Which addresses a WebRTC call listens on, and which it may send to.
+
+aiortc would listen on every interface but loopback, on any port, and probe whatever addresses an offer lists.
+"""
+
+from collections.abc import Sequence
+from ipaddress import ip_address, ip_network
+
+from gateway.media.fetch import is_public_address
+
+
+def may_probe(host: str, local_address: str, allowed_networks: Sequence[str]) -> bool:
+    """Whether an offer may make the server send to `host`. A name never may, since it could resolve to anything.
+
+    A peer whose candidates are all refused still connects: the server answers the checks that the peer sends it.
+    """
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return False
+    if any(address in ip_network(network, strict=False) for network in allowed_networks):
+        return True
+    return is_public_address(host) and not ip_address(local_address).is_loopback
+
+
+def bind_address(reached_at: str, public_address: str | None) -> str:
+    """The address that the offer came to, unless media is to come another way than through a proxy or a NAT."""
+    public = ip_address(public_address or reached_at)
+    if public_address is None or (public.is_loopback and ip_address(reached_at).is_loopback):
+        return reached_at
+    return "0.0.0.0" if public.version == 4 else "::"
