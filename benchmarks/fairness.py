@@ -19,7 +19,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 import soxr
-from openai import BadRequestError, OpenAI
+from openai import APITimeoutError, BadRequestError, OpenAI
 
 from benchmarks.chat import STORY
 from benchmarks.harness import SENTENCE
@@ -52,6 +52,12 @@ def chat(tokens: int, client: OpenAI) -> object:
     """Every reply has its full length, since its end is forbidden."""
     messages = [{"role": "user", "content": f"({next(_numbers)}) {STORY}"}]
     return client.chat.completions.create(model="smollm2", messages=messages, max_tokens=tokens, logit_bias={"2": -100})
+
+
+def abandon(file: bytes, client: OpenAI) -> None:
+    """Hangs up after 10 s, which is long enough to have been in another key's way."""
+    with suppress(APITimeoutError):
+        transcribe(file, client.with_options(timeout=10))
 
 
 def overflow(client: OpenAI) -> None:
@@ -97,7 +103,7 @@ def cases() -> dict[str, Case]:
     long = partial(transcribe, samples.recording(human.monologue("en", 40)[0]))
     clip = partial(transcribe, samples.recording(human.monologue("en", 3)[0][: 3 * samples.RATE]))
     turn = partial(take_turn, to_pcm16(soxr.resample(np.pad(sentence, (0, 5 * samples.RATE)), samples.RATE, 24_000)))
-    words, silence = partial(speak, "Is it raining now?"), partial(transcribe, silent_flac(6000))
+    words, silence = partial(speak, "Is it raining now?"), partial(abandon, silent_flac(6000))
     lexicon = {f"{'w' * 60}{number}": "word" for number in range(5000)}
     return {
         "24 paragraphs; four words": Case(24, partial(speak, f"{SENTENCE} {SENTENCE}"), words),

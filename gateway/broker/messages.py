@@ -67,6 +67,8 @@ class Transcribe(_Tagged, tag="Transcribe"):
     """The voice detector's probability for each of its frames, from 0 to 255. If empty, the worker runs it."""
     likely_language: str | None = None
     """That of the speech around this, for a clip that is too short to tell."""
+    languages: list[str] = []
+    """The codes of the only languages that may be detected. Empty allows all."""
     tentative: bool = False
     """Whether the speech is still going on, so that one quick pass will do."""
     voiceprints: bool = False

@@ -48,8 +48,8 @@ class ThreadPool:
     Work takes the turn of the `RequestContext` that the calling task made or inherited. Give it in short pieces.
     """
 
-    def __init__(self, name: str) -> None:
-        self._threads = FairThreadPool(max(2, min(8, usable_cpus())), name)
+    def __init__(self, name: str, threads_per_key: int) -> None:
+        self._threads = FairThreadPool(min(8, threads_per_key), name)
 
     async def run(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -77,9 +77,12 @@ class Services:
         self.dispatcher = Dispatcher(broker, config.queue, self.metrics)
         self.registry = ModelRegistry(config, self.dispatcher)
         self.voices = CustomVoices(storage or FolderVoiceStorage(), config.limits.voices)
-        self.decoding = ThreadPool("decode")
+        cpus = max(2, usable_cpus())
+        self.decoding = ThreadPool("decode", cpus)
         """For clients' files and other work whose size they choose."""
-        self.streaming = ThreadPool("stream")
+        self.scanning = ThreadPool("scan", cpus // 2)
+        """For finding the speech in recordings. That can take minutes, so a key gets half of the processors at most."""
+        self.streaming = ThreadPool("stream", cpus)
         """For encoding and voice detection: short work that a listener is waiting for."""
         self.turn_model: SmartTurn | None = None
         self.fetcher = Fetcher(
@@ -110,8 +113,8 @@ class Services:
                     task.cancel()
         finally:
             await self.fetcher.close()
-            self.decoding.close()
-            self.streaming.close()
+            for pool in (self.decoding, self.scanning, self.streaming):
+                pool.close()
 
     def _load_turn_model(self) -> None:
         """It may have to be downloaded, and calls work without it, so the server does not wait."""

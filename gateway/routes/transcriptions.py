@@ -122,7 +122,8 @@ def _job(context: RequestContext, model: ServedModel, request: wire.Transcriptio
     languages = {registry.language_code(model, language) for language in request.languages or [request.language or ""]}
     return Transcribe(
         pcm=b"",
-        language=languages.pop() if len(languages) == 1 else None,
+        language=next(iter(languages)) if len(languages) == 1 else None,
+        languages=sorted(filter(None, languages)),
         prompt=with_keywords(request.prompt, request.keywords),
         translate=task == "translate",
         temperature=request.temperature,

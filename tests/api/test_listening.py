@@ -63,6 +63,12 @@ def test_each_language_is_written_in_its_own(hear, pause_s):
     assert {language.code for language in result.languages} == {"en", "it"}
 
 
+def test_the_language_is_one_of_those_that_the_client_lists(hear):
+    italian = samples.recording(next(human.sentences("it"))[0][: 3 * samples.RATE])
+    assert hear(italian, languages=["en", "it"]).languages[0].code == "it"
+    assert hear(italian, languages=["es", "pt"]).languages[0].code in ("es", "pt")
+
+
 def test_three_speakers_are_told_apart_and_those_known_are_named(hear):
     sound, turns = human.conversation(["en", "fr", "ru"], 8, seed=1)
     # As large as a browser's recording of it, which is more than a form's other fields may hold.

@@ -129,9 +129,11 @@ class Whisper(transcriber.Transcriber):
         vocabulary = self._vocabulary
         _, logits, _ = yield Decode(self._begin([vocabulary.start], clip))
         logits = torch.from_numpy(download([logits])[0])
-        probabilities = logits[list(vocabulary.language_tokens.values())].softmax(0).tolist()
+        codes = [code for code in clip.task.languages if code in vocabulary.language_tokens]
+        codes = codes or list(vocabulary.language_tokens)
+        probabilities = logits[[vocabulary.language_tokens[code] for code in codes]].softmax(0).tolist()
         no_speech_prob = float(logits.softmax(0)[vocabulary.no_speech])
-        return dict(zip(vocabulary.language_tokens, probabilities, strict=True)), no_speech_prob
+        return dict(zip(codes, probabilities, strict=True)), no_speech_prob
 
     def _language_changes_s(self, encoded: _Encoded) -> Work[list[float]]:
         """Whisper writes a clip in one language, and translates or skips what is said in another.

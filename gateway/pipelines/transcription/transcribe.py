@@ -169,7 +169,7 @@ class _WindowJobs:
     async def _next_window(self) -> Window | None:
         """Searches in short pieces, since it may have to get through hours of silence."""
         services = self._context.services
-        pool = services.streaming if self._context.live else services.decoding
+        pool = services.streaming if self._context.live else services.scanning
         while found := await pool.run(list, islice(self._scan, 1)):
             if found[0]:
                 return found[0]
