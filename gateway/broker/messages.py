@@ -73,6 +73,8 @@ class Transcribe(_Tagged, tag="Transcribe"):
     """Whether the speech is still going on, so that one quick pass will do."""
     voiceprints: bool = False
     """Whether each segment gets a `voiceprint`."""
+    keywords: list[str] = []
+    """For a model that takes no prompt. They are at the end of `prompt` too."""
 
 
 class Media(_Plain):
@@ -235,6 +237,8 @@ class Segment(_Plain):
     language: str = ""
     voiceprint: bytes = b""
     """A vector of length 1, in little-endian float32, that is near those of the same speaker."""
+    side: int = 0
+    """Which track or channel it was said on, where they carry different speech. Only the API sets it."""
 
 
 class Transcript(_Tagged, tag="Transcript"):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, groupby
+from itertools import chain, groupby, zip_longest
 from typing import BinaryIO, NamedTuple, cast
 
 import av
@@ -11,9 +11,18 @@ import numpy as np
 from av.container import InputContainer
 
 from gateway.errors import MediaError
-from gateway.media.containers import declared_seconds, elapsed_seconds, open_container, read_packets, start_seconds
+from gateway.media.containers import (
+    SharedFile,
+    declared_seconds,
+    elapsed_seconds,
+    open_container,
+    read_packets,
+    start_seconds,
+)
 from gateway.media.limits import check_duration
 from gateway.media.pcm import Resampler
+from gateway.media.sides import SideSplitter, to_mono
+from gateway.media.tracks import sound_tracks
 
 # Beyond these a header is damaged, and the resampler's buffers would grow with the ratio.
 _MIN_RATE, _MAX_RATE = 1_000, 1_536_000
@@ -22,15 +31,15 @@ _BLOCK_SAMPLES = 32_768
 _MIN_GAP_S, _MIN_RESTART_S = 0.15, 1.0
 # The clock of a broadcast may jump. As in FFmpeg, a jump of more than this is not waited for.
 _BROADCAST_FORMATS, _BROADCAST_JUMP_S = ("mpeg", "mpegts"), 10.0
-# The correlation below which two channels are taken to carry the same sound with opposite signs.
-_OPPOSED = -0.5
+# More channels than this are a film's surround sound, in which each holds some of the same speech.
+_MAX_SIDES = 4
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
 def check_recording(source: bytes | BinaryIO, *, max_seconds: float) -> None:
     """Raises unless `source` has a sound track within the limit. Decodes nothing, and rewinds a file object."""
     with open_container(source, "audio") as container:
-        stream = _sound_track(container)
+        stream = sound_tracks(container)[0]
         declared = declared_seconds(container, stream)
         check_duration("recording", declared or 0, max_seconds)
         has_packets = False
@@ -46,36 +55,101 @@ def check_recording(source: bytes | BinaryIO, *, max_seconds: float) -> None:
 def decode_audio(
     source: bytes | BinaryIO, *, max_seconds: float, rate: int = 16000, keep_time: bool = False
 ) -> Iterator[np.ndarray]:
-    """Yields mono float32 blocks at `rate`. Damaged parts are skipped; it is an error only if nothing is left.
+    """Yields all tracks mixed, in mono float32 blocks. Damaged parts are skipped, unless nothing else is left.
 
     With `keep_time`, there is silence wherever a player would wait, so each sample comes at the time that it shows.
     """
-    seconds, origin_s = 0.0, start_seconds(source) if keep_time else 0.0
+    for tracks in _decode_tracks(source, _Decoding(max_seconds, rate, keep_time), None):
+        yield tracks[0] if len(tracks) == 1 else np.clip(tracks.sum(0), -1, 1)
+
+
+def decode_sides(
+    source: bytes | BinaryIO, *, max_seconds: float, language: str | None = None, rate: int = 16000
+) -> Iterator[np.ndarray]:
+    """As `decode_audio` with `keep_time`, but each block is (sides, samples), and the sides may grow in number.
+
+    A side is a track or a channel with a sound of its own. `language` chooses among tracks in different languages.
+    """
+    return _decode_tracks(source, _Decoding(max_seconds, rate, keep_time=True, splits=True), language)
+
+
+def in_batches(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same samples as (rows, `size`), but for the last batch. A row is silent where a block lacks it."""
+    held = np.zeros((1, 0), np.float32)
+    for block in map(np.atleast_2d, blocks):
+        if len(block) != len(held):
+            rows = max(len(block), len(held))
+            held, block = (np.pad(each, ((0, rows - len(each)), (0, 0))) for each in (held, block))
+        held = np.concatenate([held, block], 1, dtype=np.float32)
+        while held.shape[1] >= size:
+            yield held[:, :size]
+            held = held[:, size:]
+    if held.size:
+        yield held
+
+
+class _Decoding(NamedTuple):
+    max_seconds: float
+    rate: int
+    keep_time: bool
+    splits: bool = False
+
+
+def _decode_tracks(source: bytes | BinaryIO, how: _Decoding, language: str | None) -> Iterator[np.ndarray]:
+    origin_s, is_empty = start_seconds(source) if how.keep_time else 0.0, True
     with open_container(source, "audio") as container:
-        frames = _decode_frames(container, _sound_track(container))
-        pieces = _with_gaps(frames, container, origin_s, max_seconds) if keep_time else map(_Piece.of, frames)
-        for (native_rate, _), run in groupby(pieces, key=lambda piece: (piece.rate, len(piece.channels))):
-            resampler = Resampler(native_rate, rate, low_delay=False)
-            for block in map(_to_mono, _gather(piece.channels for piece in run)):
-                seconds += len(block) / native_rate
-                # Rounded so that the sum's float error cannot refuse a recording of exactly the limit.
-                check_duration("recording", round(seconds, 6), max_seconds)
-                if len(resampled := resampler.push(block)):
-                    yield resampled
-            if len(tail := resampler.flush()):
-                yield tail
-    if not seconds:
+        tracks = sound_tracks(container, language)
+        if len(tracks) == 1:
+            blocks = _decode_track(container, tracks[0], how, origin_s)
+        else:
+            blocks = _side_by_side(source, [track.index for track in tracks], how, origin_s)
+        for block in blocks:
+            is_empty = False
+            yield block
+    if is_empty:
         raise MediaError("No audio could be decoded: the recording is empty, damaged or cut short.", "invalid_audio")
 
 
-def _sound_track(container: InputContainer) -> av.AudioStream:
-    if not container.streams.audio:
-        raise MediaError("The file has no sound track.", "invalid_audio")
-    # Phones add tracks in codecs that FFmpeg lacks, such as spatial audio, beside an ordinary one.
-    decodable = [stream for stream in container.streams.audio if stream.codec_context is not None]
-    if not decodable:
-        raise MediaError("The sound track's codec is not supported.", "invalid_audio")
-    return max(decodable, key=lambda stream: av.stream.Disposition.default in stream.disposition)
+def _side_by_side(
+    source: bytes | BinaryIO, indices: list[int], how: _Decoding, origin_s: float
+) -> Iterator[np.ndarray]:
+    """Each track has a reader of its own, so that none has to be held while another catches up."""
+
+    def batches(index: int) -> Iterator[np.ndarray]:
+        with open_container(source if isinstance(source, bytes) else SharedFile.of(source), "audio") as container:
+            track = cast(av.AudioStream, container.streams[index])
+            yield from in_batches(_decode_track(container, track, how._replace(splits=False), origin_s), _BLOCK_SAMPLES)
+
+    splitter = SideSplitter(how.rate)
+    for parts in zip_longest(*map(batches, indices), fillvalue=np.zeros((1, 0), np.float32)):
+        length = max(part.shape[1] for part in parts)
+        tracks = np.vstack([np.pad(part, ((0, 0), (0, length - part.shape[1]))) for part in parts])
+        yield splitter.push(tracks) if how.splits else tracks
+
+
+def _decode_track(
+    container: InputContainer, track: av.AudioStream, how: _Decoding, origin_s: float
+) -> Iterator[np.ndarray]:
+    seconds, frames = 0.0, _decode_frames(container, track)
+    pieces = _with_gaps(frames, container, origin_s, how.max_seconds) if how.keep_time else map(_Piece.of, frames)
+    for (native_rate, channels), run in groupby(pieces, key=lambda piece: (piece.rate, len(piece.channels))):
+        mix = SideSplitter(native_rate).push if how.splits and channels <= _MAX_SIDES else _mixed
+        # Float formats can hold anything, and one NaN would spread through every filter after this.
+        blocks = (mix(np.clip(np.nan_to_num(block), -1, 1)) for block in _gather(piece.channels for piece in run))
+        for rows, alike in groupby(blocks, key=len):
+            resamplers = [Resampler(native_rate, how.rate, low_delay=False) for _ in range(rows)]
+            for block in alike:
+                seconds += block.shape[1] / native_rate
+                # Rounded so that the sum's float error cannot refuse a recording of exactly the limit.
+                check_duration("recording", round(seconds, 6), how.max_seconds)
+                if (resampled := np.stack(list(map(Resampler.push, resamplers, block)))).size:
+                    yield resampled
+            if (tail := np.stack([resampler.flush() for resampler in resamplers])).size:
+                yield tail
+
+
+def _mixed(channels: np.ndarray) -> np.ndarray:
+    return to_mono(channels)[None]
 
 
 def _decode_frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
@@ -124,20 +198,6 @@ def _with_gaps(
             played_s += missing / piece.rate
         yield piece
         played_s += frame.samples / piece.rate
-
-
-def _to_mono(channels: np.ndarray) -> np.ndarray:
-    """A channel that is wired the other way round from the loudest is turned over, or the two would cancel."""
-    # Float formats can hold anything, and one NaN would spread through every filter after this.
-    channels = np.clip(np.nan_to_num(channels), -1, 1)
-    if len(channels) == 1:
-        return channels[0]
-    centred = channels - channels.mean(1, keepdims=True)
-    energies = np.square(centred).sum(1)
-    loudest = energies.argmax()
-    is_opposed = (centred * centred[loudest]).sum(1) < _OPPOSED * np.sqrt(energies * energies[loudest])
-    # The first channel keeps its sign, so that the mix keeps its own from block to block.
-    return np.where((is_opposed != is_opposed[0])[:, None], -channels, channels).mean(0)
 
 
 def _gather(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, cast
 
 import av
 from av.container import InputContainer
@@ -42,6 +42,31 @@ class _Nameless:
             return self._file.seek(offset, whence)
         except (OSError, ValueError, OverflowError):
             return -1
+
+
+class SharedFile(io.RawIOBase):
+    """A place of its own in a file that others read in turn."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._position = file, 0
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> BinaryIO:
+        return cast(BinaryIO, cls(file))
+
+    def read(self, size: int = -1) -> bytes:
+        self._file.seek(self._position)
+        data = self._file.read(size)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._file.seek(self._position)
+        self._position = self._file.seek(offset, whence)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
 
 
 class _Wav(_Nameless):
@@ -91,7 +116,7 @@ def open_container(source: bytes | BinaryIO, kind: Literal["audio", "video"]) ->
         ) from error
     finally:
         # An abandoned generator may get here after the file's owner has closed it.
-        if not file.closed:
+        with suppress(ValueError):
             file.seek(0)
 
 

@@ -1,11 +1,13 @@
 """Cuts a recording of any length into stretches of speech that fit Whisper's 30 seconds."""
 
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
+from gateway.media.audio import in_batches
 from gateway.media.levelling import AutomaticGain
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 
@@ -37,6 +39,9 @@ class Window:
     samples: np.ndarray
     probabilities: np.ndarray
     """That of speech in each of its frames."""
+    side: int = 0
+    settled_s: float = math.inf
+    """In a recording with several sides, the time before which no later window starts."""
 
 
 class SpeechDetector:
@@ -56,38 +61,47 @@ def speech_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window]:
 
 
 def scan_for_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window | None]:
-    """The same windows, with a None after every 2 s of the recording, so that no step takes long even in silence."""
-    detector, cutter = SpeechDetector(), _Cutter()
-    for batch in _batches(blocks):
-        for index, probability in enumerate(detector.push(batch).tolist()):
-            if window := cutter.push(batch[index * FRAME_SAMPLES : (index + 1) * FRAME_SAMPLES], probability):
-                yield window
-        yield None
-    if window := cutter.finish():
-        yield window
+    """The same windows, with a None after every 2 s of the recording, so that no step takes long even in silence.
 
+    Blocks of (sides, samples) give each side's windows, in the order in which they end.
+    """
+    detectors: list[SpeechDetector] = []
+    cutters: list[_Cutter] = []
 
-def _batches(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """The same samples in batches of one size, so that nothing later depends on how they arrived."""
-    held = np.zeros(0, np.float32)
-    for block in blocks:
-        held = np.concatenate([held, block], dtype=np.float32)
-        while len(held) >= _BATCH_SAMPLES:
-            yield held[:_BATCH_SAMPLES]
-            held = held[_BATCH_SAMPLES:]
-    if len(held):
-        yield held
+    def placed(window: Window, side: int) -> Window:
+        settled_s = min(cutter.start_s for cutter in cutters) if len(cutters) > 1 else math.inf
+        return replace(window, side=side, settled_s=settled_s)
+
+    for number, batch in enumerate(in_batches(blocks, _BATCH_SAMPLES)):
+        for _ in batch[len(cutters) :]:
+            detectors.append(SpeechDetector())
+            cutters.append(_Cutter(number * _BATCH_SAMPLES // FRAME_SAMPLES))
+        for side, samples in enumerate(batch):
+            is_silent = len(batch) > 1 and not samples.any()
+            speech = np.zeros(-(-len(samples) // FRAME_SAMPLES)) if is_silent else detectors[side].push(samples)
+            for index, probability in enumerate(speech.tolist()):
+                frame = samples[index * FRAME_SAMPLES : (index + 1) * FRAME_SAMPLES]
+                if window := cutters[side].push(frame, probability):
+                    yield placed(window, side)
+            yield None
+    for side, cutter in enumerate(cutters):
+        if window := cutter.finish():
+            yield placed(window, side)
 
 
 class _Cutter:
     """Holds the frames of the open window or, between windows, just enough of them to lead into the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_frame: int) -> None:
         self._frames: list[np.ndarray] = []
         self._probabilities: list[float] = []
-        self._dropped = 0
+        self._dropped = first_frame
         self._open = False
         self._pause = 0
+
+    @property
+    def start_s(self) -> float:
+        return self._dropped * FRAME_SAMPLES / RATE
 
     def push(self, frame: np.ndarray, probability: float) -> Window | None:
         self._frames.append(frame)
@@ -120,7 +134,7 @@ class _Cutter:
 
     def _take(self, count: int) -> Window:
         samples, probabilities = np.concatenate(self._frames[:count]), np.array(self._probabilities[:count])
-        window = Window(self._dropped * FRAME_SAMPLES / RATE, samples, probabilities)
+        window = Window(self.start_s, samples, probabilities)
         self._drop(count)
         return window
 

@@ -67,7 +67,9 @@ def transcriber(registry: ModelRegistry, settings: Settings) -> tuple[ServedMode
     # With several languages to choose from, the model detects which it hears.
     language = wanted.language or (wanted.languages[0] if len(wanted.languages) == 1 else None)
     prompt = with_keywords(wanted.prompt, wanted.keywords)
-    return model, Transcribe(b"", registry.language_code(model, language), prompt, stream=True)
+    return model, Transcribe(
+        b"", registry.language_code(model, language), prompt, stream=True, keywords=wanted.keywords
+    )
 
 
 def _listening(registry: ModelRegistry, settings: Settings) -> ServedModel | None:

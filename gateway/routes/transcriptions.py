@@ -6,13 +6,14 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
-from gateway.broker.messages import Partial, Transcribe
+from gateway.broker.messages import Partial, Segment, Transcribe
 from gateway.errors import about
 from gateway.http.exchange import Exchange, endpoint
 from gateway.http.forms import read_form
 from gateway.media.inline import decode_base64, decode_data_url
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.registry import ServedModel
+from gateway.pipelines.transcription.clustering import Speakers
 from gateway.pipelines.transcription.speakers import SpokenSegment, diarize, known_speaker
 from gateway.pipelines.transcription.transcribe import Transcription, open_recording, transcribe, with_keywords
 from gateway.text import subtitles
@@ -65,8 +66,8 @@ async def _answer(
     request.check()
     job = _job(context, model, request, task)
     with about(audio_param):
-        blocks = await open_recording(context, audio)
-    if request.response_format == "diarized_json":
+        blocks = await open_recording(context, audio, language=job.language)
+    if request.names_speakers:
         await _answer_with_speakers(exchange, context, model, request, job, blocks)
         return
     async with aclosing(transcribe(context, model, blocks, job)) as events:
@@ -92,18 +93,36 @@ async def _answer_with_speakers(
         with about("known_speaker_references"):
             samples = await open_recording(context, await _decoded(context, reference), wire.MAX_REFERENCE_S)
             known.append(await known_speaker(context, model, name, samples))
-    async with aclosing(diarize(context, model, blocks, job, known)) as events:
+    async with aclosing(diarize(context, model, blocks, job, Speakers(known, request.num_speakers))) as events:
         async for event in events:
             if isinstance(event, SpokenSegment):
-                segments.append(wire.diarized_segment(event.number, event.speaker, event.segment))
+                segments.append(event)
                 if request.stream:
+                    whole = wire.diarized_segment(*event)
                     text = event.segment.text if event.number else event.segment.text.lstrip()
-                    await exchange.write_event(wire.text_delta(text, segment_id=segments[-1]["id"]))
-                    await exchange.write_event(segments[-1])
+                    await exchange.write_event(wire.text_delta(text, segment_id=whole["id"]))
+                    await exchange.write_event(whole)
             elif request.stream:
                 await exchange.write_event(_done(request, event))
             else:
-                await exchange.reply(wire.diarized_json(event.text, segments, event.duration_s))
+                await exchange.reply(
+                    *await context.services.decoding.run(_body_with_speakers, request, event, segments)
+                )
+
+
+def _body_with_speakers(
+    request: wire.TranscriptionRequest, result: Transcription, spoken: list[SpokenSegment]
+) -> tuple[object, str]:
+    if request.response_format != "diarized_json":
+        return _subtitles(request, [each.segment for each in spoken], [each.speaker for each in spoken])
+    segments = [wire.diarized_segment(*each) for each in spoken]
+    return wire.diarized_json(result.text, segments, result.duration_s), "application/json"
+
+
+def _subtitles(request: wire.TranscriptionRequest, segments: list[Segment], speakers: list[str]) -> tuple[bytes, str]:
+    if request.response_format == "srt":
+        return subtitles.srt(segments, speakers).encode(), "application/x-subrip; charset=utf-8"
+    return subtitles.vtt(segments, speakers).encode(), "text/vtt; charset=utf-8"
 
 
 async def _decoded(context: RequestContext, data: str) -> bytes:
@@ -115,9 +134,9 @@ def _job(context: RequestContext, model: ServedModel, request: wire.Transcriptio
     registry = context.services.registry
     if task == "translate":
         registry.check_translates(model)
-    if request.response_format == "diarized_json" and task == "translate":
-        raise invalid("response_format", "diarized_json is for transcriptions")
-    if request.response_format == "diarized_json" and not model.info.voiceprints:
+    if request.names_speakers and task == "translate":
+        raise invalid("response_format", "speakers are named only in transcriptions")
+    if request.names_speakers and not model.info.voiceprints:
         raise invalid("response_format", f"the worker of model {model.name!r} has no speaker encoder")
     languages = {registry.language_code(model, language) for language in request.languages or [request.language or ""]}
     return Transcribe(
@@ -129,6 +148,7 @@ def _job(context: RequestContext, model: ServedModel, request: wire.Transcriptio
         temperature=request.temperature,
         timestamps=request.timestamps,
         stream=request.stream,
+        keywords=request.keywords,
     )
 
 
@@ -143,10 +163,8 @@ def _body(
     match request.response_format:
         case "text":
             return f"{result.text}\n".encode(), "text/plain; charset=utf-8"
-        case "srt":
-            return subtitles.srt(transcript.segments).encode(), "application/x-subrip; charset=utf-8"
-        case "vtt":
-            return subtitles.vtt(transcript.segments).encode(), "text/vtt; charset=utf-8"
+        case "srt" | "vtt":
+            return _subtitles(request, transcript.segments, [])
         case "verbose_json":
             heard = model.info.languages.get(next(iter(result.languages), ""), "").lower()
             language = "english" if task == "translate" else heard

@@ -3,8 +3,11 @@
 import html
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gateway.broker.messages import Segment, Word
 from gateway.text.words import ends_clause, ends_sentence, with_spaces
@@ -24,38 +27,63 @@ class Cue(NamedTuple):
     start_s: float
     end_s: float
     lines: list[str]
+    speaker: str = ""
+    side: int = 0
 
 
-def srt(segments: list[Segment]) -> str:
+def srt(segments: list[Segment], speakers: Sequence[str] = ()) -> str:
     """SubRip has no escapes, so what a player would take for markup becomes a character that looks the same."""
 
     def inert(line: str) -> str:
         return re.sub("-{2,}>", "->", line).replace("<", "＜").replace("{", "｛")
 
-    blocks = ([str(number), _span(cue, ","), *map(inert, cue.lines)] for number, cue in enumerate(cues(segments), 1))
+    # Nor has it a field for the speaker, so a name goes before the words wherever the speaker changes.
+    changes = (name if name != before else "" for before, name in pairwise(["", *speakers]))
+    named = [_with_name(segment, name) for segment, name in zip_longest(segments, changes)]
+    blocks = ([str(number), _span(cue, ","), *map(inert, cue.lines)] for number, cue in enumerate(cues(named), 1))
     return "".join("\n".join(block) + "\n\n" for block in blocks)
 
 
-def vtt(segments: list[Segment]) -> str:
-    blocks = ([_span(cue, "."), *(html.escape(line, quote=False) for line in cue.lines)] for cue in cues(segments))
-    return "WEBVTT\n\n" + "".join("\n".join(block) + "\n\n" for block in blocks)
+def vtt(segments: list[Segment], speakers: Sequence[str] = ()) -> str:
+    def block(cue: Cue) -> str:
+        voice = f"<v {html.escape(_UNPRINTABLE.sub(' ', cue.speaker), quote=False)}>" if cue.speaker else ""
+        text = "\n".join(html.escape(line, quote=False) for line in cue.lines)
+        return f"{_span(cue, '.')}\n{voice}{text}\n\n"
+
+    return "WEBVTT\n\n" + "".join(map(block, cues(segments, speakers)))
 
 
-def cues(segments: list[Segment]) -> list[Cue]:
-    """No cue runs from one segment into the next."""
-    made = [cue for segment in segments for cue in _best_cues(list(_short_words(segment)))]
-    next_starts_s = [*(cue.start_s for cue in made[1:]), math.inf]
-    return [
-        cue._replace(end_s=min(max(cue.end_s, cue.start_s + _READING_S), cue.start_s + CUE_S, next_start_s))
-        for cue, next_start_s in zip(made, next_starts_s, strict=False)
+def cues(segments: list[Segment], speakers: Sequence[str] = ()) -> list[Cue]:
+    """No cue runs from one segment into the next. Cues overlap only where two sides of a recording speak at once."""
+    made = [
+        cue._replace(speaker=speaker or "", side=segment.side)
+        for segment, speaker in zip_longest(segments, speakers)
+        for cue in _best_cues(list(_short_words(segment)))
     ]
+    if any(cue.side for cue in made):
+        made.sort(key=lambda cue: cue.start_s)
+
+    def end_s(cue: Cue, following: Cue | None) -> float:
+        due_s = math.inf if not following else following.start_s
+        latest_s = max(due_s, cue.end_s) if following and following.side != cue.side else due_s
+        return min(max(cue.end_s, cue.start_s + _READING_S), cue.start_s + CUE_S, latest_s)
+
+    return [cue._replace(end_s=end_s(cue, following)) for cue, following in zip_longest(made, made[1:])]
+
+
+def _with_name(segment: Segment, name: str | None) -> Segment:
+    if not (name and segment.words):
+        return segment
+    first, *rest = segment.words
+    words = [replace(first, text=f"{name}: {first.text}"), *rest]
+    return replace(segment, text=f"{name}: {segment.text.lstrip()}", words=words)
 
 
 def _short_words(segment: Segment) -> Iterator[Word]:
     """Each has the space before it, and fits a line. One that does not is cut, and its time shared out."""
     for word in with_spaces(segment):
         text = _UNPRINTABLE.sub(" ", word.text).rstrip()
-        pieces = re.findall(rf" ?\S{{1,{LINE_CHARS}}}", text)
+        pieces = [text] if 0 < len(text) <= LINE_CHARS else re.findall(rf" ?\S{{1,{LINE_CHARS}}}", text)
         each_s = (word.end_s - word.start_s) / max(1, len(pieces))
         for index, piece in enumerate(pieces):
             yield Word(piece, word.start_s + index * each_s, word.start_s + (index + 1) * each_s)

@@ -13,7 +13,8 @@ LIST_FIELDS = frozenset(
     {"languages", "keywords", "include", "timestamp_granularities", "known_speaker_names", "known_speaker_references"}
 )
 
-_MAX_KNOWN_SPEAKERS = 4
+_MAX_KNOWN_SPEAKERS, _MAX_SPEAKERS = 4, 32
+_SPEAKER_FORMATS = ("diarized_json", "srt", "vtt")
 MAX_REFERENCE_S = 10.5
 """OpenAI's limit of 10 s, and room for the padding that a codec adds."""
 
@@ -31,14 +32,18 @@ class TranscriptionRequest(Struct):
     timestamp_granularities: list[Literal["segment", "word"]] = []
     known_speaker_names: list[Annotated[str, Meta(max_length=100)]] = []
     known_speaker_references: list[str] = []
+    diarize: bool = False
+    """Whether `srt` and `vtt` name the speakers."""
+    num_speakers: Annotated[int, Meta(ge=1, le=_MAX_SPEAKERS)] | None = None
     input_audio: InputAudio | None = None
     """In place of the file, when the request is JSON."""
 
     def check(self) -> None:
         names, references = self.known_speaker_names, self.known_speaker_references
-        if (names or references) and self.response_format != "diarized_json":
-            param = "known_speaker_names" if names else "known_speaker_references"
-            raise invalid(param, "speakers are named only in the response_format diarized_json")
+        if self.speaker_fields and self.response_format not in _SPEAKER_FORMATS:
+            raise invalid(self.speaker_fields[0], "speakers are named only in the formats diarized_json, srt and vtt")
+        if self.num_speakers and self.num_speakers < len(names):
+            raise invalid("num_speakers", f"it is fewer than the {len(names)} known_speaker_names")
         if len(names) != len(references):
             raise invalid("known_speaker_references", f"give one for each of the {len(names)} known_speaker_names")
         if len(names) > _MAX_KNOWN_SPEAKERS:
@@ -49,10 +54,23 @@ class TranscriptionRequest(Struct):
             raise invalid("languages", "give `language` or `languages`, not both")
         if self.stream and self.response_format not in ("json", "text", "diarized_json"):
             raise invalid("stream", f"{self.response_format} cannot be streamed; use json, text or diarized_json")
-        if "word" in self.timestamp_granularities and self.response_format != "verbose_json":
-            raise invalid("timestamp_granularities", "word times need the response_format verbose_json")
+        if "word" in self.timestamp_granularities and not self.response_format.endswith("_json"):
+            raise invalid(
+                "timestamp_granularities", "word times need the response_format verbose_json or diarized_json"
+            )
         if self.include and self.response_format not in (("json", "text") if self.stream else ("json",)):
             raise invalid("include", "logprobs need the response_format json")
+
+    @property
+    def speaker_fields(self) -> list[str]:
+        """Those that are given of the fields that ask for speakers."""
+        fields = "known_speaker_names", "known_speaker_references", "diarize", "num_speakers"
+        return [name for name in fields if getattr(self, name)]
+
+    @property
+    def names_speakers(self) -> bool:
+        is_implied = self.model.endswith("-diarize") and self.response_format in _SPEAKER_FORMATS
+        return bool(self.response_format == "diarized_json" or self.speaker_fields or is_implied)
 
     @property
     def timestamps(self) -> Literal["none", "segment", "word"]:
@@ -77,11 +95,7 @@ def verbose_json(
         "usage": _duration_usage(duration_s),
     }
     if request.timestamps == "word":
-        reply["words"] = [
-            {"word": word.text.strip(), "start": round(word.start_s, 3), "end": round(word.end_s, 3)}
-            for segment in transcript.segments
-            for word in segment.words
-        ]
+        reply["words"] = [word for segment in transcript.segments for word in _words(segment)]
     return reply
 
 
@@ -99,6 +113,7 @@ def diarized_segment(number: int, speaker: str, segment: Segment) -> Json:
         "start": round(segment.start_s, 3),
         "end": round(segment.end_s, 3),
         "text": segment.text.strip(),
+        **({"words": _words(segment)} if segment.words else {}),
     }
 
 
@@ -119,6 +134,13 @@ def findings(request: TranscriptionRequest, transcript: Transcript, languages: l
 
 def _duration_usage(duration_s: float) -> Json:
     return {"type": "duration", "seconds": math.ceil(round(duration_s, 3))}
+
+
+def _words(segment: Segment) -> list[Json]:
+    return [
+        {"word": word.text.strip(), "start": round(word.start_s, 3), "end": round(word.end_s, 3)}
+        for word in segment.words
+    ]
 
 
 def _segment(index: int, segment: Segment) -> Json:

@@ -84,6 +84,36 @@ def test_three_speakers_are_told_apart_and_those_known_are_named(hear):
     assert " ".join(each.text for each in result.segments) == result.text
 
 
+def test_one_voice_keeps_one_label_through_a_meeting(hear, recordings):
+    segments = hear(recordings / "meeting.m4a", **DIARIZE, language="en").segments
+    assert {each.speaker for each in segments} == {"A", "B", "C"}
+    assert {each.speaker for each in segments if each.start < 11} == {"A"}
+
+
+@pytest.fixture(scope="module")
+def both_talk():
+    """One side starts while the other is in mid-sentence."""
+    first = samples.speech("I would like to change the address on my account before the weekend.")
+    return [np.concatenate([samples.silence(1.5), samples.speech("Sorry, could you repeat that?", "john")]), first]
+
+
+@pytest.mark.parametrize("make", [samples.with_channels, samples.with_tracks])
+def test_each_channel_or_track_is_heard_whole_and_in_order_of_time(hear, both_talk, make):
+    said = "I would like to change the address on my account before the weekend. Sorry, could you repeat that?"
+    *deltas, done = hear(make(both_talk), stream=True, language="en")
+    assert words_of(done.text) == words_of(said)
+    assert "".join(each.delta for each in deltas) == done.text
+
+
+def test_the_sides_are_the_speakers_with_word_times_and_in_subtitles(hear, both_talk):
+    file = samples.with_channels(both_talk)
+    first, second = hear(file, **DIARIZE, timestamp_granularities=["word"], language="en").to_dict()["segments"]
+    assert (first["speaker"], second["speaker"]) == ("A", "B") and second["start"] < first["end"]
+    assert (second["words"][0]["word"], second["words"][0]["start"]) == ("Sorry,", pytest.approx(1.5, abs=0.3))
+    srt = hear(file, response_format="srt", language="en", extra_body={"num_speakers": 2})
+    assert re.findall(r"(?m)^(\w): (\w+)", srt) == [("A", "I"), ("B", "Sorry")]
+
+
 def test_streamed_speakers_equal_the_whole_reply(hear):
     parts = [
         samples.speech("Where did I leave the keys?"),

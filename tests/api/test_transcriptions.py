@@ -145,6 +145,8 @@ def test_a_file_that_is_not_a_recording_is_refused(fake, file, cause):
     [
         ({"response_format": "diarized_json"}, "response_format"),
         ({"known_speaker_names[]": "Ann"}, "known_speaker_names"),
+        ({"num_speakers": "2"}, "num_speakers"),
+        ({"num_speakers": "0", "response_format": "srt"}, "num_speakers"),
         ({"language": "xx"}, "language"),
         ({"language": "en", "languages[]": "de"}, "languages"),
         ({"temperature": "nan"}, "temperature"),

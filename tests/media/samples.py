@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -214,3 +215,40 @@ def damaged(data: bytes, count: int = 12) -> Iterator[bytes]:
         copy = np.frombuffer(data, np.uint8).copy()
         copy[(rng.beta(0.2, 0.5, 4) * (len(data) - 1)).astype(int)] = rng.integers(0, 256, 4)
         yield copy[: rng.integers(1, 4 * len(data))].tobytes()
+
+
+def short_commands() -> Iterator[tuple[np.ndarray, str]]:
+    """A hundred commands as a voice's MP3 has them: no pause before the first word, and pure silence after the last."""
+    things = "lights", "doors", "speakers", "alarms", "cameras"
+    forms = "The {} are off.", "Turn on the {}.", "Check the {}.", "Are the {} on?", "{} off.", "Stop the {}, please."
+    texts = [form.format(thing).capitalize() for form in forms for thing in things]
+    texts += ["Yes", "No", "Stop", "Cancel", "Go back", "Next song", "Volume up", "Call my sister", "Good night"]
+    texts += ["Thank you", "Play some music", "Open the garage", "Set a timer", "What time is it", "Lock up"]
+    texts += ["It is cold", "Never mind", "Turn it down", "Pause", "Wake me up"]
+    for text, voice in itertools.product(texts, ("ljspeech", "john")):
+        sound = np.concatenate([silence(0.01), speech(text if text[-1] in ".?" else f"{text}.", voice), silence(0.3)])
+        yield read_audio(recording(sound, "mp3", "libmp3lame", rate=24000)), text
+
+
+def with_channels(channels: list[np.ndarray], muxer="wav", codec="pcm_s16le", rate: int = RATE) -> bytes:
+    """A stereo file of two 16 kHz sounds."""
+    length, file = max(map(len, channels)), io.BytesIO()
+    both = soxr.resample(np.stack([np.pad(each, (0, length - len(each))) for each in channels], 1), RATE, rate)
+    frame = av.AudioFrame.from_ndarray(both.astype(np.float32).reshape(1, -1), format="flt", layout="stereo")
+    frame.sample_rate, frame.pts = rate, 0
+    with av.open(file, "w", format=muxer) as container:
+        stream = container.add_stream(codec, rate, layout="stereo")
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def with_tracks(tracks: list[np.ndarray], languages=(), codecs=("libopus", "aac", "flac")) -> bytes:
+    """A Matroska file with a track for each 16 kHz sound."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska") as container:
+        streams = [container.add_stream(codec, 48000, layout="mono") for codec in codecs[: len(tracks)]]
+        for stream, language in zip(streams, languages, strict=False):
+            stream.metadata["language"] = language
+        for stream, samples in zip(streams, tracks, strict=True):
+            _write_sound(container, stream, samples)
+    return file.getvalue()

@@ -58,3 +58,12 @@ def test_ffmpeg_shows_markup_as_text(write, format):
         (shown,) = [each.ass.decode().split(",", 8)[8] for each in container.decode(subtitles=0)]
     assert re.search(r"b>one.*/b>.*->.*font.*color=red>two.*an8.*three", shown)
     assert not re.search(r"(?<!\\)\{\\", shown)
+
+
+def test_speakers_are_named_as_text_and_two_sides_may_overlap():
+    segments = [segment(spaced("one two three four")), segment(spaced("yes")), segment(spaced("no"))]
+    segments[1].side = segments[2].side = 1
+    segments[1].words[0].start_s, segments[2].words[0] = 0.1, Word("no", 2, 2.5)
+    names = ["<Ann>\n", "Bob", "Bob"]
+    assert re.findall(r"(?m)^(.*[a-z].*)$", srt(segments, names)) == ["＜Ann> : one two three four", "Bob: yes", "no"]
+    assert vtt(segments, names).startswith("WEBVTT\n\n00:00:00.000 --> 00:00:01.200\n<v &lt;Ann&gt; >one two")

@@ -38,7 +38,7 @@ def load(spec: ModelSpec) -> TranscriptionRunner:
     decoder, encoder = checkpoint.converted("int8", (), convert) if options.precision == "int8" else convert()
     decoder.allocate(max_jobs)
     trim_heap()
-    parakeet = Parakeet(encoder, decoder, extractor, pieces)
+    parakeet = Parakeet(encoder, decoder, extractor, pieces, fallback=bool(options.fallback))
     runner = TranscriptionRunner(parakeet, checkpoint, max_jobs, fallback=bool(options.fallback))
     runner.warm_up(capture=device.type == "cuda")
     return runner

@@ -15,6 +15,7 @@ from gateway.engine.slots import PADDING_SLOT
 from gateway.runners.transcription.transcriber import WINDOW_S
 
 MEL_FRAMES_PER_S = 100
+CANDIDATES = 48
 # So many frames through one layer of the published size take about a tenth of a second on two cores.
 _CPU_STEP_FRAMES = 400
 
@@ -145,7 +146,10 @@ class Decoder:
         self._states[slot].zero_()
 
     def _step(self, rows: Tensor) -> Tensor:
-        """From rows of (slot, frame, last token) to (next token, the number of its duration, its log-probability)."""
+        """From rows of (slot, frame, last token) to (a duration's number, the best tokens, their log-probabilities).
+
+        The caller may go on with any of those tokens, but with a blank only if it is the best.
+        """
         slots, frames, tokens = rows.T
         before, hidden, after = self._states[slots], self._embedding[tokens], []
         for layer, gates in enumerate(self._gates):
@@ -154,10 +158,11 @@ class Decoder:
             hidden = output.sigmoid() * cell.tanh()
             after.append(torch.stack([hidden, cell], 1))
         logits = self._head(self._activation(self._audio[slots, frames] + self._projector(hidden))).float()
-        logprobs, chosen = logits[:, : self.config.vocab_size].log_softmax(1).max(1)
-        is_blank = (chosen == self.config.blank_token_id)[:, None, None, None]
+        logprobs, chosen = logits[:, : self.config.vocab_size].log_softmax(1).topk(CANDIDATES)
+        is_blank = (chosen[:, 0] == self.config.blank_token_id)[:, None, None, None]
         self._states.index_copy_(0, slots, torch.where(is_blank, before, torch.stack(after, 1)))
-        return torch.stack([chosen.float(), logits[:, self.config.vocab_size :].argmax(1).float(), logprobs], 1)
+        duration = logits[:, self.config.vocab_size :].argmax(1, keepdim=True)
+        return torch.cat([duration.float(), chosen.float(), logprobs], 1)
 
 
 def _lstm_weights(lstm: nn.LSTM) -> list[list[Tensor]]:

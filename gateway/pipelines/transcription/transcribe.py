@@ -1,17 +1,18 @@
 """Speech to text: one job for each window of speech in a recording, joined into one transcript."""
 
+import math
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import BinaryIO
 
 import numpy as np
 from msgspec.structs import replace
 
-from gateway.broker.messages import Done, Partial, Segment, Transcribe, Transcript
-from gateway.media.audio import check_recording, decode_audio
+from gateway.broker.messages import Done, Logprob, Partial, Segment, Transcribe, Transcript
+from gateway.media.audio import check_recording, decode_sides
 from gateway.media.pcm import to_pcm16
 from gateway.media.vad import RATE
 from gateway.media.windows import Window, scan_for_windows
@@ -49,12 +50,12 @@ class Transcription:
 
 
 async def open_recording(
-    context: RequestContext, source: bytes | BinaryIO, max_seconds: float | None = None
+    context: RequestContext, source: bytes | BinaryIO, max_seconds: float | None = None, language: str | None = None
 ) -> Iterator[np.ndarray]:
-    """Checks a file against the limits, and returns its 16 kHz samples, which are decoded as they are read."""
+    """Checks a file against the limits, and returns its sides' 16 kHz samples, which are decoded as they are read."""
     max_seconds = max_seconds or context.services.config.limits.recording_s
     await context.services.decoding.run(check_recording, source, max_seconds=max_seconds)
-    return decode_audio(source, max_seconds=max_seconds, keep_time=True)
+    return decode_sides(source, max_seconds=max_seconds, language=language)
 
 
 def with_keywords(prompt: str, keywords: list[str]) -> str:
@@ -78,19 +79,34 @@ async def transcribe(
     """Yields each window's text in parts if `task.stream`, and its transcript. Then yields the result.
 
     `blocks` are 16 kHz samples, read on a thread. Each job is `task` with one window of them as its `pcm`.
+    The segments of a recording with several sides are held until all that began before them are known.
     """
     jobs = _WindowJobs(context, model, blocks, task)
     whole, usage, waited_s = Transcript(task.language or "", []), Done(), 0.0
     spoke = False
+    held: list[tuple[Segment, list[Logprob]]] = []
+
+    def release(before_s: float, *, as_partials: bool) -> Iterator[Partial | Transcript]:
+        nonlocal spoke
+        ready = [each for each in held if each[0].start_s < before_s]
+        del held[: len(ready)]
+        segments, logprobs = [segment for segment, _ in ready], [each for _, some in ready for each in some]
+        for segment in segments if as_partials else ():
+            yield Partial(segment.text if spoke else segment.text.lstrip())
+            spoke = True
+        whole.segments += segments
+        whole.logprobs += logprobs
+        yield Transcript(whole.language, segments, logprobs)
+
     try:
         # A stream's first words come soonest if their window has the worker to itself.
         while job := await jobs.next(1 if task.stream and not spoke else _WINDOWS_AHEAD):
             stream, window = job
-            heard = sent = 0
+            heard, sent, has_sides = 0, 0, window.settled_s < math.inf
             async for event in stream:
                 if isinstance(event, Restarted):
                     heard = 0
-                elif isinstance(event, Partial):
+                elif isinstance(event, Partial) and not has_sides:
                     text = event.text[max(0, sent - heard) :]
                     heard += len(event.text)
                     sent = max(sent, heard)
@@ -103,12 +119,16 @@ async def transcribe(
                     usage.input_tokens += event.input_tokens
                     usage.output_tokens += event.output_tokens
             waited_s += stream.waited_s
-            result.segments = [_placed(segment, window.start_s, result.language) for segment in result.segments]
-            whole.segments += result.segments
-            whole.logprobs += result.logprobs
-            if result.segments and _tells_language(window):
-                jobs.likely_language = result.segments[-1].language or None
-            yield result
+            segments = [_placed(segment, window, result.language) for segment in result.segments]
+            if segments and _tells_language(window):
+                jobs.likely_languages[window.side] = segments[-1].language or None
+            held += zip(segments, _shared_out(result.logprobs, segments), strict=True)
+            if has_sides:
+                held.sort(key=lambda each: each[0].start_s)
+            for released in release(window.settled_s, as_partials=task.stream and has_sides):
+                yield released
+        for released in release(math.inf, as_partials=task.stream) if held else ():
+            yield released
     finally:
         jobs.close()
     context.record_real_time_factor(model.name, waited_s, jobs.seconds)
@@ -119,10 +139,17 @@ def _tells_language(window: Window) -> bool:
     return len(window.samples) >= _TELLS_LANGUAGE_S * RATE
 
 
-def _placed(segment: Segment, by_s: float, language: str) -> Segment:
+def _shared_out(logprobs: list[Logprob], segments: list[Segment]) -> list[list[Logprob]]:
+    """Those of each segment's tokens. The last takes any that are left."""
+    starts = list(accumulate((len(segment.tokens) for segment in segments), initial=0))[:-1]
+    return [logprobs[start:end] for start, end in pairwise([*starts, len(logprobs)])]
+
+
+def _placed(segment: Segment, window: Window, language: str) -> Segment:
+    by_s, language = window.start_s, segment.language or language
     words = [replace(word, start_s=word.start_s + by_s, end_s=word.end_s + by_s) for word in segment.words]
     start_s, end_s = segment.start_s + by_s, segment.end_s + by_s
-    return replace(segment, start_s=start_s, end_s=end_s, words=words, language=segment.language or language)
+    return replace(segment, start_s=start_s, end_s=end_s, words=words, language=language, side=window.side)
 
 
 class _WindowJobs:
@@ -132,7 +159,8 @@ class _WindowJobs:
         self, context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray], task: Transcribe
     ) -> None:
         self.seconds = 0.0
-        self.likely_language = task.likely_language
+        self.likely_languages = {0: task.likely_language}
+        """By side."""
         self._context, self._model, self._task = context, model, task
         self._scan = scan_for_windows(self._counted(blocks))
         self._unsent: Window | None = None
@@ -163,7 +191,8 @@ class _WindowJobs:
 
     def _stream(self, window: Window, *, follow_up: bool) -> TaskStream:
         speech = np.rint(255 * window.probabilities).astype(np.uint8).tobytes()
-        task = replace(self._task, pcm=to_pcm16(window.samples), speech=speech, likely_language=self.likely_language)
+        likely = self.likely_languages.get(window.side, self.likely_languages[0])
+        task = replace(self._task, pcm=to_pcm16(window.samples), speech=speech, likely_language=likely)
         return TaskStream(self._context, self._model.name, lambda: task, follow_up=follow_up, credit=_AMPLE_CREDIT)
 
     async def _next_window(self) -> Window | None:
@@ -177,5 +206,5 @@ class _WindowJobs:
 
     def _counted(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for block in blocks:
-            self.seconds += len(block) / RATE
+            self.seconds += block.shape[-1] / RATE
             yield block
