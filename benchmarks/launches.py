@@ -6,20 +6,16 @@ The steps run on torch's meta device. Each operation that writes memory counts a
 launch. A fused function counts as many as torch.compile's Triton scheduler makes of it for the step's shapes.
 """
 
-import copy
 import importlib
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import torch
-from torch import Tensor, nn
-from torch._inductor.exc import InductorError
-from torch._inductor.graph import GraphLowering
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton import JITFunction
@@ -28,6 +24,7 @@ from gateway.broker.messages import Audio, Converse, Speak, Token
 from gateway.config.catalogue import CATALOGUE
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.runners.base import ModelSpec
+from tests.engine.inductor import generated_code
 from tests.engine.stand_in import stand_in_gpu
 from tests.models.chat_runs import ask
 from tests.models.personaplex.runs import noise
@@ -116,39 +113,11 @@ _kernels: dict[str, int] = {}
 
 
 def compiled_kernels(function: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
-    def on_cpu(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
-        return copy.deepcopy(value).to_empty(device="cpu") if isinstance(value, nn.Module) else value
-
     key = repr([function, *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in arguments)])
     if key not in _kernels:
-        calls = _generated_code(function, map(on_cpu, arguments)).partition("def call(")[2]
+        calls = generated_code(function, arguments).partition("def call(")[2]
         _kernels[key] = len(re.findall(r"^ *[^#\n]*(\.run\(|extern_kernels\.|torch\.ops\.aten\.)", calls, re.MULTILINE))
     return _kernels[key]
-
-
-def _generated_code(function: Callable[..., Any], arguments: Iterable[Any]) -> str:
-    """Stops the compiler once it has written its Triton, which only a GPU could run."""
-    written = []
-
-    def write_and_stop(graph: GraphLowering) -> None:
-        written.append(graph.codegen()[0].value)
-        raise InterruptedError
-
-    torch.compiler.reset()
-    with (
-        torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False),
-        patch("torch.utils._triton.triton_hash_with_backend", str),
-        patch.object(GraphLowering, "compile_to_module", write_and_stop),
-        torch.inference_mode(),
-    ):
-        try:
-            torch.compile(function, fullgraph=True)(*arguments)
-        except InductorError:
-            if not written:
-                raise
-    return written[0]
 
 
 def main() -> None:

@@ -21,6 +21,8 @@ _ENVIRONMENT = {
     "GOMP_SPINCOUNT": "1000",
     "KMP_BLOCKTIME": "0",
     "OPENBLAS_NUM_THREADS": "1",
+    # Lets a GPU reuse what loading has freed, whatever its sizes.
+    **({"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if sys.platform == "linux" else {}),
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_TELEMETRY": "1",

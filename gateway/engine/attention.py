@@ -1,7 +1,7 @@
 """Attention over the KV pool. A step's tokens lie end to end, whatever rows they belong to, and metadata says which."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from gateway.engine.devices import upload
-from gateway.engine.kernels import CheckedKernel, random_like, runs_kernels
+from gateway.engine.kernels import CheckedKernel, has_tensor_cores, random_like, runs_kernels
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 
 # Rows gathered together are padded to the longest. Below this length, padding costs less than another call.
@@ -39,9 +39,9 @@ class AttentionGroup:
     dtype: torch.dtype
 
     def attend(self, queries: Tensor, layer: Tensor, scale: float) -> Tensor:
-        if runs_kernels(layer) and not PAGED_ATTENTION.has_failed:
-            variant = queries.shape[1:], layer.shape[1:], layer.dtype, self.count > 1
-            return PAGED_ATTENTION(variant, queries, layer, self.table, self.past, scale)
+        if runs_kernels(layer) and PAGED_ATTENTION.is_usable and (self.count == 1 or has_tensor_cores(layer)):
+            variant = queries.shape[1:], queries.stride()[1:], layer.shape[1:], layer.dtype
+            return PAGED_ATTENTION(variant, "any", queries, layer, self.table, self.past, scale)
         return self.attend_gathered(queries, layer, scale)
 
     def attend_gathered(self, queries: Tensor, layer: Tensor, scale: float) -> Tensor:
@@ -78,16 +78,20 @@ def attend_to_pages(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor,
     return AttentionGroup(slice(None), table, past, count, layer.dtype).attend_gathered(queries, layer, scale)
 
 
-def _example(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> tuple[Any, ...]:
-    """A short row and a long one, on scattered pages."""
-    pages = torch.arange(20, device=layer.device).view(10, 2).T.contiguous()
+def _examples(
+    queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Short and long rows on scattered pages: prompts, and every number of rows that splits the keys differently."""
+    pages = torch.arange(20, device=layer.device).view(10, 2).T
     pool = random_like(layer, pages.numel() * PAGE_TOKENS, *layer.shape[1:])
-    tokens = 2 if len(queries) == len(table) else 2 * 37
-    asked = random_like(queries, tokens, queries[0].numel()).view(tokens, *queries.shape[1:])
-    return asked, pool, pages, upload([2, 120], layer.device), scale
+    cases = [(2**power, 1) for power in range(9) if 2**power * layer.shape[1] <= 1024]
+    for rows, count in [*cases, (2, 37)] if has_tensor_cores(layer) else cases:
+        asked = random_like(queries, rows * count, queries[0].numel()).view(-1, *queries.shape[1:])
+        pasts = upload([(120 + 65 * row) % 123 for row in range(rows)], layer.device)
+        yield "any", (asked, pool, pages.repeat(rows, 1)[:rows].contiguous(), pasts, scale)
 
 
-PAGED_ATTENTION = CheckedKernel("the attention kernel", "gateway.engine.paged_kernel", attend_to_pages, _example)
+PAGED_ATTENTION = CheckedKernel("the attention kernel", "gateway.engine.paged_kernel", attend_to_pages, _examples)
 
 
 @dataclass

@@ -10,8 +10,8 @@ from torch import Tensor
 from gateway.engine.attention import PAGED_ATTENTION, AttentionMetadata, page_table
 from gateway.engine.devices import upload
 from gateway.engine.graphs import CUDAGraphRunner
-from gateway.engine.kernels import runs_kernels
-from gateway.engine.pages import BlockTable, KVPool, pages_for
+from gateway.engine.kernels import random_like, runs_kernels
+from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, pages_for
 
 Backbone = Callable[[Tensor, Tensor, AttentionMetadata], Tensor]
 """Takes embeddings (tokens, width), rotary positions (tokens, ...) and the metadata. Returns (tokens, width)."""
@@ -43,7 +43,9 @@ class PagedDecoder:
             )
         places = torch.zeros(len(embeddings), dtype=torch.int64, device=self._pool.device)
         table = places.new_zeros(len(embeddings), pages_for(context_tokens))
-        self._graphs.capture(embeddings, positions, places, table, torch.zeros_like(places), before_check=reset)
+        buffers = embeddings, positions, places, table, torch.zeros_like(places)
+        example = _example_prompt(embeddings, positions, table) if self._captures_prompts else ()
+        self._graphs.capture(*buffers, before_check=reset, example=example)
 
     @torch.inference_mode()
     def run(self, embeddings: Tensor, positions: Tensor, counts: Mapping[Any, int]) -> Tensor:
@@ -84,6 +86,17 @@ class PagedDecoder:
 
     def _decode(self, embeddings: Tensor, positions: Tensor, places: Tensor, table: Tensor, past: Tensor) -> Tensor:
         # Without the kernel, a graph would copy a whole context for every row at every step.
-        if PAGED_ATTENTION.has_failed:
+        if not PAGED_ATTENTION.is_usable:
             raise RuntimeError("it needs the attention kernel")
         return self._backbone(embeddings, positions, AttentionMetadata.one_token_each(self._pool, places, table, past))
+
+
+def _example_prompt(embeddings: Tensor, positions: Tensor, table: Tensor) -> list[Tensor]:
+    """Random tokens that fill the padding page and attend to each other. Integers with other meanings stay zero."""
+    places = torch.arange(PAGE_TOKENS, device=table.device)
+    tokens, turned, pages = (each.new_zeros(PAGE_TOKENS, *each.shape[1:]) for each in (embeddings, positions, table))
+    if tokens.is_floating_point():
+        tokens = random_like(tokens, *tokens.shape)
+    if turned.ndim == 1 or turned.is_floating_point():
+        turned.movedim(0, -1).copy_(37 * places)
+    return [tokens, turned, places, pages, places]

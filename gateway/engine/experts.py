@@ -1,5 +1,6 @@
 """Mixture-of-experts layers whose shapes do not depend on the routing, so that they can be captured."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -7,12 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, linear, silu
 
+from gateway.engine.fusion import is_capturing
 from gateway.engine.kernels import CheckedKernel, random_like
 from gateway.engine.quantization import QuantizedWeight, multiply
 from gateway.errors import SetupError
 
 Weights = Tensor | QuantizedWeight
 """(experts, outputs, inputs)."""
+FEW_PAIRS = 16
+"""While experts have no more pairs than this on average, the kernel takes its smaller tile."""
 
 
 class Experts:
@@ -34,7 +38,9 @@ class Experts:
         shares = scores.softmax(1, dtype=torch.float32).flatten()
         ranked, order = chosen.flatten().sort()
         ends = torch.searchsorted(ranked, self._numbers, right=True, out_int32=True)
-        outputs = EXPERTS(self._variant, hidden, self._gate_up, self._down, order, ends, shares)
+        outputs = EXPERTS(self._variant, "any", hidden, self._gate_up, self._down, order, ends, shares)
+        if is_capturing() and not EXPERTS.is_usable:
+            raise RuntimeError("it needs the experts' kernel, since their plain path waits for the host")
         return outputs.unflatten(0, (-1, self._per_token)).sum(1)
 
 
@@ -58,15 +64,16 @@ def _by_expert(inputs: Tensor, weights: Weights, ends: Tensor) -> Tensor:
     return torch.cat([multiply(inputs[start:end], weights[expert]) for expert, (start, end) in parts if start < end])
 
 
-def _example(
+def _examples(
     hidden: Tensor, gate_up: Weights, down: Weights, order: Tensor, ends: Tensor, _: Tensor
-) -> tuple[Any, ...]:
-    """Three tokens, which choose experts all over the layer."""
-    pairs = 3 * len(order) // len(hidden)
-    ranked, order = (torch.arange(pairs, device=ends.device) * 37 % len(ends)).sort()
-    ends = torch.searchsorted(ranked, torch.arange(len(ends), device=ends.device), right=True, out_int32=True)
-    return random_like(hidden, 3, hidden.shape[1]), gate_up, down, order, ends, (1 + order) / pairs
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """A few tokens, and so many that the kernel takes its larger tile. They choose experts all over the layer."""
+    per_token = len(order) // len(hidden)
+    for tokens in (3, FEW_PAIRS * len(ends) // per_token + 1):
+        pairs = tokens * per_token
+        ranked, order = (torch.arange(pairs, device=ends.device) * 37 % len(ends)).sort()
+        ends = torch.searchsorted(ranked, torch.arange(len(ends), device=ends.device), right=True, out_int32=True)
+        yield "any", (random_like(hidden, tokens, hidden.shape[1]), gate_up, down, order, ends, (1 + order) / pairs)
 
 
-# The plain path waits for the host, and so cannot be captured, except in bfloat16 on the largest cards.
-EXPERTS = CheckedKernel("the experts' kernel", "gateway.engine.experts_kernel", apply_experts, _example)
+EXPERTS = CheckedKernel("the experts' kernel", "gateway.engine.experts_kernel", apply_experts, _examples)

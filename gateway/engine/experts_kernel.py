@@ -9,13 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gateway.engine.experts import Weights
-from gateway.engine.quantization import BLOCK_INPUTS
+from gateway.engine.experts import FEW_PAIRS, Weights
+from gateway.engine.kernels import Kernel
 from gateway.engine.quantized_kernel import expand_block
 
-_FEW_PAIRS, _MANY_PAIRS = 16, 64
+_MANY_PAIRS = 64
 _BLOCK_OUTPUTS = 64
 _BLOCK_INPUT_BYTES = 128
+
+
+def candidates(*_: object) -> dict[str, Kernel]:
+    return {"Triton": apply_experts}
 
 
 def apply_experts(
@@ -26,9 +30,9 @@ def apply_experts(
 
     def multiply(inputs: Tensor, weights: Weights, count: int, gated: bool) -> Tensor:
         if isinstance(weights, Tensor):
-            tensors, bits, group, block_inputs = (weights,) * 3, 0, 0, _BLOCK_INPUT_BYTES // hidden.element_size()
+            tensors, bits, group, block_inputs = (weights,) * 2, 0, 0, _BLOCK_INPUT_BYTES // hidden.element_size()
         else:
-            tensors, bits, group, block_inputs = weights.tensors, weights.bits, weights.group, BLOCK_INPUTS
+            tensors, bits, group, block_inputs = weights.tensors, weights.bits, weights.group, weights.block_inputs
         outputs = hidden.new_empty(pairs, count)
         _multiply[triton.cdiv(count, _BLOCK_OUTPUTS), experts](
             inputs,
@@ -43,7 +47,7 @@ def apply_experts(
             GATED=gated,
             BITS=bits,
             GROUP=group,
-            BLOCK_PAIRS=_FEW_PAIRS if pairs <= _FEW_PAIRS * experts else _MANY_PAIRS,
+            BLOCK_PAIRS=FEW_PAIRS if pairs <= FEW_PAIRS * experts else _MANY_PAIRS,
             BLOCK_OUTPUTS=_BLOCK_OUTPUTS,
             BLOCK_INPUTS=block_inputs,
         )
@@ -56,19 +60,19 @@ def apply_experts(
 @triton.jit
 def _load_block(
     weights,
-    scales,
-    zeros,
+    affine,
     lines,
     wanted,
     offset,
     INPUTS: tl.constexpr,
+    LINES: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ):
     """`BITS` is 0 for weights that are not quantised."""
     if BITS:
-        block = expand_block(weights, scales, zeros, lines, wanted, offset, INPUTS, BITS, GROUP, BLOCK_INPUTS)
+        block = tl.trans(expand_block(weights, affine, lines, wanted, offset, INPUTS, LINES, BITS, GROUP, BLOCK_INPUTS))
     else:
         dims = (offset + tl.arange(0, BLOCK_INPUTS))[:, None]
         block = tl.load(weights + lines[None, :] * INPUTS + dims, (dims < INPUTS) & wanted[None, :], 0.0)
@@ -79,8 +83,7 @@ def _load_block(
 def _multiply(
     inputs,
     weights,
-    scales,
-    zeros,
+    affine,
     outputs,
     order,
     ends,
@@ -98,7 +101,11 @@ def _multiply(
     """The first product is `GATED`, and has twice `OUTPUTS` rows of weights. The second is scaled by the shares."""
     expert = tl.program_id(1)
     columns = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    lines, wanted = expert.to(tl.int64) * ((1 + GATED) * OUTPUTS) + columns, columns < OUTPUTS
+    lines, wanted = columns, columns < OUTPUTS
+    LINES: tl.constexpr = (1 + GATED) * OUTPUTS
+    weights += expert.to(tl.int64) * (LINES * INPUTS // (2 if BITS == 4 else 1))
+    if BITS:
+        affine += expert.to(tl.int64) * (LINES * INPUTS // GROUP * 2)
     first, end = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
     for start in range(first, end, BLOCK_PAIRS):
         ranks = start + tl.arange(0, BLOCK_PAIRS)
@@ -110,11 +117,11 @@ def _multiply(
         for offset in range(0, INPUTS, BLOCK_INPUTS):
             dims = offset + tl.arange(0, BLOCK_INPUTS)
             values = tl.load(own_inputs + dims[None, :], real[:, None] & (dims < INPUTS)[None, :], 0.0)
-            block = _load_block(weights, scales, zeros, lines, wanted, offset, INPUTS, BITS, GROUP, BLOCK_INPUTS)
+            block = _load_block(weights, affine, lines, wanted, offset, INPUTS, LINES, BITS, GROUP, BLOCK_INPUTS)
             product = tl.dot(values, block.to(values.dtype), product, input_precision="ieee")
             if GATED:
                 later = lines + OUTPUTS
-                block = _load_block(weights, scales, zeros, later, wanted, offset, INPUTS, BITS, GROUP, BLOCK_INPUTS)
+                block = _load_block(weights, affine, later, wanted, offset, INPUTS, LINES, BITS, GROUP, BLOCK_INPUTS)
                 up = tl.dot(values, block.to(values.dtype), up, input_precision="ieee")
         if GATED:
             product *= tl.sigmoid(product) * up

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from gateway.engine.fallbacks import FALLBACKS, fall_back
+from gateway.engine.fallbacks import FALLBACKS, fall_back, is_enabled
 from gateway.engine.kernels import compare
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,36 +34,57 @@ def fusing(is_on: bool) -> Iterator[None]:
         _is_fusing.reset(token)
 
 
+def is_capturing() -> bool:
+    """Whether a stage is being run for a GPU's graph."""
+    return _is_fusing.get()
+
+
 def fused(function: Function) -> Function:
     """For a function that changes none of its arguments, and returns a tensor or a tuple of them."""
     name = f"the fusion of {function.__name__.lstrip('_')}"
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
-        if not torch.compiler.is_compiling() and _is_fusing.get() and name not in FALLBACKS:
+        if not torch.compiler.is_compiling() and _is_fusing.get() and name not in FALLBACKS and is_enabled("fusion"):
             try:
                 return run_compiled(function, arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                fall_back(name, error)
+                fall_back("fusion", name, error)
         return function(*arguments)
 
     return cast(Function, run)
 
 
 def run_compiled(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """The first result for each set of shapes is compared with the plain one."""
-    with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS, specialize_float=True):
-        result = _compiled(function)(*arguments)
+    """Each set of shapes is first compared with the plain function, on random values, since a capture's are zeros."""
     variant = function, *((each.shape, each.dtype) for each in arguments if isinstance(each, Tensor))
-    if variant not in _checked:
-        with fusing(False):
-            expected = function(*arguments)
-        for pair in [(result, expected)] if isinstance(result, Tensor) else zip(result, expected, strict=True):
-            compare(*pair)
-        _checked.add(variant)
-    return result
+    with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS, specialize_float=True):
+        if variant not in _checked:
+            example = [_randomized(each, seed) for seed, each in enumerate(arguments)]
+            result = _compiled(function)(*example)
+            with fusing(False):
+                expected = function(*example)
+            for pair in [(result, expected)] if isinstance(result, Tensor) else zip(result, expected, strict=True):
+                compare(*pair)
+            _checked.add(variant)
+        return _compiled(function)(*arguments)
+
+
+def _randomized(argument: Any, seed: int) -> Any:
+    """A tensor with the same strides, which the same compiled code takes. Parameters have real values already."""
+    if type(argument) is not Tensor or argument.is_meta or not argument.numel():
+        return argument
+    span = 1 + sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
+    values = torch.randn(span, device=argument.device, generator=torch.Generator(argument.device).manual_seed(seed))
+    if argument.is_floating_point():
+        values = values.abs_().add_(0.1)  # Some are weights or temperatures.
+    elif argument.dtype == torch.int64 and not argument.any():
+        values = values > 0  # Some are indexes.
+    else:
+        return argument
+    return values.to(argument.dtype).as_strided(argument.shape, argument.stride())
 
 
 @cache

@@ -1,16 +1,31 @@
 """Replays a function as a CUDA graph, since launching a step's kernels takes several times longer than running them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
-from gateway.engine.fallbacks import fall_back
+from gateway.engine.fallbacks import fall_back, is_enabled
 from gateway.engine.fusion import fusing
 from gateway.engine.kernels import compare, random_like, runs_kernels
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+# A graph whose memory later ones share, and the stream that it was captured on.
+_shared: ContextVar[list[tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]]] = ContextVar("shared")
+
+
+@contextmanager
+def sharing_graph_memory() -> Iterator[None]:
+    """The graphs captured meanwhile share one pool, and so need only as much memory as the largest of them."""
+    token = _shared.set([])
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 class CUDAGraphRunner:
@@ -27,39 +42,47 @@ class CUDAGraphRunner:
 
     @property
     def is_captured(self) -> bool:
-        return bool(self._buffers)
+        return bool(self._buffers) and is_enabled("graphs")
 
     @property
     def max_rows(self) -> int:
         """0 unless it is captured."""
-        return len(self._buffers[0]) if self._buffers else 0
+        return len(self._buffers[0]) if self.is_captured else 0
 
     @torch.inference_mode()
-    def capture(self, *buffers: Tensor, before_check: Callable[[], object] = lambda: None) -> None:
+    def capture(
+        self, *buffers: Tensor, before_check: Callable[[], object] = lambda: None, example: Sequence[Tensor] = ()
+    ) -> None:
         """Takes zeros, one tensor for each argument, with as many rows as the largest batch.
 
-        One padding row is then run both ways. If anything fails, the function stays uncaptured. `before_check` is
-        called before each of the two runs, to clear what state a padding row keeps.
+        The smallest and the largest batch are then run both ways. If anything fails, the function stays uncaptured.
+        They repeat the rows of `example`, which by default is one padding row with random values. `before_check` is
+        called before each run, to clear what state a padding row keeps.
         """
-        example = [random_like(row, *row.shape).abs() if row.is_floating_point() else row for row in _first(buffers)]
+        if not is_enabled("graphs"):
+            return
+        example = example or [_random_row(buffer) for buffer in buffers]
         self._buffers, self._filled_rows = buffers, 0
         self._buckets = [rows for rows in _BUCKETS if rows < len(buffers[0])] + [len(buffers[0])]
+        on_gpu = runs_kernels(buffers[0])
         try:
-            before_check()
-            with fusing(runs_kernels(buffers[0])):
-                expected = self.function(*_first(example))
+            with fusing(on_gpu):
                 self._record()
-            before_check()
-            compare(self(*example), expected)
+                for rows in {1, len(buffers[0]) if on_gpu else 1}:
+                    batch = [each[torch.arange(rows, device=each.device) % len(each)] for each in example]
+                    before_check()
+                    expected = self.function(*(each.clone() for each in batch)).clone()
+                    before_check()
+                    compare(self(*batch), expected)
         except Exception as error:
             self._buffers, self._graphs = (), {}
             named = getattr(self.function, "func", self.function)
-            fall_back(f"the graph of {getattr(named, '__qualname__', type(named).__name__)}", error)
+            fall_back("graphs", f"the graph of {getattr(named, '__qualname__', type(named).__name__)}", error)
 
     @torch.inference_mode()
     def __call__(self, *inputs: Tensor) -> Tensor:
         """An input narrower than its buffer leaves the rest of its rows as they were."""
-        if not self._buffers:
+        if not self.is_captured:
             return self.function(*inputs)
         rows = len(inputs[0])
         for buffer, values in zip(self._buffers, inputs, strict=True):
@@ -82,18 +105,31 @@ class CUDAGraphRunner:
         if not self._buffers[0].is_cuda:
             return
         with torch.cuda.device_of(self._buffers[0]):
-            memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            shared = _shared.get([])
+            stream = shared[0][1] if shared else torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             # A capture that fails does not put the earlier stream back by itself.
             with torch.cuda.stream(stream):
                 for rows in reversed(self._buckets):
                     self._run(rows)  # Compiling kernels and allocating workspaces cannot be captured.
-                    graph = torch.cuda.CUDAGraph()
+                    graph, memory = torch.cuda.CUDAGraph(), shared[0][0].pool() if shared else None
                     with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
                         self._graphs[rows] = graph, self._run(rows)
+                    if not shared:
+                        shared.append((graph, stream))
             torch.cuda.current_stream().wait_stream(stream)
 
 
-def _first(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of the first row of each."""
-    return [tensor[:1].clone() for tensor in tensors]
+def _random_row(buffer: Tensor) -> Tensor:
+    """A padding row, with random values if they are not integers."""
+    return random_like(buffer, 1, *buffer.shape[1:]).abs() if buffer.is_floating_point() else buffer[:1].clone()
+
+
+def finish(work: Generator[None, None, Tensor]) -> Tensor:
+    """Runs to its end a computation that can pause, since a graph cannot."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        result: Tensor = end.value
+        return result

@@ -1,16 +1,24 @@
-"""Runs a Triton kernel on a GPU once it has given the plain path's result, and the plain path everywhere else."""
+"""Runs the fastest kernel that has given the plain path's result on this GPU, and the plain path everywhere else."""
 
 import importlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gateway.engine.fallbacks import FALLBACKS, fall_back
+from gateway.engine.cache import cached
+from gateway.engine.fallbacks import FALLBACKS, fall_back, is_enabled
+
+Kernel = Callable[..., Tensor]
 
 # As a share of the largest value. It allows for 16-bit sums taken in another order; a real fault is far larger.
 _TOLERANCE = 0.04
+
+TIMES_MS: dict[tuple[str, Hashable], dict[str, float]] = {}
+"""For each operation and case that had a choice, what each kernel took."""
 
 
 class MismatchError(Exception):
@@ -35,37 +43,84 @@ def runs_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-class CheckedKernel:
-    def __init__(
-        self, name: str, module: str, plain: Callable[..., Tensor], example: Callable[..., Sequence[Any]]
-    ) -> None:
-        """`module` has a function with the name and arguments of `plain`. It is imported late, since it needs Triton.
+def has_tensor_cores(tensor: Tensor) -> bool:
+    """Whether Triton can use any. On a T4 it cannot, and its matrix products spill their registers."""
+    return not tensor.is_cuda or torch.cuda.get_device_capability(tensor.device) >= (8, 0)
 
-        `example` turns a call's arguments, which at start-up may be zeros, into others that would show a fault.
+
+def time_ms(kernel: Kernel, examples: list[Sequence[Any]]) -> float:
+    """The device's time for all of `examples`, each with a cold cache, as a layer's weights are in a step."""
+    from triton.testing import do_bench
+
+    return sum(do_bench(partial(kernel, *each), warmup=1, rep=5, return_mode="median") for each in examples)
+
+
+class CheckedKernel:
+    """One operation. Calls fall into size classes, such as few rows or many, and each class has its own best kernel."""
+
+    def __init__(
+        self, name: str, module: str, plain: Kernel, examples: Callable[..., Iterable[tuple[str, Sequence[Any]]]]
+    ) -> None:
+        """`module` is imported late, since it needs Triton. Its `candidates(*arguments)` names the kernels that apply.
+
+        `examples` turns a call's arguments, which at start-up may be zeros, into others that would show a fault, each
+        with its size class. They cover every form in which a kernel is compiled, so that none compiles while serving.
         """
         self.name = name
-        self._module, self._plain, self._example = module, plain, example
-        self._checked: set[Hashable] = set()
+        self._module, self._plain, self._examples = module, plain, examples
+        self._chosen: dict[Hashable, dict[str, Kernel]] = {}
 
     @property
-    def has_failed(self) -> bool:
-        return self.name in FALLBACKS
+    def is_usable(self) -> bool:
+        return self.name not in FALLBACKS and is_enabled("kernels")
 
-    def __call__(self, variant: Hashable, *arguments: Any) -> Tensor:
-        """`variant` is what the kernel is compiled for, such as sizes and types. Each is checked at its first call."""
-        if runs_kernels(arguments[0]) and not self.has_failed:
+    def __call__(self, variant: Hashable, size_class: str, *arguments: Any) -> Tensor:
+        """`variant` is the sizes and types that do not change from step to step. Each is checked at its first call."""
+        if runs_kernels(arguments[0]) and self.is_usable:
             try:
-                return self._kernel(variant, arguments)(*arguments)
+                if variant not in self._chosen:
+                    self._chosen[variant] = self._choose(variant, arguments)
+                return self._chosen[variant][size_class](*arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                fall_back(self.name, error)
+                fall_back("kernels", self.name, error)
         return self._plain(*arguments)
 
-    def _kernel(self, variant: Hashable, arguments: Sequence[Any]) -> Callable[..., Tensor]:
-        kernel: Callable[..., Tensor] = getattr(importlib.import_module(self._module), self._plain.__name__)
-        if variant not in self._checked:
-            example = self._example(*arguments)
-            compare(kernel(*example), self._plain(*example))
-            self._checked.add(variant)
-        return kernel
+    def _choose(self, variant: Hashable, arguments: Sequence[Any]) -> dict[str, Kernel]:
+        by_class: dict[str, list[Sequence[Any]]] = {}
+        for size_class, example in self._examples(*arguments):
+            by_class.setdefault(size_class, []).append(example)
+        return {name: self._fastest((variant, name), examples) for name, examples in by_class.items()}
+
+    def _fastest(self, case: Hashable, examples: list[Sequence[Any]]) -> Kernel:
+        right, first = self._right_candidates(examples), examples[0][0]
+        if first.is_meta or len(right) == 1:
+            return next(iter(right.values()))
+        card = torch.cuda.get_device_name(first.device) if first.is_cuda else ""
+        times = cached(
+            (self.name, case, card),
+            (list(right), version("triton")),
+            lambda: {name: time_ms(kernel, examples) for name, kernel in right.items()},
+        )
+        TIMES_MS[self.name, case] = times
+        return right[min(times, key=times.__getitem__)]
+
+    def _right_candidates(self, examples: list[Sequence[Any]]) -> dict[str, Kernel]:
+        """Those that give the plain path's results. If there is none, raises the first one's error."""
+        candidates: Mapping[str, Kernel] = importlib.import_module(self._module).candidates(*examples[0])
+        right, errors, expected = {}, {}, [self._plain(*each) for each in examples]
+        for name, kernel in candidates.items():
+            try:
+                for example, result in zip(examples, expected, strict=True):
+                    compare(kernel(*example), result)
+                right[name] = kernel
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                errors[name] = error
+        for name, failure in errors.items():
+            if not right:
+                raise failure
+            fall_back("kernels", f"{name} in {self.name}", failure)
+        return right

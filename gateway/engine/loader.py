@@ -110,7 +110,9 @@ class Checkpoint:
             return weight.expand(torch.float16) if is_expanded else weight  # type: ignore[union-attr]
 
         def rounded(name: str, weight: Tensor | QuantizedWeight) -> QuantizedWeight:
-            return weight if isinstance(weight, QuantizedWeight) else quantize(weight, schemes[name])
+            if isinstance(weight, QuantizedWeight):
+                return weight.for_inputs(dtype)
+            return quantize(weight, schemes[name], dtype)
 
         weights: Iterator[tuple[str, Tensor | QuantizedWeight]]
         if self.random:
@@ -120,7 +122,7 @@ class Checkpoint:
             if names := [name for name in readers if name in schemes]:
                 quantized = self.converted(
                     "quantised weights",
-                    (file, device, schemes),
+                    (file, device, dtype, schemes),
                     lambda: {name: rounded(name, usable(readers[name]())) for name in names},
                 )
             weights = ((name, usable(read())) for name, read in readers.items() if name not in schemes)

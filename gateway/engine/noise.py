@@ -21,7 +21,8 @@ _BITS = 23
 def uniform(seeds: Tensor, stage: int, positions: Tensor, count: int) -> Tensor:
     """(rows, count) float32 values strictly between 0 and 1, the same on every device. The tensors are int64."""
     streams = _scramble(_scramble(_scramble(seeds + _GOLDEN) + stage) + positions)
-    bits = _scramble(streams[:, None] + torch.arange(1, count + 1, device=seeds.device) * _GOLDEN)
+    # Without the shift, Inductor would fold the product into a 32-bit index, which Triton refuses.
+    bits = _scramble(streams[:, None] + (torch.arange(1, count + 1, device=seeds.device) >> 0) * _GOLDEN)
     return (_shift_right(bits, 64 - _BITS).float() + 0.5) / 2**_BITS
 
 

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gateway.engine.kernels import Kernel
 from gateway.engine.pages import PAGE_TOKENS
 
 _PROGRAMS_WANTED = 256
@@ -22,6 +23,10 @@ _MIN_DOT_SIDE = 16
 _BLOCK_BYTES = 16384
 # Blocks of keys and values that are in flight at once. More would not fit the shared memory of smaller cards.
 _STAGES = 2
+
+
+def candidates(*_: object) -> dict[str, Kernel]:
+    return {"Triton": attend_to_pages}
 
 
 def attend_to_pages(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> Tensor:
@@ -69,7 +74,7 @@ def attend_to_pages(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor,
 
 
 # These change from step to step, and must not cause another compilation.
-@triton.jit(do_not_specialize=["count", "table_stride"])
+@triton.jit(do_not_specialize=["count", "table_stride"], do_not_specialize_on_alignment=["table", "past"])
 def _attend_split(
     queries,
     layer,

@@ -1,14 +1,13 @@
-"""Weights in 8 or 4 bits. Each is `(code - zero) * scale`, where a group of adjacent inputs shares a zero and a scale.
+"""Weights in 8 or 4 bits, where a group of adjacent inputs shares a scale and an offset. torchao does the rounding.
 
-torchao does the rounding. The product is a kernel of the project's, since torchao's int8 product needs `torch.compile`
-to be fast, and neither of its products serves a layer of experts.
+They lie as torch's own 4-bit product reads them, so that it and the project's kernels can work on one copy.
 """
 
 import logging
 import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,8 +18,9 @@ from torch.nn.functional import linear
 
 from gateway.engine.kernels import CheckedKernel, random_like
 
-BLOCK_INPUTS = 32
-"""In 4 bits, this many bytes hold two such blocks of inputs: the first in their low halves, the second in the high."""
+FEW_ROWS, SOME_ROWS = 16, 64
+"""With one row and more than `SOME_ROWS`, these bound the size classes of a product."""
+_LEAST_BLOCK_INPUTS, _MOST_BLOCK_INPUTS, _TILE_OUTPUTS = 64, 128, 8
 # Bounds the float32 copies that rounding and the plain product make.
 _CHUNK_WEIGHTS = 2**24
 
@@ -54,42 +54,53 @@ def decoder_rules(precision: str, layers: str) -> Rules:
 
 
 def choose_schemes(network: nn.Module, rules: Rules) -> dict[str, Scheme]:
-    """By a weight's name. Only linear layers and experts qualify, and only if their inputs fill whole bytes' blocks."""
+    """By a weight's name. Only linear layers and experts qualify, and only if they fill whole tiles."""
     schemes = {}
     for name, weight in network.named_parameters():  # This lists a tied head under the embedding's name.
         scheme = next((scheme for pattern, scheme in rules.items() if re.search(pattern, name)), None)
         path = name.rpartition(".")[0]
         is_matrix = weight.ndim > 1 and (type(network.get_submodule(path)) is nn.Linear or path.endswith(".experts"))
-        if scheme and is_matrix and weight.shape[-1] % (2 * BLOCK_INPUTS) == 0:
-            schemes[name] = Scheme(scheme.bits, math.gcd(scheme.group, weight.shape[-1]))
+        if scheme and is_matrix and weight.shape[-1] % _LEAST_BLOCK_INPUTS == 0:
+            bits = 8 if weight.shape[-2] % _TILE_OUTPUTS else scheme.bits
+            schemes[name] = Scheme(bits, math.gcd(scheme.group, weight.shape[-1]))
     return schemes
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A matrix (outputs, inputs), or a stack of them."""
+    """A matrix (outputs, inputs), or a stack of them. A weight is `(code - 2 ** (bits - 1)) * scale + offset`.
+
+    In 4 bits, each 8 rows of `codes` are a run of tiles of 8 outputs by `block_inputs`. Within a tile each output has
+    its own int32 words, and word (t, j) has the code of input `32 j + 8 q + 2 t + r` at bit `16 r + 4 q`.
+    """
 
     codes: Tensor
-    scales: Tensor
-    zeros: Tensor
+    affine: Tensor
+    """(groups, outputs, 2): each scale and offset."""
     bits: int
 
     @classmethod
     def from_codes(cls, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> "QuantizedWeight":
-        """Takes one byte for each code."""
+        """Takes a matrix with one byte for each code, which stands for `(code - zero) * scale`."""
         if bits == 4:
-            low, high = codes.unflatten(-1, (-1, 2, BLOCK_INPUTS)).unbind(-2)
-            codes = (low | high << 4).flatten(-2)
-        return cls(codes.contiguous(), scales.half().contiguous(), zeros.half().contiguous(), bits)
+            outputs, inputs = codes.shape
+            # The axes are: tile of outputs, output, tile of inputs, j, q's two bits, t, r.
+            split = codes.reshape(
+                -1, _TILE_OUTPUTS, inputs // _block_inputs(inputs), _block_inputs(inputs) // 32, 2, 2, 4, 2
+            )
+            low, high = split.permute(5, 0, 2, 1, 6, 3, 7, 4)
+            codes = (low | high << 4).reshape(outputs, -1)
+        offsets = (2 ** (bits - 1) - zeros.float()) * scales
+        return cls(codes.contiguous(), torch.stack([scales.T.float(), offsets.T], 2).contiguous(), bits)
 
     @classmethod
     def join(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        codes, scales, zeros = map(torch.cat, zip(*(part.tensors for part in parts), strict=True))
-        return cls(codes, scales, zeros, parts[0].bits)
+        codes, affine = zip(*(part.tensors for part in parts), strict=True)
+        return cls(torch.cat(codes), torch.cat(affine, 1), parts[0].bits)
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.codes, self.scales, self.zeros
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.codes, self.affine
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,34 +108,58 @@ class QuantizedWeight:
 
     @property
     def group(self) -> int:
-        return self.shape[-1] // self.scales.shape[-1]
+        return self.shape[-1] // self.affine.shape[-3]
 
-    def __getitem__(self, index: int | slice) -> "QuantizedWeight":
-        return QuantizedWeight(self.codes[index], self.scales[index], self.zeros[index], self.bits)
+    @property
+    def block_inputs(self) -> int:
+        return _block_inputs(self.shape[-1])
+
+    def __getitem__(self, matrix: int) -> "QuantizedWeight":
+        return QuantizedWeight(self.codes[matrix], self.affine[matrix], self.bits)
+
+    def for_inputs(self, dtype: torch.dtype | None) -> "QuantizedWeight":
+        """With scales in 16 bits. torch's product needs those of its inputs."""
+        return QuantizedWeight(self.codes, self.affine.to(dtype if dtype == torch.bfloat16 else torch.half), self.bits)
+
+    def parts(self, most_weights: int) -> Iterator["QuantizedWeight"]:
+        """Runs of a matrix's outputs."""
+        step = max(1, most_weights // self.shape[1] // _TILE_OUTPUTS) * _TILE_OUTPUTS
+        for codes, affine in zip(self.codes.split(step), self.affine.split(step, 1), strict=True):
+            yield QuantizedWeight(codes, affine.contiguous(), self.bits)
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        return PRODUCT((self.shape, self.bits, self.group, inputs.dtype), inputs.contiguous(), self)
+        variant = self.shape, self.bits, self.group, inputs.dtype
+        return PRODUCT(variant, size_class(len(inputs)), inputs.contiguous(), self)
 
     def expand(self, dtype: torch.dtype) -> Tensor:
-        codes = self.codes
+        codes, block = self.codes, self.block_inputs
         if self.bits == 4:
-            blocks = codes.unflatten(-1, (-1, BLOCK_INPUTS))
-            codes = torch.stack([blocks & 15, blocks >> 4], -2).flatten(-3)
-        groups = codes.float().unflatten(-1, (-1, self.group))
-        return groups.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(-2).to(dtype)
+            split = codes.view(-1, self.shape[-1] // block, _TILE_OUTPUTS, 4, block // 32, 2, 2)
+            codes = torch.stack([split & 15, split >> 4]).permute(1, 3, 2, 5, 7, 0, 4, 6).reshape(self.shape)
+        scales, offsets = self.affine.transpose(-3, -2).split(1, -1)
+        groups = codes.float().unflatten(-1, (-1, self.group)).sub_(2 ** (self.bits - 1))
+        return groups.mul_(scales).add_(offsets).flatten(-2).to(dtype)
 
 
-def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+def _block_inputs(inputs: int) -> int:
+    return math.gcd(inputs, _MOST_BLOCK_INPUTS)
+
+
+def quantize(weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None) -> QuantizedWeight:
+    """`dtype` is that of the inputs that it will multiply."""
+    if weight.ndim == 3:
+        codes, affine = zip(*(quantize(each, scheme, dtype).tensors for each in weight), strict=True)
+        return QuantizedWeight(torch.stack(codes), torch.stack(affine), scheme.bits)
     torchao, block, limits = _import_torchao(), (1, scheme.group), (0, 2**scheme.bits - 1)
-    parts = []
-    for chunk in weight.flatten(0, -2).split(max(1, _CHUNK_WEIGHTS // weight.shape[-1])):
+    parts, stored = [], torch.bfloat16 if dtype == torch.bfloat16 else torch.half
+    for chunk in weight.split(max(1, _CHUNK_WEIGHTS // weight.shape[1] // _TILE_OUTPUTS) * _TILE_OUTPUTS):
         rows, mapping = chunk.float(), torchao.MappingType.ASYMMETRIC
         scales, zeros = torchao.choose_qparams_affine(rows, mapping, block, torch.uint8, *limits, eps=1e-7)
-        codes = torchao.quantize_affine(rows, block, scales.half().float(), zeros, torch.uint8, *limits)
+        scales = scales.to(stored).float()
+        codes = torchao.quantize_affine(rows, block, scales, zeros, torch.uint8, *limits)
         scales, zeros = scales.view(len(rows), -1), zeros.view(len(rows), -1)
         parts.append(QuantizedWeight.from_codes(codes, scales, zeros, scheme.bits))
-    codes, scales, zeros = (each.view(*weight.shape[:-1], -1) for each in QuantizedWeight.join(parts).tensors)
-    return QuantizedWeight(codes, scales, zeros, scheme.bits)
+    return QuantizedWeight.join(parts).for_inputs(dtype)
 
 
 @cache
@@ -141,16 +176,27 @@ def _import_torchao() -> Any:
 
 def multiply(inputs: Tensor, weight: QuantizedWeight) -> Tensor:
     """The plain path, which expands a part of the matrix at a time."""
-    step = max(1, _CHUNK_WEIGHTS // weight.shape[1])
-    starts = range(0, weight.shape[0], step)
-    return torch.cat([linear(inputs, weight[start : start + step].expand(inputs.dtype)) for start in starts], 1)
+    return torch.cat([linear(inputs, part.expand(inputs.dtype)) for part in weight.parts(_CHUNK_WEIGHTS)], 1)
 
 
-def _example(inputs: Tensor, weight: QuantizedWeight) -> tuple[Tensor, QuantizedWeight]:
-    return random_like(inputs, 3, inputs.shape[1]), weight
+def size_class(rows: int) -> str:
+    return (
+        "one row"
+        if rows == 1
+        else "few rows"
+        if rows <= FEW_ROWS
+        else "some rows"
+        if rows <= SOME_ROWS
+        else "many rows"
+    )
 
 
-PRODUCT = CheckedKernel("the quantised product's kernel", "gateway.engine.quantized_kernel", multiply, _example)
+def _examples(inputs: Tensor, weight: QuantizedWeight) -> Iterator[tuple[str, tuple[Tensor, QuantizedWeight]]]:
+    for rows in (1, 7, 47, 300):
+        yield size_class(rows), (random_like(inputs, rows, inputs.shape[1]), weight)
+
+
+PRODUCT = CheckedKernel("the quantised product's kernel", "gateway.engine.quantized_kernel", multiply, _examples)
 
 
 class QuantizedLinear(nn.Module):

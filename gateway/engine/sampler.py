@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -16,7 +17,13 @@ from gateway.engine.fusion import fused
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.noise import as_int64, uniform
 
+Ranking = Literal["none", "shortlist", "all"]
+"""Which tokens are ranked, for `top_k` and `top_p`."""
+
 _BLOCK = 256
+# A GPU ranks only so many of the likeliest tokens, which nearly always hold all that `top_k` and `top_p` keep.
+_SHORTLIST = 256
+_UNSETTLED = -1
 
 
 @fused
@@ -46,6 +53,23 @@ def truncate(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return probabilities * (probabilities >= ranked.gather(1, last))
 
 
+def truncate_shortlist(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:
+    """Does what `truncate` does with no sort. Also says which rows keep more than the shortlist, and so are wrong."""
+    return _cut(probabilities, probabilities.topk(min(_SHORTLIST, probabilities.shape[1])).values, top_k, top_p)
+
+
+@fused
+def _cut(probabilities: Tensor, ranked: Tensor, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:
+    sums, count = ranked.cumsum(1), ranked.shape[1]
+    last_of_k = ((top_k - 1) % count)[:, None]
+    total = torch.where(top_k[:, None] > 0, sums.gather(1, last_of_k), probabilities.sum(1, keepdim=True))
+    last_of_p = (sums < top_p[:, None] * total).sum(1, keepdim=True)
+    last = torch.where(top_p[:, None] < 1, last_of_p.minimum(last_of_k), last_of_k)
+    is_limited = ((top_k > 0) | (top_p < 1))[:, None]
+    is_unsettled = torch.where(top_k > 0, top_k > count, (top_p < 1) & (last_of_p[:, 0] == count))
+    return probabilities * (probabilities >= ranked.gather(1, last) * is_limited), is_unsettled
+
+
 def choose(
     scores: Tensor,
     temperatures: Tensor,
@@ -55,13 +79,21 @@ def choose(
     positions: Tensor,
     *,
     stage: int,
-    truncating: bool,
+    ranking: Ranking,
 ) -> Tensor:
-    """One token per row of float32 `scores`; the best where the temperature is 0. Can be captured."""
-    weights, best = _temper(scores, temperatures)
-    if truncating:
+    """One token per row of float32 `scores`; the best where the temperature is 0. Can be captured.
+
+    A row for which a shortlist was too short gets -1.
+    """
+    (weights, best), is_unsettled = _temper(scores, temperatures), None
+    if ranking == "all":
         weights = truncate(weights, top_k, top_p)
-    return torch.where(temperatures > 0, draw(weights, seeds, stage, positions), best)
+    elif ranking == "shortlist":
+        weights, is_unsettled = truncate_shortlist(weights, top_k, top_p)
+    drawn = draw(weights, seeds, stage, positions)
+    return torch.where(
+        temperatures > 0, drawn if is_unsettled is None else drawn.masked_fill(is_unsettled, _UNSETTLED), best
+    )
 
 
 @fused
@@ -112,15 +144,14 @@ class Sampler:
     def __init__(self, vocab_size: int, device: torch.device, stage: int = 0) -> None:
         self.vocab_size = vocab_size
         self._device = device
-        # Truncating needs a sort, which most batches can do without.
+        self._ranking = _ranking_on(device)
         self._choose = {
-            truncating: CUDAGraphRunner(partial(choose, stage=stage, truncating=truncating))
-            for truncating in (False, True)
+            ranking: CUDAGraphRunner(partial(choose, stage=stage, ranking=ranking)) for ranking in get_args(Ranking)
         }
 
     def capture(self, max_rows: int) -> None:
         scores = torch.zeros(max_rows, self.vocab_size, device=self._device)
-        for graphs in self._choose.values():
+        for graphs in (self._choose["none"], self._choose[self._ranking]):
             # Rows are independent, so it does not matter what the other graph leaves in the scores.
             settings = [*scores.new_zeros(2, max_rows), *scores.new_zeros(3, max_rows, dtype=torch.int64)]
             graphs.capture(scores, *settings)
@@ -134,13 +165,18 @@ class Sampler:
         for row, (state, allowed) in enumerate(zip(states, masks, strict=True)):
             if (bias := state.bias(allowed, self.vocab_size)) is not None:
                 scores[row].add_(upload(bias, self._device, np.float32))
-        tokens = self._pick(scores, states)
+        choices = self._report(self._pick(scores, states, self._ranking), logits, states)
+        if any(each.token == _UNSETTLED for each in choices):
+            return self._report(self._pick(scores, states, "all"), logits, states)
+        return choices
+
+    def _report(self, tokens: Tensor, logits: Tensor, states: Sequence[SamplingState]) -> list[SampledToken]:
         wanted = {row: n for row, each in enumerate(states) if (n := each.settings.top_logprobs) is not None}
         if not wanted:
             return [SampledToken(token) for token in download([tokens])[0].tolist()]
         logprobs = logits.float().log_softmax(1)
         top = logprobs.topk(min(max(wanted.values()), self.vocab_size))
-        results = download([tokens, logprobs.gather(1, tokens[:, None]), top.indices, top.values])
+        results = download([tokens, logprobs.gather(1, tokens[:, None].clamp_min(0)), top.indices, top.values])
         ids, chosen, top_ids, top_logprobs = (each.tolist() for each in results)
         choices = [SampledToken(token) for token in ids]
         for row, n in wanted.items():
@@ -149,12 +185,17 @@ class Sampler:
             )
         return choices
 
-    def _pick(self, scores: Tensor, states: Sequence[SamplingState]) -> Tensor:
+    def _pick(self, scores: Tensor, states: Sequence[SamplingState], ranking: Ranking) -> Tensor:
         settings = [state.settings for state in states]
         if not any(each.temperature for each in settings):
             return scores.argmax(1)
         top_k = [min(max(each.top_k or 0, 0), self.vocab_size) for each in settings]
         reals = [[each.temperature for each in settings], [each.top_p for each in settings]]
         integers = [top_k, [as_int64(each.seed) for each in settings], [state.position for state in states]]
-        pick = self._choose[any(top_k) or any(each.top_p < 1 for each in settings)]
+        pick = self._choose[ranking if any(top_k) or any(each.top_p < 1 for each in settings) else "none"]
         return pick(scores, *upload(reals, self._device, np.float32), *upload(integers, self._device))
+
+
+def _ranking_on(device: torch.device) -> Ranking:
+    """On a CPU, NumPy sorts a whole vocabulary as quickly as torch finds a shortlist."""
+    return "all" if device.type == "cpu" else "shortlist"

@@ -115,7 +115,10 @@ class Runner(ABC, Generic[Slot]):
     def warm_up(self, capture: bool = False) -> None:
         """The first use of a kernel is slow, so it happens before any request."""
         if capture:
-            self.capture()
+            from gateway.engine.graphs import sharing_graph_memory  # Not every family needs torch.
+
+            with sharing_graph_memory():
+                self.capture()
         for job in self.warm_up_jobs():
             self.admit(job)
             events: list[Event] = []

@@ -35,9 +35,9 @@ def experts_call(like, tokens, width, inner, scheme=None):
     )
 
 
-def product_call(like, rows, scheme):
-    given = torch.randn(rows, 128).to(like), quantize((torch.randn(150, 128) / 11).to(like), scheme)
-    return quantized_kernel.multiply, quantization.multiply, given
+def product_call(like, rows, scheme, kernel=quantized_kernel.multiply, width=1024):
+    weight = quantize((torch.randn(72, width) / width**0.5).to(like), scheme, like.dtype)
+    return kernel, quantization.multiply, (torch.randn(rows, width).to(like), weight)
 
 
 def small_calls(like):
@@ -47,6 +47,10 @@ def small_calls(like):
     yield from (experts_call(like, 1, 72, 40), experts_call(like, 150, 32, 16))
     for scheme, rows in [(Scheme(4, 32), 3), (Scheme(4, 128), 70), (Scheme(8, 64), 1)]:
         yield from (experts_call(like, rows, 128, 128, scheme), product_call(like, rows, scheme))
+        yield product_call(like, 2, scheme, quantized_kernel.multiply_expanded, 256)
+    yield product_call(like, 1, Scheme(4, 64), width=192)
+    if like.is_cuda and like.dtype == torch.bfloat16:
+        yield product_call(like, 3, Scheme(4, 128), quantized_kernel.multiply_by_torch)
 
 
 if __name__ == "__main__":

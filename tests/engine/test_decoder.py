@@ -90,7 +90,7 @@ def test_a_captured_step_reads_nothing_back_to_the_host():
     decoder.capture(reals.new_zeros(4, WIDTH), integers.new_zeros(4), 64)
     inputs = {BlockTable(): reals.new_zeros(1, WIDTH) for _ in range(3)}
     hidden = torch.cat(list(step(decoder, pool, inputs, dict.fromkeys(inputs, 1)).values()))
-    assert choose(hidden, reals, reals, integers, integers, integers, stage=0, truncating=True).shape == (3,)
+    assert choose(hidden, reals, reals, integers, integers, integers, stage=0, ranking="shortlist").shape == (3,)
 
 
 @pytest.mark.parametrize("device", DEVICES)

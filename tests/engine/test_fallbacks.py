@@ -7,9 +7,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from gateway.engine import attention, experts, kernels, quantization
+from gateway.engine import attention, experts, graphs, kernels, quantization
 from gateway.engine.fallbacks import FALLBACKS
 from gateway.engine.graphs import CUDAGraphRunner
+from gateway.errors import SetupError
 from tests.models.chat_runs import answer, ask
 from tests.models.qwen3_omni.runs import load_tiny as load_omni
 from tests.models.test_causal_lm import ENDLESS, STORY, load
@@ -29,9 +30,9 @@ def pose_as_gpu(monkeypatch, broken=None, fault=None):
         monkeypatch.setattr(module, "runs_kernels", lambda tensor: True)
     for kernel in KERNELS:
         function = fault(kernel._plain) if kernel is broken else kernel._plain
-        module = function and SimpleNamespace(**{kernel._plain.__name__: function})
+        module = function and SimpleNamespace(candidates=lambda *_, only=function: {"Triton": only})
         monkeypatch.setitem(sys.modules, kernel._module, module)
-        monkeypatch.setattr(kernel, "_checked", set())
+        monkeypatch.setattr(kernel, "_chosen", {})
 
 
 def fails_to_compile(plain):
@@ -78,9 +79,9 @@ def test_a_sound_kernel_is_kept_and_checked_once_for_each_variant(case, monkeypa
     checks, compare = [], kernels.compare
     monkeypatch.setattr(kernels, "compare", lambda *results: checks.append(results) or compare(*results))
     answer(model, TASK, "first")
-    answer(model, TASK, "second")
-    assert not FALLBACKS and kernel._checked
-    assert len(checks) == sum(len(each._checked) for each in KERNELS)
+    count = len(checks)
+    answer(model, ask(STORY * 2, max_tokens=2), "second")
+    assert not FALLBACKS and kernel._chosen and len(checks) == count
     assert all(expected.std() > 0.01 for _, expected in checks)
 
 
@@ -89,6 +90,63 @@ def test_without_the_attention_kernel_the_layers_are_not_captured(monkeypatch):
     pose_as_gpu(monkeypatch, attention.PAGED_ATTENTION, fails_to_compile)
     model.warm_up(capture=True)
     assert {"the attention kernel", "the graph of PagedDecoder._decode"} == FALLBACKS
+
+
+def test_without_the_experts_kernel_nothing_that_waits_for_the_host_is_captured(monkeypatch):
+    model = model_with(experts.EXPERTS)
+    pose_as_gpu(monkeypatch, experts.EXPERTS, fails_to_compile)
+    monkeypatch.setattr(graphs, "runs_kernels", lambda tensor: True)
+    monkeypatch.setenv("GATEWAY_DISABLE", "fusion")
+    model.network.capture(model._example())
+    assert {"the experts' kernel", "the graph of PagedDecoder._decode"} == FALLBACKS
+
+
+def test_the_fastest_right_kernel_serves_each_size_and_the_choice_is_remembered(monkeypatch, tmp_path):
+    def candidate(name, gain=1):
+        return lambda *given: served.append(name) or gain * quantization.multiply(*given)
+
+    def time_ms(kernel, examples):
+        return 2 if kernel is offered["steady"] else len(examples[0][0]) / 10
+
+    served, offered = [], {"wrong": candidate("wrong", 2), "steady": candidate("steady"), "narrow": candidate("narrow")}
+    weight = quantization.quantize(torch.randn(8, 64), quantization.INT4)
+    monkeypatch.setenv("GATEWAY_CACHE_DIR", str(tmp_path))
+    for timer in (time_ms, None):
+        pose_as_gpu(monkeypatch)
+        monkeypatch.setattr(sys.modules[quantization.PRODUCT._module], "candidates", lambda *_: offered)
+        monkeypatch.setattr(kernels, "time_ms", timer)
+        for rows in (1, 1, 200):
+            weight.multiply(torch.ones(rows, 64))
+        assert served[-2:] == ["narrow", "steady"]
+    assert {"wrong in the quantised product's kernel"} == FALLBACKS
+
+
+def test_a_fault_that_takes_the_gpu_with_it_names_the_path_and_the_setting_that_avoids_it(monkeypatch):
+    def faulted():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    model = model_with(quantization.PRODUCT)
+    pose_as_gpu(monkeypatch, quantization.PRODUCT, lambda plain: lambda *_: faulted())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", faulted)
+    with pytest.raises(SetupError, match=r"faulted in the quantised product's kernel.*GATEWAY_DISABLE=kernels\.$"):
+        model.warm_up(capture=True)
+    monkeypatch.setenv("GATEWAY_DISABLE", "Kernels, graphs")
+    model.warm_up(capture=True)
+    assert answer(model, TASK).end and not FALLBACKS
+    monkeypatch.setenv("GATEWAY_DISABLE", "graph")
+    with pytest.raises(SetupError, match="names 'graph'"):
+        model.warm_up(capture=True)
+
+
+def test_a_graph_that_is_wrong_only_for_a_large_batch_is_given_up(monkeypatch):
+    def wrong_when_large(runner):
+        runner._run = lambda rows: runner.function(runner._buffers[0][:rows]) + (rows > 1)
+
+    monkeypatch.setattr(graphs, "runs_kernels", lambda tensor: True)
+    monkeypatch.setattr(CUDAGraphRunner, "_record", wrong_when_large)
+    (stage := CUDAGraphRunner(torch.sin)).capture(torch.zeros(8, 4))
+    assert not stage.is_captured
 
 
 def old_driver(runner):

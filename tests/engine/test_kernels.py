@@ -16,7 +16,7 @@ triton = pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
 # The most shared memory that one block may ask for, by compute capability.
-SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227}
+SHARED_KB = {75: 64, 89: 99, 90: 227}
 
 
 @pytest.mark.parametrize(
@@ -40,23 +40,31 @@ def test_each_kernel_equals_its_plain_path(device, dtype, tolerance):
     assert float(result.stdout) < tolerance
 
 
-def published_calls(like):
-    """Heads of Qwen3 and of MiniCPM-V, and both block sizes of each product."""
+def published_calls(like, has_tensor_cores):
+    """Heads of Qwen3 and of MiniCPM-V, and each tile of each product."""
+    from gateway.engine.quantized_kernel import multiply_expanded
     from tests.engine.kernel_check import attention_call, experts_call, product_call
 
     yield attention_call(like, 32, 4, 128, [500], 1)
-    yield attention_call(like, 32, 4, 128, [0], 40)
-    yield attention_call(like, 8, 2, 256, [0], 40)
     yield experts_call(like, 1, 256, 128)
-    yield experts_call(like, 70, 256, 128, Scheme(4, 128))
-    yield product_call(like, 1, Scheme(8, 64))
-    yield product_call(like, 70, Scheme(4, 32))
+    yield product_call(like, 1, Scheme(4, 128))
+    yield product_call(like, 70, Scheme(4, 32), multiply_expanded)
+    if has_tensor_cores:
+        yield attention_call(like, 32, 4, 128, [0], 40)
+        yield attention_call(like, 8, 2, 256, [0], 40)
+        yield experts_call(like, 70, 256, 128, Scheme(4, 128))
+        yield product_call(like, 7, Scheme(8, 128))
+        yield product_call(like, 70, Scheme(4, 32))
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype"), [(75, torch.float16), (80, torch.bfloat16), (89, torch.bfloat16), (90, torch.bfloat16)]
-)
-def test_every_kernel_compiles_and_fits_the_shared_memory(capability, dtype, monkeypatch):
+def spilled_bytes(kernel, folder):
+    (file := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, torch.float16), (89, torch.bfloat16), (90, torch.bfloat16)])
+def test_every_kernel_compiles_and_fits_the_shared_memory(capability, dtype, monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget
 
     target, compiled, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
@@ -69,8 +77,10 @@ def test_every_kernel_compiles_and_fits_the_shared_memory(capability, dtype, mon
 
     monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=card))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    for kernel, _, given in published_calls(torch.empty(0, dtype=dtype)):
+    for kernel, _, given in published_calls(torch.empty(0, dtype=dtype), capability >= 80):
         kernel(*given)
     assert all(each.asm["cubin"] and each.metadata.shared <= 1024 * SHARED_KB[capability] for each in compiled)
+    # With no tensor cores, a T4's attention and experts keep a little in memory.
+    assert max(spilled_bytes(each, tmp_path) for each in compiled) <= (0 if capability >= 80 else 600)
     written = "".join(file.read_text() for file in ROOT.glob("gateway/engine/*_kernel.py"))
     assert {kernel.__name__ for kernel in compiled.values()} == set(re.findall(r"^ +(_\w+)\[", written, re.MULTILINE))

@@ -29,7 +29,7 @@ from tests.models.test_causal_lm import ENDLESS, STORY, load, save
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.sampled_from([INT4, INT8, Scheme(4, 128)]), st.integers(1, 3), st.integers(-4, 2), st.floats(-1, 1))
 def test_each_weight_comes_back_within_a_step_of_its_group(scheme, experts, magnitude, offset):
-    weight = (torch.randn(experts, 5, 256, generator=torch.Generator().manual_seed(0)) + offset) * 10.0**magnitude
+    weight = (torch.randn(experts, 16, 256, generator=torch.Generator().manual_seed(0)) + offset) * 10.0**magnitude
     weight[0, 0] = 0
     stored = quantize(weight, scheme)
     groups = weight.unflatten(2, (-1, scheme.group))
@@ -153,3 +153,17 @@ def test_a_family_that_cannot_be_quantised_says_so():
 def test_on_a_gpu_no_fast_path_gives_way(precision):
     model = causal_lm.load(ModelSpec("chat", "", "cuda", "tiny", {"precision": precision}))
     assert answer(model, ask("Hi")).end
+
+
+@pytest.mark.parametrize("inputs", [192, 256])
+def test_four_bit_codes_lie_where_torchs_product_reads_them(inputs):
+    """Each of a warp's 32 lanes holds its part of the B operand of `mma.m16n8k16`, for two steps in each word."""
+    codes = torch.randint(16, (16, inputs), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    weight = QuantizedWeight.from_codes(codes, torch.ones(16, 1), torch.zeros(16, 1), 4)
+    block = weight.block_inputs
+    words = weight.codes.view(torch.int32).view(2, -1, 32, block // 32)
+    for (tile, part, lane, pair), word in np.ndenumerate(words.numpy()):
+        first = part * block + 32 * pair + lane % 4 * 2
+        expected = codes[8 * tile + lane // 4, [first + more for more in (0, 8, 16, 24, 1, 9, 17, 25)]]
+        assert [word >> shift & 15 for shift in range(0, 32, 4)] == expected.tolist()
+    assert torch.equal(weight.expand(torch.uint8), codes)

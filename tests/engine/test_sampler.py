@@ -5,7 +5,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from gateway.broker.messages import Sampling
 from gateway.engine.noise import uniform
-from gateway.engine.sampler import Sampler, SamplingState, draw, truncate
+from gateway.engine.sampler import Sampler, SamplingState, draw, truncate, truncate_shortlist
 
 CPU = torch.device("cpu")
 
@@ -41,16 +41,21 @@ def test_truncation_keeps_the_tokens_that_transformers_keeps(top_k, top_p):
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 600)(None, logits))
     kept = truncate(logits.softmax(1), torch.full((20,), top_k), torch.full((20,), top_p))
     assert torch.equal(kept > 0, expected.isfinite())
+    short, is_unsettled = truncate_shortlist(logits.softmax(1), torch.full((20,), top_k), torch.full((20,), top_p))
+    assert is_unsettled.all() if top_k == 600 else torch.equal(short, kept) and not is_unsettled.any()
 
 
-@pytest.mark.parametrize("padded", [False, True])
-def test_a_row_is_sampled_the_same_alone_as_in_any_batch(padded):
+@pytest.mark.parametrize(("padded", "is_flat"), [(False, False), (True, False), (True, True)])
+def test_a_row_is_sampled_the_same_alone_as_in_any_batch(padded, is_flat):
+    """A padded batch ranks a shortlist, as on a GPU, which is too short for a flat row."""
     settings = [{}, {"temperature": 0}, {"top_p": 0.5}, {"top_k": 3}, {"temperature": 2, "top_logprobs": 2}] * 4
+    settings += [{"temperature": 9, "top_p": 0.9}] * is_flat
     states = [
         SamplingState(Sampling(seed=(-3) ** (3 * row), **each), position=row) for row, each in enumerate(settings)
     ]
     logits, sampler = random_logits(len(states)), Sampler(600, CPU)
     if padded:
+        sampler._ranking = "shortlist"
         sampler.capture(32)
     together = sampler.sample(logits, states, [None] * len(states))
     assert together == [pick(row.tolist(), state) for row, state in zip(logits, states, strict=True)]

@@ -13,13 +13,15 @@ import torch
 from benchmarks.kokoro import mel_distance_db, whole_decode
 from gateway.broker.messages import Done, Speak
 from gateway.engine.hub import locate
+from gateway.engine.int8.convolution import Int8Conv1d, Int8Upsampling
 from gateway.errors import SetupError
 from gateway.media.pcm import OUTPUT_RATE
 from gateway.models import kokoro
-from gateway.models.kokoro.fourier import FourierConv
-from gateway.models.kokoro.vocoder import FRAME_SAMPLES
+from gateway.models.kokoro.int8 import FourierConv
+from gateway.models.kokoro.vocoder import FRAME_SAMPLES, SnakeAdaIN
 from gateway.runners.base import ModelSpec
 from gateway.runners.sentence.runner import Utterance
+from tests.engine.tracing import assert_capturable, trace_replays
 from tests.models.real import needs_real
 from tests.models.test_piper import hear, pitch_hz, samples_of, speak
 from tests.models.whisper_runs import run, run_together, text_of, whisper_of, words_of
@@ -64,7 +66,7 @@ def test_the_network_equals_the_published_graph(model):
     graph = onnx.load(locate(SOURCE, ["onnx/model.onnx"], []) / "onnx/model.onnx")
     inner = ["/decoder/decoder/generator/m_source/l_tanh/Tanh_output_0", "/decoder/decoder/generator/Concat_3_output_0"]
     graph.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
-    synthesizer = model.synthesizer
+    synthesizer = load(precision="float32").synthesizer
     speaker = synthesizer.speaker(Speak("", "af_heart"))
     (ids,) = speaker.phonemizer.phonemize("Sit down.").sentences
     style = speaker.style(len(ids))[None]
@@ -75,6 +77,10 @@ def test_the_network_equals_the_published_graph(model):
         (plan,) = synthesizer.plan([ids], style, [1])
         own_source = synthesizer.vocoder.source(plan.pitch_hz, torch.zeros(len(expected)))
         samples = whole_decode(synthesizer.vocoder, plan.features, spectra, style)
+        (rounded_plan,) = model.synthesizer.plan([ids], style, [1])
+        rounded = whole_decode(model.synthesizer.vocoder, plan.features, spectra, style)
+    assert mel_distance_db(expected.numpy(), rounded.numpy()) < 0.4
+    assert (rounded_plan.durations - plan.durations).abs().sum() <= 2
     assert expected.std() > 0.01
     assert (own_source - source[:, 0]).std() < 0.05 * source.std()
     assert (samples - expected).std() < 0.01 * expected.std()
@@ -133,6 +139,16 @@ def test_a_job_in_a_batch_equals_the_job_alone(tiny):
         assert (batched - alone).std() < 0.02 * alone.std()
 
 
+def test_a_captured_vocoder_in_float16_says_the_same_and_reads_nothing_back(tiny, monkeypatch):
+    model, task = load("tiny", max_batch=2), Speak(SENTENCE, "af_heart", seed=3)
+    model.synthesizer.vocoder.use_float16()
+    model.warm_up(capture=True)
+    traces, expected = trace_replays(monkeypatch), samples_of(run_together(tiny, [task])[0])
+    for _ in range(2):
+        assert (samples_of(run_together(model, [task])[0]) - expected).std() < 0.02 * expected.std()
+    assert_capturable(traces, stages=2)
+
+
 def test_a_text_longer_than_the_network_reads_loses_no_word(tiny):
     events = speak(tiny, "internationalisation " * 30, "af_heart")
     assert events[-1].input_tokens > 510
@@ -169,10 +185,24 @@ def test_each_language_is_understood(model, voice, text):
     assert SequenceMatcher(None, "".join(words_of(text)), "".join(words_of(heard))).ratio() > 0.85, heard
 
 
-@pytest.mark.parametrize(("kernel", "dilation", "length"), [(7, 1, 1), (7, 3, 30), (11, 5, 141), (11, 1, 14)])
+def assert_within_rounding(actual, expected):
+    assert actual.shape == expected.shape and (actual - expected).std() < 0.015 * expected.std()
+
+
+@pytest.mark.parametrize(("kernel", "dilation", "length"), [(7, 1, 1), (3, 3, 300), (11, 5, 141), (11, 1, 14)])
+@torch.inference_mode()
 def test_a_convolution_by_fourier_transform_equals_the_plain_one(kernel, dilation, length):
     torch.manual_seed(0)
-    conv = torch.nn.Conv2d(6, 6, (1, kernel), padding=(0, kernel // 2 * dilation), dilation=(1, dilation))
-    signal = torch.randn(2, 6, 1, length)
-    with torch.inference_mode():
-        torch.testing.assert_close(FourierConv(conv)(signal), conv(signal))
+    conv = torch.nn.Conv2d(32, 32, (1, kernel), padding=(0, kernel // 2 * dilation), dilation=(1, dilation))
+    signal, affine, snake = torch.randn(2, 32, 1, length), torch.randn(2, 64, 1, 1), SnakeAdaIN(32)
+    snake.alpha.uniform_(0.5, 9)
+    assert_within_rounding(FourierConv(conv)(signal, snake, affine), conv(snake(signal, affine)))
+
+
+@torch.inference_mode()
+def test_the_other_int8_convolutions_equal_the_plain_ones():
+    torch.manual_seed(0)
+    conv, upsampling = torch.nn.Conv1d(7, 5, 3, padding=1), torch.nn.ConvTranspose2d(7, 5, (1, 12), (1, 6), (0, 3))
+    signal = torch.randn(2, 7, 9)
+    assert_within_rounding(Int8Conv1d(conv)(signal), conv(signal))
+    assert_within_rounding(Int8Upsampling(upsampling)(signal[:, :, None]), upsampling(signal[:, :, None]))

@@ -107,7 +107,7 @@ def test_a_captured_step_is_the_same_and_reads_nothing_back(checkpoint, monkeypa
     model.warm_up(capture=True)
     traces = trace_replays(monkeypatch)
     assert list(map(tokens_of, run_together(model, CLIPS, steps_apart=3))) == expected
-    assert_capturable(traces, stages=1)
+    assert_capturable(traces, stages=2)
 
 
 def test_nothing_mixes_devices_or_types():

@@ -231,7 +231,7 @@ def test_captured_steps_on_paged_audio_equal_plain_ones_and_read_nothing_back(de
     for plain, captured in zip(expected, run_together(model, short_tasks(), all_prepared=True), strict=True):
         assert tokens_of(captured) == tokens_of(plain) != []
     if traces is not None:
-        assert_capturable(traces, stages=1)
+        assert_capturable(traces, stages=2)
 
 
 def test_nothing_mixes_devices_or_types(monkeypatch):

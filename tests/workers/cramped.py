@@ -14,5 +14,5 @@ def load(spec):
         return step(slots)
 
     runner.step = cramped
-    fall_back("the attention kernel", RuntimeError("Failed to find C compiler."))
+    fall_back("kernels", "the attention kernel", RuntimeError("Failed to find C compiler."))
     return runner

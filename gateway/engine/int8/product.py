@@ -17,7 +17,7 @@ from gateway.engine.int8.vectors import HAS_AVX512
 
 # This many rows stay in the cache while all the weights pass.
 _BLOCK_ROWS = 192
-_PANEL_OUTPUTS = 32 if HAS_AVX512 else 16
+PANEL_OUTPUTS = 32 if HAS_AVX512 else 16
 
 
 class KernelLinear(nn.Module):
@@ -49,18 +49,23 @@ class Int8Linear(KernelLinear):
     """Stores a byte for each weight, and a scale for each output."""
 
     def __init__(self, linear: nn.Linear) -> None:
-        super().__init__(linear, _PANEL_OUTPUTS)
+        super().__init__(linear, PANEL_OUTPUTS)
         weights = linear.weight.detach().numpy()
         scales = np.maximum(np.maximum(weights.max(1), -weights.min(1)), 1e-30) / 127
-        spare = (0, -len(weights) % _PANEL_OUTPUTS)
+        spare = (0, -len(weights) % PANEL_OUTPUTS)
         rounded = np.pad(np.rint(weights / scales[:, None]).astype(np.int8), [spare, (0, weights.shape[1] % 2)])
-        pairs = rounded.view(np.int16).reshape(len(rounded) // _PANEL_OUTPUTS, _PANEL_OUTPUTS, -1)
+        pairs = rounded.view(np.int16).reshape(len(rounded) // PANEL_OUTPUTS, PANEL_OUTPUTS, -1)
         # In the order in which they are read: (panel, pair of inputs, output, 2).
         self._panels = pairs.swapaxes(1, 2).copy()[..., None].view(np.int8)
         self._scales = np.pad(scales, spare)
 
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        """What a kernel needs of it: the panels, scales and biases, and the number of threads."""
+        return self._panels, self._scales, self._biases, self._threads
+
     def _multiply(self, rows: np.ndarray) -> np.ndarray:
-        return _multiply(rows, self._panels, self._scales, self._biases, self._threads)
+        return _multiply(rows, *self.arrays)
 
 
 def _use_torchs_threads() -> int:
@@ -81,26 +86,32 @@ def _multiply(
     for task in prange(blocks * shares):
         number, share = divmod(np.intp(task), shares)
         start, end = number * len(inputs) // blocks, (number + 1) * len(inputs) // blocks
-        rounded, row_scales = _round(inputs[start:end], 2 * panels.shape[1])
-        block = outputs[start:end]
+        rounded, row_scales = round_rows(inputs[start:end], 2 * panels.shape[1])
+        arrays = rounded, row_scales, panels, scales, biases, outputs[start:end]
         for panel in range(share * len(panels) // shares, (share + 1) * len(panels) // shares):
-            arrays, row = (rounded, row_scales, panels, scales, biases, block), 0
-            while HAS_AVX512 and row + 8 <= len(rounded):
-                tile(8, _PANEL_OUTPUTS, arrays, row, panel)
-                row += 8
-            while row + 4 <= len(rounded):
-                tile(4, _PANEL_OUTPUTS, arrays, row, panel)
-                row += 4
-            if row + 2 <= len(rounded):
-                tile(2, _PANEL_OUTPUTS, arrays, row, panel)
-                row += 2
-            if row < len(rounded):
-                tile(1, _PANEL_OUTPUTS, arrays, row, panel)
+            multiply_panel(arrays, panel)
     return outputs
 
 
 @kernel()
-def _round(inputs: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+def multiply_panel(arrays: tuple[np.ndarray, ...], panel: int) -> None:
+    """One panel's outputs for every row. The arrays are those that `tile` takes."""
+    rows, row = len(arrays[0]), 0
+    while HAS_AVX512 and row + 8 <= rows:
+        tile(8, PANEL_OUTPUTS, arrays, row, panel)
+        row += 8
+    while row + 4 <= rows:
+        tile(4, PANEL_OUTPUTS, arrays, row, panel)
+        row += 4
+    if row + 2 <= rows:
+        tile(2, PANEL_OUTPUTS, arrays, row, panel)
+        row += 2
+    if row < rows:
+        tile(1, PANEL_OUTPUTS, arrays, row, panel)
+
+
+@kernel()
+def round_rows(inputs: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     rounded, scales = np.empty((len(inputs), width), np.int16), np.empty(len(inputs), np.float32)
     # No sum can overflow for a row of this length or less, whatever the weights.
     longest = 2e9 / (127 * np.sqrt(width))

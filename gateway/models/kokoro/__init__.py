@@ -2,18 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor, nn
 
 from gateway.engine.hub import locate
-from gateway.engine.linear import compact_linears
 from gateway.engine.loader import Checkpoint, empty_weights
 from gateway.engine.memory import MemoryNeeds, plan_streams, trim_heap, weight_bytes
 from gateway.errors import SetupError
-from gateway.models.kokoro.fourier import speed_up_convolutions
 from gateway.models.kokoro.planner import Planner, Sizes
 from gateway.models.kokoro.synthesizer import Kokoro
 from gateway.models.kokoro.vocoder import Vocoder
@@ -32,6 +30,8 @@ _ROW_BYTES, _STREAM_BYTES = 120_000_000, 20_000_000
 
 
 class Options(Struct, forbid_unknown_fields=True):
+    precision: Literal["auto", "float32"] = "auto"
+    """With "auto", the costliest layers have int8 weights on a CPU, and run in float16 on a GPU."""
     voices_dir: str | None = None
     max_jobs: Annotated[int, Meta(ge=1)] | None = None
     max_batch: Annotated[int, Meta(ge=1)] | None = None
@@ -51,16 +51,27 @@ def memory_needs(spec: ModelSpec) -> MemoryNeeds:
 
 
 def load(spec: ModelSpec) -> SentenceRunner:
-    device, voices, network = torch.device(spec.device), _voices(spec), _network(spec)
-    max_jobs = plan_streams(spec.name, memory_needs(spec), device)
-    _fill(network, _checkpoint(spec), device)
-    network.vocoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if device.type == "cpu":
-        compact_linears(network.planner.bert, "auto")
-        speed_up_convolutions(network.vocoder)
+    device, voices, checkpoint = torch.device(spec.device), _voices(spec), _checkpoint(spec)
+    max_jobs, is_exact = (
+        plan_streams(spec.name, memory_needs(spec), device),
+        spec.read_options(Options).precision == "float32",
+    )
+
+    def convert() -> _Network:
+        _fill(network := _network(spec), checkpoint, device)
+        network.vocoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if device.type != "cpu" and not is_exact:
+            network.vocoder.use_float16()
+        elif not is_exact and spec.random_weights != "tiny":
+            from gateway.models.kokoro import int8
+
+            int8.convert(network.planner, network.vocoder)
+        return network
+
+    network = checkpoint.converted("network", (device, is_exact), convert)
     runner = SentenceRunner(Kokoro(network.planner, network.vocoder, voices, max_jobs, _max_batch(spec, max_jobs)))
     runner.info.random_weights = bool(spec.random_weights)
-    runner.warm_up()
+    runner.warm_up(capture=device.type == "cuda")
     trim_heap()
     return runner
 

@@ -15,6 +15,7 @@ EDGE_FRAMES = 3
 """The first and last frames of a sentence hold spikes that make up much of its variance, so they count exactly."""
 _SNIPPETS, _SNIPPET_FRAMES = 5, 4
 MIN_FRAMES = 2 * EDGE_FRAMES + _SNIPPET_FRAMES
+SURVEY_FRAMES = 2 * EDGE_FRAMES + _SNIPPETS * _SNIPPET_FRAMES
 
 
 def survey(energy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,10 +13,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from gateway.broker.messages import Speak
 from gateway.engine.devices import download, upload
+from gateway.engine.graphs import CUDAGraphRunner
+from gateway.engine.kernels import random_like
 from gateway.media.pcm import OUTPUT_RATE
-from gateway.models.kokoro.planner import Planner
-from gateway.models.kokoro.statistics import EDGE_FRAMES, MIN_FRAMES, Normalizer, survey
-from gateway.models.kokoro.vocoder import CONTEXT_FRAMES, FRAME_SAMPLES, SPECTRA_PER_FRAME, Vocoder
+from gateway.models.kokoro.planner import STYLE_SIZE, Planner
+from gateway.models.kokoro.statistics import EDGE_FRAMES, MIN_FRAMES, SURVEY_FRAMES, Normalizer, survey
+from gateway.models.kokoro.vocoder import CONTEXT_FRAMES, FRAME_SAMPLES, SPECTRA_PER_FRAME, SnakeAdaIN, Vocoder
 from gateway.models.kokoro.voices import KokoroSpeaker, Voices
 from gateway.runners.sentence.runner import Synthesizer, Utterance, sentence_model_info
 
@@ -104,6 +106,34 @@ class Kokoro(Synthesizer[Stream]):
         self._max_batch = max_batch
         self._windows = _BATCHED_WINDOWS if self.batches else _GROWING_WINDOWS
         self._device = vocoder.inverse_basis.device
+        self._channels = sum(each.alpha.numel() for each in vocoder.modules() if isinstance(each, SnakeAdaIN))
+        self._survey_rows, self._decode_rows = CUDAGraphRunner(self._surveyed), CUDAGraphRunner(self._decoded)
+
+    def capture(self) -> None:
+        """The vocoder's two passes. From now on every window has one length. Planning is not captured."""
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(self._max_batch, *shape, device=self._device)
+
+        def inputs(frames: int) -> list[Tensor]:
+            signals = (
+                (2 * frames, self.vocoder.width),
+                (SPECTRA_PER_FRAME * frames + 1, len(self.vocoder.inverse_basis)),
+            )
+            return [zeros(*signals[0]), zeros(*signals[1]), zeros(2 * STYLE_SIZE)]
+
+        def example(buffers: list[Tensor]) -> list[Tensor]:
+            """Weights that add up to 1 keep the signal normalised, and so finite."""
+            weights = torch.full_like(buffers[3][:1], 1 / buffers[3].shape[-1])
+            last = torch.full_like(buffers[4][:1], 0.5 if buffers[4].ndim == 2 else 0)
+            return [*(random_like(each, 1, *each.shape[1:]) / 10 for each in buffers[:3]), weights, last]
+
+        self._windows, span = _BATCHED_WINDOWS, _BATCHED_WINDOWS[0] + 2 * CONTEXT_FRAMES
+        for graphs, buffers in (
+            (self._decode_rows, [*inputs(span), zeros(1, span), zeros(2, self._channels)]),
+            (self._survey_rows, [*inputs(SURVEY_FRAMES), zeros(2, SURVEY_FRAMES), zeros(2)]),
+        ):
+            graphs.capture(*buffers, example=example(buffers))
 
     def speaker(self, task: Speak) -> KokoroSpeaker:
         return self.voices.speaker(task.voice)
@@ -155,40 +185,52 @@ class Kokoro(Synthesizer[Stream]):
     def _survey(self, streams: list[Stream]) -> None:
         frames, weights = zip(*(survey(stream.energy) for stream in streams), strict=True)
         shares = [[1, stream.unseen] for stream in streams]
-        normalizer = Normalizer(_styles(streams), self._floats(np.stack(weights)), self._floats(shares))
-        self.vocoder(*self._inputs(streams, frames), normalizer)
-        for stream, moments in zip(streams, normalizer.measured(), strict=True):
+        measured = self._survey_rows(
+            *self._inputs(streams, frames), self._floats(np.stack(weights)), self._floats(shares)
+        )
+        for stream, moments in zip(streams, measured, strict=True):
             stream.surveyed(moments)
+
+    def _surveyed(self, features: Tensor, spectra: Tensor, styles: Tensor, weights: Tensor, shares: Tensor) -> Tensor:
+        self.vocoder(_planar(features), _planar(spectra), normalizer := Normalizer(styles, weights, shares))
+        return normalizer.measured()
 
     def _decode(self, streams: list[Stream]) -> list[np.ndarray]:
         sizes = [
             min(self._windows[min(each.windows, len(self._windows) - 1)], each.stop - each.position) for each in streams
         ]
-        span = np.arange(-CONTEXT_FRAMES, max(sizes) + CONTEXT_FRAMES)
+        longest = self._windows[0] if self._decode_rows.is_captured else max(sizes)
+        span = np.arange(-CONTEXT_FRAMES, longest + CONTEXT_FRAMES)
         weights, known = [], []
         for stream, size in zip(streams, sizes, strict=True):
             stream.unseen -= size / stream.frames
             weights.append([((span >= 0) & (span < size)) / stream.frames])
             known.append(stream.seen_moments + stream.unseen * stream.survey_moments)
-        shares = self._floats([[1]] * len(streams))
-        normalizer = Normalizer(_styles(streams), self._floats(weights), shares, torch.stack(known))
         inputs = self._inputs(streams, [stream.position + span for stream in streams])
-        (samples,) = download([self.vocoder(*inputs, normalizer, CONTEXT_FRAMES)])
-        return list(map(Stream.decoded, streams, samples, sizes, normalizer.measured()[:, 0]))
+        made = self._decode_rows(*inputs, self._floats(weights), torch.stack(known))
+        moments, samples = made.tensor_split([2 * self._channels], 1)
+        return list(map(Stream.decoded, streams, download([samples])[0], sizes, moments.unflatten(1, (2, -1))))
+
+    def _decoded(self, features: Tensor, spectra: Tensor, styles: Tensor, weights: Tensor, known: Tensor) -> Tensor:
+        """Each row is a window's moments, and then its samples."""
+        normalizer = Normalizer(styles, weights, styles.new_ones(len(styles), 1), known)
+        samples = self.vocoder(_planar(features), _planar(spectra), normalizer, CONTEXT_FRAMES)
+        return torch.cat([normalizer.measured().flatten(1), samples], 1)
 
     def _inputs(self, streams: list[Stream], frames: Sequence[np.ndarray]) -> list[Tensor]:
-        """The features and spectra of those frames. Beyond its ends, a sentence repeats its first or last."""
+        """The features and spectra of those frames, and the styles. Beyond its ends, a sentence repeats its first or last."""
         features, spectra = [], []
         for stream, wanted in zip(streams, frames, strict=True):
             index = upload(wanted.clip(0, stream.frames - 1), self._device)
             features.append(stream.features.T.unflatten(0, (-1, 2))[index].flatten(0, 1))
             chosen = stream.spectra.T[:-1].unflatten(0, (-1, SPECTRA_PER_FRAME))[index].flatten(0, 1)
             spectra.append(torch.cat([chosen, chosen[-1:]]))
-        return [torch.stack(rows)[:, None].permute(0, 3, 1, 2) for rows in (features, spectra)]
+        return [torch.stack(rows) for rows in (features, spectra, [stream.styles[0] for stream in streams])]
 
     def _floats(self, values: np.typing.ArrayLike) -> Tensor:
         return upload(values, self._device, np.float32)
 
 
-def _styles(streams: list[Stream]) -> Tensor:
-    return torch.stack([stream.styles[0] for stream in streams])
+def _planar(signals: Tensor) -> Tensor:
+    """From (rows, time, channels) to the vocoder's (rows, channels, 1, time)."""
+    return signals[:, None].permute(0, 3, 1, 2)

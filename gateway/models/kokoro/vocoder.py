@@ -31,6 +31,7 @@ _Affine = Callable[["SnakeAdaIN", Tensor], Tensor]
 class Vocoder(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
+        self.width = width
         first, second, bins = width // 2, width // 4, _FFT + 2
         self.l_linear = nn.Linear(_HARMONICS, 1)
         self.ups = nn.ModuleList(
@@ -40,10 +41,16 @@ class Vocoder(nn.Module):
             ]
         )
         self.noise_convs = nn.ModuleList([nn.Conv2d(bins, first, (1, 12), (1, 6), (0, 3)), _conv(bins, second, 1)])
-        self.noise_res = nn.ModuleList([_Block(first, 7), _Block(second, 11)])
-        self.resblocks = nn.ModuleList(_Block(size, kernel) for size in (first, second) for kernel in (3, 7, 11))
+        self.noise_res = nn.ModuleList([ResidualBlock(first, 7), ResidualBlock(second, 11)])
+        self.resblocks = nn.ModuleList(ResidualBlock(size, kernel) for size in (first, second) for kernel in (3, 7, 11))
         self.conv_post = _conv(second, bins, 7)
         self.inverse_basis = nn.Parameter(torch.empty(bins, 1, _FFT))
+
+    def use_float16(self) -> None:
+        """For the residual blocks' convolutions, which are nearly all the work. Sums and statistics keep 32 bits."""
+        for layer in self.modules():
+            if isinstance(layer, _ActivatedConv):
+                layer.half()
 
     def source(self, pitch_hz: Tensor, noise: Tensor) -> Tensor:
         """One sentence's harmonics and noise, as samples. `noise` is standard normal."""
@@ -77,7 +84,9 @@ class Vocoder(nn.Module):
         log_magnitude, phase = self.conv_post(functional.leaky_relu(signal))[:, :, 0].chunk(2, 1)
         magnitude, phase = log_magnitude.exp(), phase.sin()
         parts = torch.cat([magnitude * phase.cos(), magnitude * phase.sin()], 1)
-        samples = functional.conv_transpose1d(parts, self.inverse_basis, stride=_HOP)[:, 0] * (_FFT / _HOP)
+        hops = (parts.mT @ self.inverse_basis[:, 0] * (_FFT / _HOP)).split(_HOP, 2)
+        shifted = (functional.pad(hop.flatten(1), (_HOP * n, _FFT - _HOP * (n + 1))) for n, hop in enumerate(hops))
+        samples = torch.stack(list(shifted)).sum(0)
         return _cropped(samples, _FFT // 2)[:, kept * FRAME_SAMPLES :]
 
     def _upsample(self, stage: int, signal: Tensor) -> Tensor:
@@ -101,28 +110,39 @@ class SnakeAdaIN(nn.Module):
         scale = (1 + scale) * (variance + 1e-5).rsqrt()
         return torch.cat([scale, shift - mean * scale], -1)[..., None, None]
 
-    def forward(self, signal: Tensor, normalize: _Affine) -> Tensor:
-        scale, shift = normalize(self, signal).chunk(2, 1)
+    def forward(self, signal: Tensor, affine: Tensor) -> Tensor:
+        scale, shift = affine.chunk(2, 1)
         signal = (signal * scale).add_(shift)
         return signal.addcdiv_((signal * self.alpha).sin_().square_(), self.alpha)
 
 
-class _Block(nn.Module):
+class _ActivatedConv(nn.Conv2d):
+    """Applies the activation before it too, so that a faster form of it can do both in one pass."""
+
+    def forward(self, signal: Tensor, activation: SnakeAdaIN, affine: Tensor) -> Tensor:  # type: ignore[override]
+        activated = activation(signal, affine).to(self.weight.dtype)
+        return super().forward(activated).float()
+
+
+class ResidualBlock(nn.Module):
     def __init__(self, channels: int, kernel: int) -> None:
         super().__init__()
         self.adain1 = nn.ModuleList(SnakeAdaIN(channels) for _ in range(3))
-        self.convs1 = nn.ModuleList(_conv(channels, channels, kernel, dilation) for dilation in (1, 3, 5))
+        self.convs1 = nn.ModuleList(
+            _conv(channels, channels, kernel, dilation, _ActivatedConv) for dilation in (1, 3, 5)
+        )
         self.adain2 = nn.ModuleList(SnakeAdaIN(channels) for _ in range(3))
-        self.convs2 = nn.ModuleList(_conv(channels, channels, kernel) for _ in range(3))
+        self.convs2 = nn.ModuleList(_conv(channels, channels, kernel, 1, _ActivatedConv) for _ in range(3))
 
     def forward(self, signal: Tensor, normalize: _Affine) -> Tensor:
         for norm1, conv1, norm2, conv2 in zip(self.adain1, self.convs1, self.adain2, self.convs2, strict=True):
-            signal = conv2(norm2(conv1(norm1(signal, normalize)), normalize)).add_(signal)
+            inner = conv1(signal, norm1, normalize(norm1, signal))
+            signal = conv2(inner, norm2, normalize(norm2, inner)).add_(signal)
         return signal
 
 
-def _conv(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, (1, kernel), padding=(0, kernel // 2 * dilation), dilation=(1, dilation))
+def _conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, kind: type[nn.Conv2d] = nn.Conv2d) -> nn.Conv2d:
+    return kind(inputs, outputs, (1, kernel), padding=(0, kernel // 2 * dilation), dilation=(1, dilation))
 
 
 def _after(cropped_frames: int, normalize: Normalize) -> _Affine:

@@ -118,6 +118,6 @@ class MossNetwork(FrameNetwork[MossStream]):
             seeds=seeds[:, None].expand(-1, len(columns)).flatten(),
             positions=(row_numbers[:, None] * len(columns) + columns).flatten(),
             stage=0,
-            truncating=True,
+            ranking="all",
         )
         return drawn.view(len(hidden), -1)

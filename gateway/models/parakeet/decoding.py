@@ -133,4 +133,5 @@ class Parakeet(Transcriber):
         ]
 
     def capture(self) -> None:
+        self._encoder.capture()
         self._decoder.capture()

@@ -9,7 +9,8 @@ from torch.nn.functional import glu, pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from gateway.engine.devices import upload
-from gateway.engine.graphs import CUDAGraphRunner
+from gateway.engine.graphs import CUDAGraphRunner, finish
+from gateway.engine.kernels import random_like
 from gateway.engine.linear import Precision, compact, compact_linears
 from gateway.engine.slots import PADDING_SLOT
 from gateway.runners.transcription.transcriber import WINDOW_S
@@ -18,6 +19,8 @@ MEL_FRAMES_PER_S = 100
 CANDIDATES = 48
 # So many frames through one layer of the published size take about a tenth of a second on two cores.
 _CPU_STEP_FRAMES = 400
+# The lengths that a GPU pads to. A batch of more frames in all takes longer to run than to launch.
+_CAPTURED_FRAMES = (400, 800, 1600, 3008)
 
 
 def max_frames(config: Any) -> int:
@@ -25,10 +28,10 @@ def max_frames(config: Any) -> int:
 
 
 def stream_bytes(config: Any, dtype: torch.dtype) -> int:
-    """Mostly the activations of the first convolution, which halves both time and bands."""
+    """Mostly the output of the first convolution, which halves both time and bands, and of the activation after it."""
     encoder = config.encoder_config
     pixels = WINDOW_S * MEL_FRAMES_PER_S * encoder.num_mel_bins // 4
-    return pixels * encoder.subsampling_conv_channels * dtype.itemsize
+    return 2 * pixels * encoder.subsampling_conv_channels * dtype.itemsize
 
 
 class Encoder:
@@ -43,25 +46,39 @@ class Encoder:
         ]
         self._layers = [_Layer(encoder.layers.pop(0), distances, precision) for _ in range(len(encoder.layers))]
         self._subsampling = encoder.subsampling.to(memory_format=torch.channels_last)
-        self._input_scale = encoder.input_scale
+        self._input_scale, self._bands = encoder.input_scale, encoder.config.num_mel_bins
+        self._graphs: dict[int, CUDAGraphRunner] = {}
         compact_linears(self._subsampling, precision)
         self._projector = compact(stock.encoder_projector, precision)
 
+    def capture(self) -> None:
+        bands, last = self._bands, torch.zeros(1, dtype=torch.int64, device=self.device)
+        for frames in _CAPTURED_FRAMES:
+            rows, graphs = _CAPTURED_FRAMES[-1] // frames, CUDAGraphRunner(lambda *batch: finish(self._encode(*batch)))
+            mels = torch.zeros(rows, frames, bands, dtype=self._dtype, device=self.device)
+            graphs.capture(mels, last.repeat(rows), example=[random_like(mels, 1, frames, bands), last + frames // 2])
+            self._graphs[frames] = graphs
+
     def __call__(self, mels: list[Tensor]) -> Generator[None, None, list[Tensor]]:
         """From (bands, frames) each to (fewer frames, the decoder's width) each. A CPU pauses between layers."""
-        mel_lengths = [mel.shape[1] for mel in mels]
-        lengths = [-(-length // self._factor) for length in mel_lengths]
         padded = pad_sequence([mel.T for mel in mels], batch_first=True).to(self.device, self._dtype)
-        hidden = self._subsampling(padded, self._is_real(mel_lengths)) * self._input_scale
-        is_real = self._is_real(lengths)
+        last, longest = upload([mel.shape[1] - 1 for mel in mels], self.device), padded.shape[1]
+        frames = next((each for each in self._graphs if longest <= each), None)
+        if frames and len(mels) <= self._graphs[frames].max_rows:
+            encoded = self._graphs[frames](pad(padded, (0, 0, 0, frames - longest)), last)
+        else:
+            encoded = yield from self._encode(padded, last)
+        return [clip[: -(-mel.shape[1] // self._factor)] for clip, mel in zip(encoded, mels, strict=True)]
+
+    def _encode(self, mels: Tensor, last: Tensor) -> Generator[None, None, Tensor]:
+        """`last` is the index of each clip's last frame. The frames after it are padding."""
+        is_real = torch.arange(mels.shape[1], device=self.device) <= last[:, None]
+        hidden, is_real = self._subsampling(mels, is_real) * self._input_scale, is_real[:, :: self._factor]
         for number, layer in enumerate(self._layers):
             if hidden.is_cpu and number % max(1, _CPU_STEP_FRAMES // is_real.numel()) == 0:
                 yield
             hidden = layer(hidden, is_real)
-        return [clip[:length] for clip, length in zip(self._projector(hidden), lengths, strict=True)]
-
-    def _is_real(self, lengths: list[int]) -> Tensor:
-        return torch.arange(max(lengths), device=self.device) < upload(lengths, self.device)[:, None]
+        return self._projector(hidden)
 
 
 class _Layer:

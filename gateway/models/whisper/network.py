@@ -13,6 +13,7 @@ from gateway.engine.attention import AttentionMetadata
 from gateway.engine.batch import embed_tokens, last_rows
 from gateway.engine.decoder import PagedDecoder
 from gateway.engine.devices import upload
+from gateway.engine.graphs import CUDAGraphRunner, finish
 from gateway.engine.linear import Precision
 from gateway.engine.pages import KVShape, pages_for
 from gateway.models.whisper.audio_cache import AudioCache, Int8AudioCache, slot_pool
@@ -20,6 +21,8 @@ from gateway.models.whisper.audio_cache import AudioCache, Int8AudioCache, slot_
 POSITIONS_PER_S = 50
 # About a tenth of a second on two cores.
 _CPU_STEP_FLOPS = 20e9
+# With more clips, the encoder takes longer to run than to launch.
+_CAPTURED_CLIPS = 2
 
 
 class DecoderSequence(batcher.Sequence):
@@ -47,6 +50,7 @@ class Network:
         self._encoder, self._decoder, self._head = stock.model.encoder, stock.model.decoder, stock.proj_out
         self._text_pages = pages_for(config.max_target_positions)
         self._paged = PagedDecoder(self._decoder_layers, slot_pool(shape, slots, self._text_pages, self.device))
+        self._encoder_graphs = CUDAGraphRunner(lambda mels: finish(self._encode(mels)))
         self._audio_lengths = [1] * (1 + slots)
         positions = config.max_source_positions
         self._audio = Int8AudioCache() if precision == "int8" else AudioCache(shape, slots, positions, self.device)
@@ -55,9 +59,20 @@ class Network:
         embeddings = torch.zeros(self.slots, self.config.d_model, dtype=self._shape.dtype, device=self.device)
         positions = embeddings.new_zeros(self.slots, 3, dtype=torch.int64)
         self._paged.capture(embeddings, positions, self.config.max_target_positions)
+        self._encoder_graphs.capture(embeddings.new_zeros(_CAPTURED_CLIPS, self.config.num_mel_bins, self._frames))
 
     def encode(self, mels: Tensor) -> Generator[None, None, Tensor]:
         """From (clips, bands, frames) to (clips, positions, width). A CPU pauses between layers."""
+        if len(mels) <= self._encoder_graphs.max_rows and mels.shape[2] == self._frames:
+            return self._encoder_graphs(mels.to(self.device))
+        return (yield from self._encode(mels))
+
+    @property
+    def _frames(self) -> int:
+        """Of a whole window's spectrogram."""
+        return 2 * self.config.max_source_positions
+
+    def _encode(self, mels: Tensor) -> Generator[None, None, Tensor]:
         encoder, width = self._encoder, self.config.d_model
         hidden = gelu(encoder.conv2(gelu(encoder.conv1(mels.to(encoder.conv1.weight))))).mT
         clips, positions, _ = hidden.shape

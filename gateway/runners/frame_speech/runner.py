@@ -37,9 +37,14 @@ class FrameSpeechRunner(Runner[Stream]):
         self.generator = FrameGenerator(network, _CPU_PREFILL_TOKENS if on_cpu else _GPU_PREFILL_TOKENS)
         self._start = start
         self._voices = voices or FeatureCache(0)
+        self._runs_ahead = False
+        self._queued: Callable[[], dict[Stream, list[Event]]] = dict
+        self._unsent: dict[Stream, list[Event]] = {}
 
     def capture(self) -> None:
+        """From now on, a step ends by queueing the next, which runs while the host sends out its audio."""
         self.network.capture()
+        self._runs_ahead = True
 
     def warm_up_jobs(self) -> Iterator[Stream]:
         stream = self.prepare(Speak("Ready.", self.info.voices[0].name), "")
@@ -67,17 +72,33 @@ class FrameSpeechRunner(Runner[Stream]):
                 self._voices.advance(recording)
                 events[stream] = []
                 break
-        events |= self.generator.begin_step([stream for stream in slots if not stream.unencoded()])()
-        return {stream: made + self._ending(stream) for stream, made in events.items()}
+        self._collect()
+        if not any(stream in self._unsent for stream in slots):
+            self._queued = self.generator.begin_step([stream for stream in slots if not stream.unencoded()])
+            self._collect()
+        events |= {stream: self._unsent.pop(stream) for stream in slots if stream in self._unsent}
+        events = {stream: made + self._ending(stream) for stream, made in events.items()}
+        if self._runs_ahead:
+            going_on = [stream for stream in slots if not stream.is_finished and not stream.unencoded()]
+            self._queued = self.generator.begin_step(going_on)
+        return events
 
     def release(self, slot: Stream) -> None:
         self.generator.release(slot)
+        if not slot.is_finished:  # It may be in the queued step.
+            self._collect()
+        self._unsent.pop(slot, None)
 
     def stats(self) -> RunnerStats:
         pool, batcher = self.network.pool, self.generator.batcher
         hits = {"prefix": batcher.reused_prompt_tokens, "feature": self._voices.hits}
         misses = {"prefix": batcher.computed_prompt_tokens, "feature": self._voices.misses}
         return RunnerStats(pool.used_bytes, pool.total_bytes, hits, misses)
+
+    def _collect(self) -> None:
+        """Waits for the queued step. A stream's events are kept until it is next offered."""
+        queued, self._queued = self._queued, dict
+        self._unsent |= queued()
 
     def _ending(self, stream: Stream) -> list[Event]:
         if not stream.is_finished:

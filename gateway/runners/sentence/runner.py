@@ -61,6 +61,9 @@ class Synthesizer(ABC, Generic[Stream]):
     def step(self, streams: Sequence[Stream]) -> dict[Stream, np.ndarray | None]:
         """The next samples, perhaps none, of the first stream and of those that batch with it. None ends a stream."""
 
+    def capture(self) -> None:
+        """From now on, replays what it can as a GPU's graphs."""
+
 
 def sentence_model_info(voices: list[Voice], max_jobs: int) -> ModelInfo:
     return ModelInfo("speech", max_jobs, voices=voices, native_speed=True, phonemic=True)
@@ -122,6 +125,9 @@ class SentenceRunner(Runner[SentenceRequest]):
             message = f"There is no voice {quoted(task.voice)}. Use one of: {names}."
             raise TaskError(message, "voice_not_found", "voice") from None
         return SentenceRequest(task, speaker, speaker.phonemizer.phonemize(task.text, task.phonemes), self.synthesizer)
+
+    def capture(self) -> None:
+        self.synthesizer.capture()
 
     def warm_up_jobs(self) -> list[SentenceRequest]:
         """One is spoken, but one is prepared in each language, since each has a front end to load."""
