@@ -231,6 +231,8 @@ def test_captured_steps_on_paged_audio_equal_plain_ones_and_read_nothing_back(de
     for plain, captured in zip(expected, run_together(model, short_tasks(), all_prepared=True), strict=True):
         assert tokens_of(captured) == tokens_of(plain) != []
     if traces is not None:
+        for each in short_tasks()[:2]:  # A larger batch of clips is launched.
+            assert tokens_of(run_together(model, [each])[0]) in map(tokens_of, expected)
         assert_capturable(traces, stages=2)
 
 

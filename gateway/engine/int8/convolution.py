@@ -32,7 +32,7 @@ class Int8Conv1d(nn.Module):
 
 
 class Int8Upsampling(nn.Module):
-    """A transposed convolution over the last axis whose kernel is two strides long, and whose padding is half of one."""
+    """A transposed convolution over time. Its kernel must be two strides long, and its padding half of one."""
 
     def __init__(self, conv: nn.ConvTranspose2d) -> None:
         super().__init__()

@@ -218,7 +218,7 @@ class Kokoro(Synthesizer[Stream]):
         return torch.cat([normalizer.measured().flatten(1), samples], 1)
 
     def _inputs(self, streams: list[Stream], frames: Sequence[np.ndarray]) -> list[Tensor]:
-        """The features and spectra of those frames, and the styles. Beyond its ends, a sentence repeats its first or last."""
+        """The features and spectra of those frames, and the styles. A sentence repeats its ends beyond them."""
         features, spectra = [], []
         for stream, wanted in zip(streams, frames, strict=True):
             index = upload(wanted.clip(0, stream.frames - 1), self._device)
