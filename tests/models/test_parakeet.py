@@ -1,3 +1,5 @@
+from itertools import islice
+
 import numpy as np
 import openai
 import pytest
@@ -10,13 +12,15 @@ from gateway.media.pcm import from_pcm16
 from gateway.models import parakeet
 from gateway.models.parakeet import network
 from gateway.models.parakeet.config import random_config, random_pieces
+from gateway.models.parakeet.keywords import Keywords
 from gateway.runners.base import ModelSpec, TaskError
+from gateway.runners.transcription.transcriber import TimedToken
 from tests.engine.stand_in import stand_in_gpu
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.media import human
-from tests.media.samples import RATE, hiss, recording
+from tests.media.samples import RATE, hiss, read_audio, recording, short_commands, speech
 from tests.models.real import needs_real
-from tests.models.whisper_runs import run_together, task, tokens_of, words_of
+from tests.models.whisper_runs import run, run_together, task, text_of, tokens_of, words_of
 from tests.realtime.phone import dial, quiet, voice
 from tests.realtime.referee import of
 from tests.servers import serve
@@ -136,6 +140,65 @@ def test_it_knows_25_languages_and_does_not_translate(checkpoint):
         with pytest.raises(TaskError) as refusal:
             model.prepare(clip(1, **settings), "")
         assert refusal.value.param == param
+
+
+def tokens(*pieces):
+    """Each is a text and its log-probability."""
+    return [TimedToken(0, text.encode(), logprob) for text, logprob in pieces]
+
+
+@pytest.mark.parametrize(
+    ("biased", "expected"),
+    [
+        (tokens((" Ask", 0), (" val", -3), ("key", -2), (".", 0)), " Ask ValKey."),
+        (tokens((" Ask", 0), (" val", -9), ("key", -9), (".", 0)), " Ask Falky."),
+        (tokens((" Ask", 0), (" val", -2), ("e", 0), (".", 0)), " Ask Falky."),
+    ],
+    ids=["it fits", "it does not fit the sound", "it was only begun"],
+)
+def test_only_a_whole_keyword_that_fits_the_sound_replaces_a_word(biased, expected):
+    plain = tokens((" Ask", 0), (" Fal", -1), ("ky", 0), (".", 0))
+    assert b"".join(each.piece for each in Keywords(["ValKey", " "]).carried_over(plain, biased)).decode() == expected
+
+
+def test_keywords_steer_the_decoder_and_those_that_it_cannot_write_change_nothing(checkpoint):
+    model = load(checkpoint)
+    every_other = [piece.decode() for piece in random_pieces(checkpoint[1].config).values()][::2]
+    tasks = [clip(3.0, keywords=keywords) for keywords in ([], ["Kubernetes"], every_other)]
+    plain, unrelated, steered = (text_of(events).split() for events in run_together(model, tasks))
+    assert unrelated == plain != steered
+    assert set(steered) - set(plain) <= {word.strip() for word in every_other}
+
+
+@pytest.fixture(scope="module")
+def real():
+    return parakeet.load(ModelSpec("parakeet", "nvidia/parakeet-tdt-0.6b-v3"))
+
+
+@needs_real("parakeet")
+def test_real_weights_add_no_word_to_a_short_command(real, jfk):
+    example = read_audio((jfk.parent / "recordings/short-command.mp3").read_bytes())
+    assert text_of(run(real, example)) == " The lights are off."
+    heard = [(words_of(text), words_of(text_of(run(real, samples)))) for samples, text in short_commands()]
+    assert all(found for _, found in heard)
+    # The voice itself mumbles on after two of them.
+    assert sum(len(found) > len(said) for said, found in heard) <= 2
+
+
+@needs_real("parakeet")
+def test_real_weights_find_keywords_and_only_where_they_are_said(real):
+    names = "Siobhan Nguyen Kubernetes Xiaomi Okonkwo Tchaikovsky Saoirse Przemysl Anthropic Grafana Litestar Valkey"
+    names = [*names.split(), "Kokoro", "Oaxaca", "Zyrtec", "Keflavik", "Niamh", "Deepgram"]
+    forms = {"john": "Please tell me more about {} today.", "ljspeech": "I think that {} is the answer."}
+    clips = [(name, np.pad(speech(forms[voice].format(name), voice), 4000)) for name in names for voice in forms]
+    plain, biased = (
+        sum(name.lower() in words_of(text_of(run(real, samples, keywords=keywords))) for name, samples in clips)
+        for keywords in ([], names)
+    )
+    assert biased >= plain + 10
+    like_the_prompts = ["Conrad", "Presley", "Pounder", "Massage", "Mailbag", "Plesk", "Entra", "Extensia", "Volumio"]
+    for samples, _ in islice((each for each in human.sentences("en") if len(each[0]) < 5 * RATE), 40):
+        assert text_of(run(real, samples, keywords=names + like_the_prompts)) == text_of(run(real, samples))
 
 
 @needs_real("parakeet")

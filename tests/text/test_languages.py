@@ -14,8 +14,8 @@ SENTENCES = {
 }
 
 
-def said(chunks, language, opening=Opening.WORDS):
-    reader = Reader(Splitter(opening=opening), language)
+def said(chunks, language):
+    reader = Reader(language=language)
     pieces = [piece for chunk in chunks for piece in reader.push(chunk)] + reader.flush()
     return [piece.spoken for piece in pieces if piece.spoken]
 
@@ -25,9 +25,9 @@ def test_ordinary_sentences_have_the_right_words_whole_and_streamed_wherever_the
     assert len(SENTENCES[language]) >= 30
     wrong = {}
     for written, expected in SENTENCES[language]:
-        assert said(written, language) == said([written], language)
+        assert " ".join(said(written, language)) == expected
         for lead in ("ho " * count for count in range(0 if written.isupper() else 6, -1, -1)):
-            if (found := " ".join(said([lead + written], language))) != lead + expected:
+            if (found := " ".join(said([lead + written], language))).lower() != (lead + expected).lower():
                 wrong[written] = found
     assert not wrong
 
@@ -60,6 +60,8 @@ def test_only_the_end_of_a_sentence_ends_one(expected):
             "二零二四年三月十五日，两个人付了一千二百五十元，涨了百分之十二。",
         ),
         ("ja", None, "3月15日に1,250円を払った。", "三月十五日に千二百五十円を払った。"),
+        ("zh", None, "用GPT-4", "用GPT-四"),
+        ("ja", None, "3.5kmです。", "三点五キロメートルです。"),
         ("pt", "PT", "Tenho 19 anos.", "Tenho dezanove anos."),
         ("es", "MX", "Mide 1,250.5 m.", "Mide mil doscientos cincuenta punto cinco metros."),
         ("en", "GB", "Press # on 3/4/2025.", "Press hash on the third of April, twenty twenty-five."),

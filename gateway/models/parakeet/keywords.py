@@ -5,8 +5,10 @@ and then with a bias, and only whole keywords that fit the sound well enough are
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import pairwise, product
 
 import regex
 
@@ -16,6 +18,7 @@ from gateway.runners.transcription.transcriber import TimedToken
 _START_BONUS, _INSIDE_BONUS = 6.0, 12.0
 # How much less likely than the plain words a keyword may be, for each of its letters.
 _COST_PER_LETTER = 1.5
+_AT_ONCE_S = 0.1
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]")
 
 
@@ -38,11 +41,10 @@ class Keywords:
     def carried_over(self, plain: list[TimedToken], biased: list[TimedToken]) -> list[TimedToken]:
         """`plain`, with the keywords of `biased` that were probably said."""
         before, after = _words(plain), _words(biased)
-        matcher = SequenceMatcher(None, list(map(_bare, before)), list(map(_bare, after)), autojunk=False)
         tokens: list[TimedToken] = []
-        for kind, first, last, start, end in matcher.get_opcodes():
+        for differs, (first, start), (last, end) in _blocks(before, after):
             old, new = ([token for word in words for token in word] for words in (before[first:last], after[start:end]))
-            keyword = self._covering(after, start, end) if kind == "replace" else ""
+            keyword = self._covering(after, start, end) if differs and old and new else ""
             cost = sum(token.logprob for token in old) - sum(token.logprob for token in new)
             is_said = keyword and cost <= _COST_PER_LETTER * len(_WORD.findall(_bare(new)))
             tokens += _spelt_as(self._spellings[keyword], new) if is_said else old
@@ -69,6 +71,24 @@ def _words(tokens: list[TimedToken]) -> list[list[TimedToken]]:
             words.append([])
         words[-1].append(token)
     return words
+
+
+def _blocks(
+    before: list[list[TimedToken]], after: list[list[TimedToken]]
+) -> Iterator[tuple[bool, tuple[int, int], tuple[int, int]]]:
+    """Whether each stretch of the two differs, and where it starts and ends in both.
+
+    One that differs ends wherever both start a word at once, so that a name and a surname are judged apart.
+    """
+    matcher = SequenceMatcher(None, list(map(_bare, before)), list(map(_bare, after)), autojunk=False)
+    for kind, first, last, start, end in matcher.get_opcodes():
+        cuts = [(first, start)]
+        for old, new in product(range(first, last), range(start, end)) if kind == "replace" else ():
+            is_later = old > cuts[-1][0] and new > cuts[-1][1]
+            if is_later and abs(before[old][0].start_s - after[new][0].start_s) < _AT_ONCE_S:
+                cuts.append((old, new))
+        for opening, closing in pairwise([*cuts, (last, end)]):
+            yield kind != "equal", opening, closing
 
 
 def _bare(tokens: list[TimedToken]) -> str:

@@ -24,7 +24,9 @@ _SAID_AS = regex.compile(f"[{AS_CARDINAL}{AS_ORDINAL}{PHONEMES_START}]")
 _FIRST_STAND_IN = 0xF0000
 _STAND_IN = regex.compile(r"[\U000F0000-\U000FFFFD]")
 _SPARE_SPACE = regex.compile(r" +(?=[ ,.;:!?)”]|$)|(?<=^|[(“]) +")
-_CJK_NUMBER = regex.compile(r"[第¥￥$€£-]?[0-9](?:[0-9.:/%~年月日号点时時分秒°℃-]|[a-zA-Z]{1,3}\b)*\p{Han}{0,2}")
+_CJK_NUMBER = regex.compile(
+    r"(?:[第¥￥$€£]|(?<![a-zA-Z])-)?[0-9](?:[0-9.:/%~年月日号点时時分秒°℃-]|[a-zA-Z]{1,3}(?![a-zA-Z]))*\p{Han}{0,2}"
+)
 
 
 def write_out(
@@ -41,7 +43,10 @@ def write_out(
 
     text = _ADDRESS.sub(lambda match: set_aside(readings.address(match[0])), _STAND_IN.sub("", text))
     text = words_pattern(keep).sub(lambda match: set_aside(match[0]), text) if keep else text
-    text = _SPARE_SPACE.sub("", _SAID_AS.sub("", readings.apply(text, before)))
+    said = _SPARE_SPACE.sub("", _SAID_AS.sub("", readings.apply(text, before)))
+    # A voice takes a small letter for the middle of a sentence.
+    is_lowered = text[:1].isupper() and said[:1].islower() and before[-1:] in ".!?"
+    text = said[0].upper() + said[1:] if is_lowered else said
     return _STAND_IN.sub(lambda match: kept[ord(match[0]) - _FIRST_STAND_IN], text)
 
 

@@ -31,9 +31,12 @@ _PATTERNS = {
     "NAME": r"\p{Lu}\p{Ll}+",
     # A table fills in those below. COUNTED follows a number that is an amount, and so neither a year nor a code.
     "COUNTED": NEVER,
-    # What follows an amount whose number takes a gender, and the nouns among those that are feminine.
+    # Among the words that COUNTED finds, a number agrees with one that is its noun, and so plural unless after 1.
     "GENDERED": NEVER,
+    "PLURAL": NEVER,
     "FEMININE": NEVER,
+    # Words after which a number is a name, as in "page 1", and agrees with nothing.
+    "LABEL": NEVER,
     # What comes before a code that is read digit by digit, and before a date that has no year.
     "CODE_CUE": NEVER,
     "DATE_CUE": NEVER,
@@ -70,7 +73,8 @@ class Language:
         self.words = self._cldr_words() | self.table.words | self.table.regional_words.get(region or "", {})
         months = self.locale.months["format"]["wide"].values()
         self.patterns = _PATTERNS | {"NUMBER": self._number_pattern(), "MONTH": any_of(months)} | self.table.patterns
-        self._gendered, self._feminine = self.compile("@GENDERED"), self.compile(r" (?i:@FEMININE)\b")
+        self._singular, self._plural = self.compile("@GENDERED"), self.compile(r"(?=@GENDERED) @PLURAL\b")
+        self._feminine = self.compile(r" (?i:@FEMININE)\b")
 
     def compile(self, pattern: str) -> regex.Pattern[str]:
         return regex.compile(expand(pattern, self.patterns), cache_pattern=False)
@@ -118,7 +122,7 @@ class Language:
             return number
         if not whole or whole.startswith("0") or len(whole) > MAX_DIGITS:
             said = self.digits(whole)
-        elif not fraction and self._gendered.match(after):
+        elif not fraction and (self._singular if whole == "1" else self._plural).match(after):
             said = self.spell(int(whole), f"cardinal-{'feminine' if self._feminine.match(after) else 'masculine'}")
             said += f" {self.words['of']}" if "of" in self.words and whole.endswith("000000") else ""
         else:

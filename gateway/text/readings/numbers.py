@@ -31,7 +31,11 @@ def number_rules(language: Language) -> list[Rule]:
         # A dot, a hyphen or an apostrophe may make an ordinal or add an ending, which only the voice knows how to read.
         return [(r"@START@NUMBER@END(?!\. |[-'’]\p{L}| [0-9]{3}\b)", plain)]
     # People write a long amount in groups, unless it is round.
-    return [(_LONG_NUMBER, lambda match: _code(language, match[0])), ("@START@NUMBER@END", plain)]
+    return [
+        (_LONG_NUMBER, lambda match: _code(language, match[0])),
+        (r"(?=[1-9])(?<=\b(?i:@LABEL) )[0-9]{1,4}@END(?! [0-9])", "{0:numbering}"),
+        ("@START@NUMBER@END", plain),
+    ]
 
 
 def _code(language: Language, code: str) -> str:
