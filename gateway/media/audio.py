@@ -135,7 +135,9 @@ def _decode_track(
     for (native_rate, channels), run in groupby(pieces, key=lambda piece: (piece.rate, len(piece.channels))):
         mix = SideSplitter(native_rate).push if how.splits and channels <= _MAX_SIDES else _mixed
         # Float formats can hold anything, and one NaN would spread through every filter after this.
-        blocks = (mix(np.clip(np.nan_to_num(block), -1, 1)) for block in _gather(piece.channels for piece in run))
+        blocks = (
+            mix(np.nan_to_num(block.clip(-1, 1), copy=False)) for block in _gather(piece.channels for piece in run)
+        )
         for rows, alike in groupby(blocks, key=len):
             resamplers = [Resampler(native_rate, how.rate, low_delay=False) for _ in range(rows)]
             for block in alike:

@@ -13,6 +13,8 @@ _ONE_SIDED_DB, _ONE_SIDED_SHARE = 22, 0.1
 _ECHO_DB, _ECHO_FRAMES = 20, 8
 # Two voices that talk at once correlate by up to about 0.25, by chance.
 _SAME_WAVE, _MAX_LAG_S = 0.4, 0.05
+# Over a few frames, chance gives more.
+_SAME_WAVE_BRIEFLY, _MIN_SHARED_FRAMES = 0.8, 4
 _SAME_RHYTHM = 0.8
 # The correlation below which two channels are taken to carry the same sound with opposite signs.
 _OPPOSED = -0.5
@@ -82,14 +84,22 @@ class SideSplitter:
         is_active = louder_db > max(_FLOOR_DB, louder_db.max() - _ACTIVE_DB)
         if not is_active.any():
             return
-        if (np.abs(levels_db[first] - levels_db[second])[is_active] > _ONE_SIDED_DB).mean() >= _ONE_SIDED_SHARE:
+        is_one_sided = np.abs(levels_db[first] - levels_db[second]) > _ONE_SIDED_DB
+        if is_one_sided[is_active].mean() >= _ONE_SIDED_SHARE:
             is_alone = (np.abs(peaks_db[first] - peaks_db[second])[is_active] > _ECHO_DB).all()
-            is_apart = is_alone or self._correlation(channels[pair]) < _SAME_WAVE
+            is_apart = is_alone or not self._share_a_sound(channels[pair], is_active & ~is_one_sided)
         elif (first, second) in self._apart:
             is_apart = _cosine(*levels_db[pair]) < _SAME_RHYTHM and self._correlation(channels[pair]) < _SAME_WAVE
         else:
             return
         (self._apart.add if is_apart else self._apart.discard)((first, second))
+
+    def _share_a_sound(self, pair: np.ndarray, in_both: np.ndarray) -> bool:
+        """A loud sound on one side may hide that the frames `in_both` are the same."""
+        if self._correlation(pair) >= _SAME_WAVE:
+            return True
+        shared = pair[:, np.flatnonzero(np.repeat(in_both, self._frame))]
+        return in_both.sum() >= _MIN_SHARED_FRAMES and self._correlation(shared) >= _SAME_WAVE_BRIEFLY
 
     def _correlation(self, pair: np.ndarray) -> float:
         """At the delay that fits best, since two tracks' codecs or two microphones' distances may differ."""

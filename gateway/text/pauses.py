@@ -46,7 +46,7 @@ _MONTH = "|".join(name.rstrip(".") for code in TABLES for name in get_month_name
 
 
 def _in_any_table(name: str) -> str:
-    return "|".join(expand(f"@{name}", table.patterns) for table in TABLES.values() if name in table.patterns)
+    return "|".join({expand(f"@{name}", table.patterns) for table in TABLES.values() if name in table.patterns})
 
 
 def _any_abbreviation(names: set[str]) -> str:

@@ -9,7 +9,7 @@ import regex
 from gateway.text.languages import detect, is_in_latin, language_of_tag, load_detector, romanised, script_runs
 from gateway.text.lexicon import TYPED_IPA, Lexicon
 from gateway.text.markup import GIVEN_PHONEMES
-from gateway.text.readings import load_readings, write_out
+from gateway.text.readings import is_loaded, load_readings, write_out
 from gateway.text.split import Piece, Splitter, size_of
 
 _LATIN = regex.compile(r"\p{Latin}")
@@ -37,6 +37,10 @@ class Reader:
     _last_spoken: str = ""
     _offset: int = 0
     _is_latin: bool = True
+
+    @property
+    def is_loaded(self) -> bool:
+        return len(self.detected) <= 1 and is_loaded(self.language, self.regions.get(self.language or ""))
 
     def load(self) -> None:
         """Makes ready what the text may need. It is slow the first time, so call it on a thread."""

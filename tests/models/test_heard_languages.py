@@ -1,5 +1,7 @@
 """What a real transcriber hears of Kokoro's readings in other languages."""
 
+import os
+
 import pytest
 
 from gateway.text.readings import write_out
@@ -13,7 +15,10 @@ pytestmark = [needs_real("kokoro"), needs_real("parakeet")]
 
 @pytest.fixture(scope="module")
 def audio():
-    with serve("--model", "kokoro", "parakeet") as server:
+    folder = os.environ.get("KOKORO_VOICES_DIR")
+    with serve(
+        "--model", "kokoro", "parakeet", config=f"models.kokoro.voices_dir = {folder!r}" if folder else ""
+    ) as server:
         yield server.client.with_options(timeout=600).audio
 
 

@@ -55,7 +55,8 @@ async def make_readers(
         readers.append(Reader(Splitter(clean=clean, opening=opening), lexicon=lexicon, ahead=ahead))
         alternatives.append(_set_language(readers[-1], context, options, speaker))
     for reader in readers:
-        await services.streaming.run(reader.load)
+        if not reader.is_loaded:
+            await services.streaming.run(reader.load)
     return readers, alternatives
 
 

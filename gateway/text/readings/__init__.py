@@ -5,7 +5,7 @@ one file in `tables/`. A language with no table has only its numbers, prices and
 """
 
 from collections.abc import Callable, Collection
-from functools import cache, partial
+from functools import partial
 
 import regex
 
@@ -108,18 +108,23 @@ class _WeText:
         return text
 
 
+_LOADED: dict[tuple[str, str | None], _Rules | _WeText] = {}
+
+
 def load_readings(language: str | None, region: str | None) -> _Rules | _WeText | None:
-    """None for a language that CLDR has no numbers for. Slow the first time, so call it on a thread first."""
-    if language in ("zh", "ja"):
-        return _wetext(language)
+    """None for a language that CLDR has no numbers for. Unless it `is_loaded`, this is slow."""
+    if not (key := _key(language, region)):
+        return None
+    if key not in _LOADED:
+        _LOADED[key] = _WeText(key[0]) if language in ("zh", "ja") else _Rules(Language(*key))
+    return _LOADED[key]
+
+
+def is_loaded(language: str | None, region: str | None) -> bool:
+    return _key(language, region) in (None, *_LOADED)
+
+
+def _key(language: str | None, region: str | None) -> tuple[str, str | None] | None:
     if not (language and has_numbers(language)):
         return None
-    return _rules(language, region if has_region(language, region) else None)
-
-
-@cache
-def _rules(language: str, region: str | None) -> _Rules:
-    return _Rules(Language(language, region))
-
-
-_wetext = cache(_WeText)
+    return language, region if has_region(language, region) else None

@@ -22,7 +22,11 @@ NEVER = "(?!)"
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     patterns: dict[str, str] = {}
-    """Named patterns, which add to those of every language or replace them."""
+    """Named patterns, which add to those of every language or replace them.
+
+    The splitter reads four more: LEADS_ON and MAY_END_SENTENCE come before a dot, NEEDS_NEXT_WORD before a space, and
+    AFTER_ORDINAL after a number and a dot.
+    """
     words: dict[str, str] = {}
     """What is said for each symbol, and for `point`, `minus`, `to`, `and`, `cents`, `of` and `per`."""
     regional_words: dict[str, dict[str, str]] = {}
