@@ -16,7 +16,7 @@ _SENTINEL_PORT = 26379
 _SENTINEL_TIMEOUT_S = 1
 
 
-class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):
+class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
     """Makes a command wait for a free connection, where the library's own would fail it."""
 
 

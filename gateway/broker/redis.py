@@ -19,7 +19,7 @@ _INBOX_TTL_MS = 60_000
 _RECEIVE_COUNT = 256
 # Longer than any blocking command that is sent, and short enough that a silent Redis becomes a quick error.
 _TIMEOUT_S = 5
-_PROBLEMS = {
+_PROBLEMS: dict[type, str] = {
     OutOfMemoryError: "is out of memory",
     ReadOnlyError: "is a read-only replica",
     AuthenticationError: "refuses the password",
