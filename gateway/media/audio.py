@@ -116,7 +116,7 @@ def _side_by_side(
     """Each track has a reader of its own, so that none has to be held while another catches up."""
 
     def batches(index: int) -> Iterator[np.ndarray]:
-        with open_container(source if isinstance(source, bytes) else SharedFile.of(source), "audio") as container:
+        with open_container(SharedFile.of(source), "audio") as container:
             track = cast(av.AudioStream, container.streams[index])
             yield from in_batches(_decode_track(container, track, how._replace(splits=False), origin_s), _BLOCK_SAMPLES)
 

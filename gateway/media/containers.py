@@ -51,8 +51,8 @@ class SharedFile(io.RawIOBase):
         self._file, self._position = file, 0
 
     @classmethod
-    def of(cls, file: BinaryIO) -> BinaryIO:
-        return cast(BinaryIO, cls(file))
+    def of(cls, source: bytes | BinaryIO) -> bytes | BinaryIO:
+        return source if isinstance(source, bytes | bytearray | memoryview) else cast(BinaryIO, cls(source))
 
     def read(self, size: int = -1) -> bytes:
         self._file.seek(self._position)

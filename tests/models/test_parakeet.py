@@ -9,6 +9,7 @@ from transformers import ParakeetFeatureExtractor, ParakeetForTDT
 
 from gateway.engine.loader import Checkpoint, empty_model
 from gateway.media.pcm import from_pcm16
+from gateway.media.windows import speech_windows
 from gateway.models import parakeet
 from gateway.models.parakeet import network
 from gateway.models.parakeet.config import random_config, random_pieces
@@ -179,7 +180,8 @@ def real():
 def test_real_weights_add_no_word_to_a_short_command(real, jfk):
     example = read_audio((jfk.parent / "recordings/short-command.mp3").read_bytes())
     assert text_of(run(real, example)) == " The lights are off."
-    heard = [(words_of(text), words_of(text_of(run(real, samples)))) for samples, text in short_commands()]
+    windows = [(next(speech_windows([samples])), text) for samples, text in short_commands()]
+    heard = [(words_of(text), words_of(text_of(run(real, window.samples)))) for window, text in windows]
     assert all(found for _, found in heard)
     # The voice itself mumbles on after two of them.
     assert sum(len(found) > len(said) for said, found in heard) <= 2

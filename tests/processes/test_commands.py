@@ -11,6 +11,8 @@ import openai
 import psutil
 import pytest
 
+from gateway.cli.configuration import load_config
+from gateway.errors import SetupError
 from tests.fakes import FAKES, RATE, WORD_S
 from tests.servers import free_port, launch, serve, wait_until
 
@@ -123,3 +125,9 @@ def test_pull_fetches_a_model():
     with launch("pull", "piper") as pull:
         pull.wait_for_log("piper is ready")
         assert pull.process.wait(20) == 0
+
+
+def test_a_bad_lexicon_is_named_when_the_file_is_read(tmp_path):
+    (file := tmp_path / "gateway.toml").write_text('speech.lexicon."two words" = "x"')
+    with pytest.raises(SetupError, match=r"gateway\.toml.*'two words' is not one word"):
+        load_config(file)
