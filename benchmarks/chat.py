@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import openai
 
-from benchmarks.harness import SENTENCE
+from benchmarks.harness import SENTENCE, clock
 from tests.servers import serve
 
 STORY = "Write a long story about a lighthouse keeper."
@@ -57,9 +57,9 @@ def long_prompt(tokens: int) -> str:
 
 async def writing(clients: int, ask: Ask, turn: int) -> float:
     """The numbers keep a prefix cache from skipping the prompt."""
-    started = time.perf_counter()
+    started = clock()
     replies = await asyncio.gather(*(ask(f"({turn}.{n} of {clients}) {STORY}", NEW_TOKENS) for n in range(clients)))
-    return sum(each.tokens for each in replies) / (time.perf_counter() - started)
+    return sum(each.tokens for each in replies) / (clock() - started)
 
 
 async def reading(ask: Ask, turn: int) -> float:

@@ -7,12 +7,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import aiohttp
+import psutil
 import uvloop
 
 from gateway.cli.bench.load import Load, Result
@@ -27,6 +29,16 @@ SENTENCE = (
     "The harbour was quiet when the first boats came in that morning and the people who had waited all night on the "
     "wall walked slowly down to meet them there."
 )
+
+
+def clock() -> float:
+    """Seconds, for timing one side. On a busy machine, set BENCHMARK_CPU_TIME=1 and run under `taskset -c 0`.
+
+    It then counts the processor time of this process and its descendants, which other programs do not disturb.
+    """
+    if not os.environ.get("BENCHMARK_CPU_TIME"):
+        return time.perf_counter()
+    return time.process_time() + sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children(recursive=True))
 
 
 @asynccontextmanager

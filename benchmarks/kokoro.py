@@ -7,20 +7,22 @@
 
 import argparse
 import tempfile
-import time
 from difflib import SequenceMatcher
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
+import openai
 import torch
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank, spectrogram, window_function
 
-from benchmarks.harness import FIRST_AUDIO, SENTENCE, measure, median
+from benchmarks.harness import SENTENCE, clock
 from gateway.cli.bench.listener import AUDIBLE
 from gateway.config.catalogue import CATALOGUE
+from gateway.config.cpus import usable_cpus
 from gateway.engine.hub import locate
-from gateway.media.pcm import OUTPUT_RATE
+from gateway.media.pcm import OUTPUT_RATE, from_pcm16
 from gateway.models.kokoro.statistics import Normalizer
 from gateway.models.kokoro.vocoder import FRAME_SAMPLES, Vocoder
 from tests.models.whisper_runs import words_of
@@ -33,7 +35,7 @@ _TEXTS = {
     "bf_emma": "Your parcel has left our warehouse and should reach you before the weekend.",
     "am_onyx": "Turn left at the bridge, then follow the river until you see an old stone church.",
 }
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 @torch.inference_mode()
@@ -61,21 +63,32 @@ def speed(voices_dir: Path) -> None:
 
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
         np.savez(file.name, af_heart=np.fromfile(voices_dir / "af_heart.bin", np.float32).reshape(-1, 1, 256))
-        peer = Kokoro(str(locate(CATALOGUE["kokoro"].source, ["onnx/model.onnx"], []) / "onnx/model.onnx"), file.name)
+        graph, options = locate(CATALOGUE["kokoro"].source, ["onnx/model.onnx"], []), onnxruntime.SessionOptions()
+        options.intra_op_num_threads = usable_cpus()
+        peer = Kokoro.from_session(onnxruntime.InferenceSession(str(graph / "onnx/model.onnx"), options), file.name)
         peer.create("Warm.", "af_heart")
         figures = []
         with serve("--model", "kokoro", config=_config(voices_dir)) as server:
             for _ in range(_ROUNDS):
-                result = measure(server.url, "speech", "kokoro", 1, 1, voice="af_heart")
-                started = time.perf_counter()
+                ours, started = _spoken(server.client), clock()
                 samples, rate = peer.create(SENTENCE, "af_heart")
-                taken_s = time.perf_counter() - started
-                ours = median(result, FIRST_AUDIO), 1 / median(result, "real-time factor"), result.underruns
+                taken_s = clock() - started
                 first_s = taken_s + np.argmax(np.abs(samples) > AUDIBLE) / rate
                 figures.append([*ours, 1000 * first_s, len(samples) / rate / taken_s])
-    first_ms, times, underruns, peer_ms, peer_times = np.median(figures, axis=0)
+    first_ms, times, peer_ms, peer_times = np.median(figures, axis=0)
     print(f"First audio: {first_ms:.0f} ms against {peer_ms:.0f}, {peer_ms / first_ms:.1f} times sooner")
-    print(f"Throughput: {times:.2f} times real time against {peer_times:.2f}; {underruns:.0f} underruns")
+    print(f"Throughput: {times:.2f} times real time against {peer_times:.2f}, a ratio of {times / peer_times:.2f}")
+
+
+def _spoken(client: openai.OpenAI) -> tuple[float, float]:
+    """The milliseconds to the first audible sample, and the seconds of audio for each second taken."""
+    request = {"model": "kokoro", "voice": "af_heart", "input": SENTENCE, "response_format": "pcm"}
+    started, first_s, pcm = clock(), 0.0, b""
+    with client.audio.speech.with_streaming_response.create(**request) as reply:
+        for chunk in reply.iter_bytes():
+            first_s, pcm = first_s or clock() - started, pcm + chunk
+    taken_s, samples = clock() - started, from_pcm16(pcm)
+    return 1000 * (first_s + np.argmax(np.abs(samples) > AUDIBLE) / OUTPUT_RATE), len(samples) / OUTPUT_RATE / taken_s
 
 
 def windows(voices_dir: Path) -> None:

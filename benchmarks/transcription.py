@@ -10,17 +10,15 @@ get the same file and its language. Whisper's peer needs faster-whisper.
 import argparse
 import io
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
 from huggingface_hub import cached_assets_path
 
+from benchmarks.harness import clock
+from benchmarks.parakeet_onnx import onnx_int8
 from gateway.config.catalogue import CATALOGUE
-from gateway.engine.hub import locate
-from gateway.media.windows import speech_windows
 from tests.media import human
 from tests.media.samples import RATE, read_audio, recording
 from tests.servers import serve
@@ -48,26 +46,6 @@ def faster_whisper(name: str) -> Transcribe:
     return transcribe
 
 
-def transformers(name: str) -> Transcribe:
-    """It cannot divide a long recording itself, so it gets the gateway's windows."""
-    from transformers import AutoProcessor, ParakeetForTDT
-
-    folder = locate(CATALOGUE[name].source)
-    model, processor = (
-        ParakeetForTDT.from_pretrained(folder, dtype=torch.float32),
-        AutoProcessor.from_pretrained(folder),
-    )
-
-    def transcribe(file: bytes, language: str) -> str:
-        inputs = (processor(window.samples, sampling_rate=RATE) for window in speech_windows([read_audio(file)]))
-        return " ".join(
-            processor.decode(model.generate(**each, max_new_tokens=4000).sequences[0], skip_special_tokens=True)
-            for each in inputs
-        )
-
-    return transcribe
-
-
 def mixed_recording(language: str, seconds: float) -> tuple[bytes, str]:
     samples, text = human.monologue(language, seconds)
     clean, noisy, echoing, coded = np.array_split(samples, 4)
@@ -80,9 +58,9 @@ def compare(sides: list[Transcribe], file: bytes, language: str, rounds: int) ->
     results: list[list[tuple[float, str]]] = [[] for _ in sides]
     for _ in range(rounds):
         for side, result in zip(sides, results, strict=True):
-            started = time.perf_counter()
+            started = clock()
             text = side(file, language)
-            result.append((time.perf_counter() - started, text))
+            result.append((clock() - started, text))
     return [min(result) for result in results]
 
 
@@ -94,7 +72,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--clip", type=Path, help="a short English recording, which is only timed")
     options = parser.parse_args()
-    make_peer = faster_whisper if CATALOGUE[options.model].family == "whisper" else transformers
+    make_peer = faster_whisper if CATALOGUE[options.model].family == "whisper" else onnx_int8
     peer = make_peer(options.model)
     with serve("--model", options.model, config=f'models.{options.model}.device = "cpu"') as server:
         client = server.client.with_options(timeout=3600)

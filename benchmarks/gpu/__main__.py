@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.gpu.quick import CASES_GB, run_quick
 from benchmarks.gpu.results import Results, table
 from tests.servers import ROOT
 
@@ -67,9 +68,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu", help="for the table, its figures and the logs")
     parser.add_argument("--limit-s", type=float, default=570, help="for each part; default: %(default)s")
+    parser.add_argument("--quick", action="store_true", help="time every family's step instead, within 9 minutes")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - {*USUAL, *ON_REQUEST}:
-        parser.error(f"There is no part {min(unknown)!r}. The parts are: {names}.")
+    known = {case.partition(":")[0] for case in CASES_GB} if arguments.quick else {*USUAL, *ON_REQUEST}
+    if unknown := set(arguments.parts) - known:
+        parser.error(f"There is no part {min(unknown)!r}. The parts are: {', '.join(sorted(known))}.")
     arguments.out = arguments.out.resolve()
     return arguments
 
@@ -77,6 +80,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
+    if arguments.quick:
+        sys.exit(not run_quick(arguments))
     measured, notes, failed = [], [], False
     for part in arguments.parts or USUAL:
         log, figures = (arguments.out / f"{part}.{ending}" for ending in ("log", "json"))

@@ -15,6 +15,7 @@ from torch import nn
 
 from benchmarks.gpu.results import Results, Row
 from gateway.config.catalogue import CATALOGUE
+from gateway.engine.floor import bytes_per_s
 from gateway.engine.linear import compute_dtype
 from gateway.engine.memory import free_bytes
 from gateway.runners.base import ModelSpec
@@ -36,7 +37,7 @@ class Trial:
         weights = f"random weights at {size} size" if size else f"{model} on real weights"
         queue = "Redis" if any(map(shutil.which, ("redis-server", "valkey-server"))) else "one process, without Redis"
         conditions = f"{hardware}; {weights}; torch {torch.__version__}; {queue}"
-        self._results = Results(model, conditions, self._bandwidth())
+        self._results = Results(model, conditions, bytes_per_s(self.device))
         self._free_bytes = free_bytes(self.device)
 
     def scaled(self, on_gpu: int, on_cpu: int) -> int:
@@ -71,17 +72,6 @@ class Trial:
 
     def reading_s(self, size_bytes: float) -> float:
         return size_bytes / self._results.bytes_per_s
-
-    def _bandwidth(self) -> float:
-        """Of a copy far larger than any cache, counting the bytes read and the bytes written."""
-        source, target = torch.ones(2, self.scaled(2**29, 2**25), device=self.device)
-
-        def copy() -> None:
-            for _ in range(4):
-                target.copy_(source)
-            target[0].item()
-
-        return 4 * 2 * source.nbytes / min(seconds(copy) for _ in range(REPEATS))
 
 
 def seconds(work: Callable[[], object]) -> float:

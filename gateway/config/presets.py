@@ -19,8 +19,8 @@ GPU_SETS = {
 }
 """By the size in GB under which a card is sold. tests/workers/test_plan.py checks that each fits."""
 
-# A card reports less than its nominal 2^30 bytes for each GB. One with error correction, such as an L4, has only this.
-CARD_BYTES_PER_GB = 10**9
+# A card reports less than its nominal 2^30 bytes for each GB. A T4 of 16 GB has 15.6 * 10^9, and an L4 of 24 has 23.7.
+CARD_BYTES_PER_GB = 97 * 10**7
 
 
 def preset_models(name: str, card_bytes: int) -> dict[str, str]:

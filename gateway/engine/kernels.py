@@ -17,9 +17,6 @@ Kernel = Callable[..., Tensor]
 # As a share of the largest value. It allows for 16-bit sums taken in another order; a real fault is far larger.
 _TOLERANCE = 0.04
 
-TIMES_MS: dict[tuple[str, Hashable], dict[str, float]] = {}
-"""For each operation and case that had a choice, what each kernel took."""
-
 
 class MismatchError(Exception):
     pass
@@ -103,7 +100,6 @@ class CheckedKernel:
             (list(right), version("triton")),
             lambda: {name: time_ms(kernel, examples) for name, kernel in right.items()},
         )
-        TIMES_MS[self.name, case] = times
         return right[min(times, key=times.__getitem__)]
 
     def _right_candidates(self, examples: list[Sequence[Any]]) -> dict[str, Kernel]:

@@ -12,6 +12,8 @@ from gateway.errors import SetupError
 from gateway.text.table import format_table
 from gateway.workers.loader import ModelLoader, RandomWeights
 
+# For the kernels that a GPU loads, and the gaps that loading weights leaves in its memory.
+_GPU_RESERVE_BYTES = 300 * MB
 # What a refusal may suggest, the least harmful first. None leaves a setting to the plan.
 _SAVINGS: list[tuple[str, Any]] = [
     ("max_jobs", None),
@@ -48,6 +50,7 @@ class MemoryPlan:
 
 def make_plan(loaders: Sequence[ModelLoader], device: str, free: int, random_weights: RandomWeights) -> MemoryPlan:
     """Raises `SetupError` if the models cannot fit in `free` bytes."""
+    free -= 0 if device == "cpu" else _GPU_RESERVE_BYTES
     needs = {each.name: stated for each in loaders if (stated := each.memory_needs(device, random_weights))}
     if least_bytes(needs) > free:
         least = _table({name: each.allocation(0) for name, each in needs.items()})

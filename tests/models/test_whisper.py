@@ -224,8 +224,9 @@ def short_tasks():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_captured_steps_on_paged_audio_equal_plain_ones_and_read_nothing_back(device, monkeypatch):
-    expected = run_together(random_whisper(precision="float32"), short_tasks(), steps_apart=2)
-    model = random_whisper(device, precision="float32")
+    options = {"precision": "float32", "short_context": False}
+    expected = run_together(random_whisper(**options), short_tasks(), steps_apart=2)
+    model = random_whisper(device, **options)
     model.warm_up(capture=True)
     traces = trace_replays(monkeypatch) if device == "cpu" else None
     for plain, captured in zip(expected, run_together(model, short_tasks(), all_prepared=True), strict=True):

@@ -96,3 +96,12 @@ def test_every_kind_of_trial_runs_and_a_model_that_talks_nonsense_fails(name, mo
     loaded, *trials = real_weights._check_model(loader, "cpu")
     assert loaded.status == "ok" and len(trials) == {"qwen3-omni": 4, "personaplex": 2}.get(name, 1)
     assert all(each.status == "FAIL" and "which lacks" in each.text for each in trials)
+
+
+def test_a_kernel_that_cannot_be_launched_is_noted_with_what_triton_needs(monkeypatch):
+    from gateway.cli.doctor.machine import check_kernels
+
+    finding = check_kernels("cpu")
+    assert finding.status == "note" and "Python.h" in finding.text
+    monkeypatch.setenv("GATEWAY_DISABLE", "kernel")
+    assert check_kernels("cpu").status == "FAIL"

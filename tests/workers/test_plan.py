@@ -20,7 +20,9 @@ from gateway.workers.loader import ModelLoader, by_device, model_loaders
 from gateway.workers.plan import make_plan
 from tests.models.chat_runs import ask
 
-CARDS_GB = (8, 12, 16, 24, 80)
+# The whole memory that torch sees on the smallest usual card of each size: an RTX 4060 and 3060, a T4, an L4, an RTX
+# 5090 and an H100.
+CARD_BYTES = {8: 8.18e9, 12: 12.49e9, 16: 15.64e9, 24: 23.65e9, 32: 33.66e9, 80: 85.0e9}
 # Width, MLP width, layers and query heads, from the model cards.
 QWEN3 = {
     "4B": (2560, 9728, 36, 32),
@@ -31,8 +33,8 @@ QWEN3 = {
 
 
 def free_on(card_gb):
-    """Less what the driver and CUDA's context take."""
-    return card_gb * 2**30 - 8 * 10**8
+    """Less CUDA's context, which is larger on a larger card."""
+    return int(CARD_BYTES[card_gb] - (6e8 if card_gb > 24 else 3e8))
 
 
 @pytest.fixture(autouse=True)
@@ -64,9 +66,10 @@ def plan(card_gb, **tables):
     return make_plan(loaders, "cuda:0", free_on(card_gb), "full")
 
 
-@pytest.mark.parametrize("card_gb", sorted({*CARDS_GB, *GPU_SETS}))
+@pytest.mark.parametrize("card_gb", GPU_SETS)
 def test_the_gpu_preset_fits_each_card(card_gb, qwen3):
-    names = preset_models("gpu", card_gb * 2**30).values()
+    assert preset_models("gpu", CARD_BYTES[card_gb]) is GPU_SETS[card_gb]
+    names = GPU_SETS[card_gb].values()
     made = plan(card_gb, **{name: qwen3(name) if "/" in name else {} for name in names})
     assert sum(each.total_bytes for each in made.allocations.values()) < free_on(card_gb)
     assert all(each.streams > 1 for each in made.allocations.values())
@@ -91,14 +94,14 @@ def test_qwen3_4b_joins_the_starter_models_on_24_gb_whatever_their_order(qwen3):
 @pytest.mark.parametrize(
     ("name", "precision", "card_gb", "least_streams"),
     [
-        ("personaplex", "int8", 16, 3),
+        ("personaplex", "int8", 16, 2),
         ("personaplex", "int4", 12, 1),
-        ("personaplex", "auto", 24, 4),
+        ("personaplex", "auto", 24, 3),
         ("personaplex", "auto", 80, 32),
-        ("qwen3-omni", "int4", 24, 2),
+        ("qwen3-omni", "int4", 32, 16),
         ("qwen3-omni", "auto", 80, 16),
-        ("vibevoice", "auto", 8, 2),
-        ("vibevoice-7b", "int8", 16, 2),
+        ("vibevoice", "auto", 8, 1),
+        ("vibevoice-7b", "int8", 16, 1),
         ("moss-voicegen", "int8", 12, 2),
         ("moss-voicegen", "auto", 80, 192),
     ],
@@ -111,7 +114,7 @@ def test_a_large_family_fits_beside_a_transcriber(name, precision, card_gb, leas
 @pytest.mark.parametrize(
     ("card_gb", "name", "table", "suggested"),
     [
-        (24, "qwen3-omni", {}, "int4"),
+        (32, "qwen3-omni", {}, "int4"),
         (12, "personaplex", {}, "int8"),
         (24, "personaplex", {"max_jobs": 64}, "max_jobs"),
     ],

@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 
 from gateway import __version__
-from gateway.cli.doctor.machine import Finding, check_device, check_hub, check_plans, check_redis
+from gateway.cli.doctor.machine import Finding, check_device, check_hub, check_kernels, check_plans, check_redis
 from gateway.cli.doctor.real_weights import check_models
 from gateway.cli.selection import select, survey_for
 from gateway.config.cpus import usable_cpus
@@ -33,6 +33,8 @@ def run_doctor(arguments: argparse.Namespace) -> bool:
         selection = select(arguments, survey)
     except SetupError as error:
         return report(Finding("FAIL", "Models", str(error)))
+    if gpu := next((device for device, _ in selection.workers if device != "cpu"), None):
+        report(check_kernels(gpu))
     loaders = [loader for _, group in selection.workers for loader in group if not loader.is_remote]
     report(Finding("ok", "Preset", f"The best that this machine can hold is `{selection.best_preset}`."))
     if report(*check_hub(loaders)) and report(*check_plans(selection)) and arguments.model:

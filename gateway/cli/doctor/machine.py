@@ -14,6 +14,7 @@ from gateway.broker.redis import RedisBroker
 from gateway.cli.selection import Selection
 from gateway.cli.supervisor import LEAST_REDIS, find_redis
 from gateway.config.catalogue import CATALOGUE
+from gateway.engine.fallbacks import SETTING, disabled_paths
 from gateway.engine.hub import gated_message, unknown_message
 from gateway.engine.memory import free_bytes
 from gateway.errors import SetupError
@@ -45,6 +46,29 @@ def check_device(survey: GpuSurvey) -> Iterator[Finding]:
     yield Finding(
         "ok", "Driver", f"NVIDIA's, for CUDA up to {driver}." if driver else "None of NVIDIA's. A CPU needs none."
     )
+
+
+def check_kernels(device: str) -> Finding:
+    """Launches a Triton kernel, which is the only sure test that it can build its launcher."""
+    import torch
+
+    from gateway.engine.quantization import INT4, multiply, quantize
+
+    try:
+        if disabled := disabled_paths():
+            return Finding("note", "Kernels", f"{SETTING} turns off: {', '.join(sorted(disabled))}.")
+        from gateway.engine import quantized_kernel
+        from gateway.engine.kernels import compare
+
+        weight, inputs = quantize(torch.eye(64, device=device), INT4), torch.ones(1, 64, device=device)
+        compare(quantized_kernel.multiply(inputs, weight), multiply(inputs, weight))
+    except SetupError as error:
+        return Finding("FAIL", "Kernels", str(error))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
+        remedy = "It needs a C compiler and Python.h: on Debian, `apt install gcc python3-dev`."
+        return Finding("note", "Kernels", f"Triton cannot launch one, so a GPU will be slower ({cause}). {remedy}")
+    return Finding("ok", "Kernels", "Triton compiled and launched one.")
 
 
 def check_redis(url: str | None, *, for_voices: bool = False) -> Finding:

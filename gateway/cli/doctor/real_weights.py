@@ -16,6 +16,7 @@ from PIL import Image
 from gateway.broker import messages
 from gateway.broker.messages import Audio, Chat, Done, Event, Failed, Media, Message, Sampling, Speak, Task
 from gateway.cli.doctor.machine import Finding
+from gateway.cli.doctor.steps import RunningJobs, usual_task
 from gateway.cli.selection import Selection
 from gateway.config import Config
 from gateway.config.catalogue import STARTER
@@ -60,11 +61,24 @@ def _check_model(loader: ModelLoader, device: str) -> Iterator[Finding]:
                 yield Finding("FAIL", "Weights", f"{trial}: {text.strip()!r}, which lacks {lacking[0]!r}. {remedy}")
             else:
                 yield Finding("ok", "Weights", f"{trial}: {text.strip()!r}")
+        yield Finding("ok", "Speed", f"A step of one job of {loader.name} takes {_step_time(runner, device)}.")
     except SetupError as error:
         yield Finding("FAIL", "Weights", f"{loader.name}: {error}")
     except Exception as error:
         logging.getLogger(__name__).exception("%s failed.", loader.name)
         yield Finding("FAIL", "Weights", f"{loader.name} failed with {error!r}. Paste this report into an issue.")
+
+
+def _step_time(runner: Runner[Any], device: str) -> str:
+    """torch does not see what a CPU's kernels read, so only a GPU has a floor."""
+    with RunningJobs(runner, [runner.prepare(usual_task(runner.info), "")]) as jobs:
+        taken = f"{1000 * jobs.step_s():.1f} ms"
+    if device == "cpu":
+        return taken
+    from gateway.engine.floor import bytes_per_s
+
+    with RunningJobs(runner, [runner.prepare(usual_task(runner.info), "")]) as jobs:
+        return f"{taken}, against {1000 * jobs.step_bytes() / bytes_per_s(device):.1f} ms to read its weights and state"
 
 
 def _trials(runner: Runner[Any]) -> Iterator[Result]:

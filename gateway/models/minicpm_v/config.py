@@ -35,7 +35,7 @@ _TEXT = {
     },
 }
 _VISION = {
-    "tiny": {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "tiny": {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2},
     "full": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16},
 }
 
@@ -59,7 +59,7 @@ def random_config(size: Size) -> Any:
     return MiniCPMV4_6Config(
         text_config=text | _TEXT[size],
         vision_config=_VISION[size] | {"image_size": 980, "patch_size": 14},
-        insert_layer_id=0 if size == "tiny" else 6,
+        insert_layer_id=2 if size == "tiny" else 6,
         image_token_id=_TEXT[size]["vocab_size"] - 1,
         tie_word_embeddings=True,
     )

@@ -15,6 +15,9 @@ from gateway.runners.base import ModelSpec
 from gateway.runners.transcription.runner import TranscriptionRunner, download_with_speaker_encoder
 from gateway.runners.transcription.transcriber import MOST_CLIPS, TranscriptionOptions
 
+# The activations of the encoder's captured batches.
+_GRAPH_BYTES = 120 * 10**6
+
 
 def download(spec: ModelSpec) -> None:
     download_with_speaker_encoder(spec, "tokenizer.json", "*processor_config.json")
@@ -53,4 +56,5 @@ def _needs(spec: ModelSpec, stock: Any) -> MemoryNeeds:
     options = TranscriptionOptions.of(spec)
     dtype = compute_dtype(spec.device, options.precision)
     clip_bytes = stream_bytes(stock.config, dtype)
-    return MemoryNeeds(weight_bytes(stock, dtype), 2 * clip_bytes, clip_bytes, MOST_CLIPS, options.max_jobs)
+    least_bytes = 2 * clip_bytes + (0 if spec.device == "cpu" else _GRAPH_BYTES)
+    return MemoryNeeds(weight_bytes(stock, dtype), least_bytes, clip_bytes, MOST_CLIPS, options.max_jobs)

@@ -70,20 +70,20 @@ _TINY: dict[str, Any] = {
     "thinker": _SPARSE | {"vocab_size": 320, "num_hidden_layers": 4},
     "audio": {
         "d_model": 32,
-        "encoder_layers": 1,
+        "encoder_layers": 2,
         "encoder_attention_heads": 2,
         "encoder_ffn_dim": 48,
         "downsample_hidden_size": 4,
     },
     "vision": {
-        "depth": 2,
+        "depth": 4,
         "hidden_size": 32,
         "intermediate_size": 48,
         "num_heads": 2,
-        "deepstack_visual_indexes": [0, 1],
+        "deepstack_visual_indexes": [2, 3],
     },
     "talker": _SPARSE | {"num_hidden_layers": 2, "shared_expert_intermediate_size": 24},
-    "predictor": _SMALL | {"num_hidden_layers": 1, "head_dim": 16},
+    "predictor": _SMALL | {"num_hidden_layers": 2, "head_dim": 16},
     "vocoder": _SMALL | {"num_hidden_layers": 2, "decoder_dim": 32},
 }
 

@@ -84,7 +84,7 @@ def made_up(source: str, size: Size) -> VibeVoiceConfig:
     codec = {}
     if size == "tiny":
         sizes, is_tied = (64, 128, 2, 4, 2, 512), True
-        codec = {"num_filters": 4, "downsampling_ratios": [8, 20, 20], "depths": [1, 1, 1, 1], "hidden_size": 16}
+        codec = {"num_filters": 4, "downsampling_ratios": [8, 20, 20], "depths": [2, 2, 2, 2], "hidden_size": 16}
     elif any(name in Path(source).name.lower() for name in ("7b", "large")):
         sizes, is_tied = (3584, 18944, 28, 28, 4, 152064), False
     else:

@@ -17,6 +17,9 @@ from gateway.runners.base import ModelSpec
 from gateway.runners.transcription.runner import TranscriptionRunner, download_with_speaker_encoder
 from gateway.runners.transcription.transcriber import MOST_CLIPS
 
+# The activations of the encoder's captured batches.
+_GRAPH_BYTES = 120 * 10**6
+
 
 def download(spec: ModelSpec) -> None:
     download_with_speaker_encoder(spec)
@@ -62,7 +65,8 @@ def _needs(spec: ModelSpec, stock: Any) -> MemoryNeeds:
     options = Options.of(spec)
     dtype = compute_dtype(spec.device, options.precision)
     clip_bytes = stream_bytes(stock.config, dtype)
-    return MemoryNeeds(weight_bytes(stock, dtype), 2 * clip_bytes, clip_bytes, MOST_CLIPS, options.max_jobs)
+    least_bytes = 2 * clip_bytes + (0 if spec.device == "cpu" else _GRAPH_BYTES)
+    return MemoryNeeds(weight_bytes(stock, dtype), least_bytes, clip_bytes, MOST_CLIPS, options.max_jobs)
 
 
 def _key_map(stored: str) -> str:
