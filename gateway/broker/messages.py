@@ -378,6 +378,8 @@ class ModelInfo(_Plain):
     """Whether a task's voice may be a blend, such as `a(2)+b(1)`."""
     whole_sentences: bool = False
     """Whether a sentence's tune suffers if it is cut short to start sooner."""
+    is_slow: bool = False
+    """Whether it speaks so little faster than real time that a reply which is being written is cut short even so."""
     piece_chars: int | None = None
     """How much text a job should get, if the model streams from its first frame and gains nothing from short pieces."""
     max_speakers: int = 1

@@ -1,7 +1,7 @@
 """Keeps on disk what is slow to make at a start, such as quantised weights, and maps it at the next.
 
 A file is the bytes of each array in turn, a pickle that refers to them, and a footer. It is used only if the same code
-made it from the same inputs. Anything here can be deleted at any time.
+made it from the same inputs. Anything here can be deleted at any time. torch is imported only for arrays.
 """
 
 import hashlib
@@ -13,9 +13,10 @@ import pickle
 import platform
 import shutil
 import struct
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -23,9 +24,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
-import torch
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
-from torch import Tensor, nn
 
 Made = TypeVar("Made")
 
@@ -56,8 +55,6 @@ def cached(name: object, inputs: object, make: Callable[[], Made]) -> Made:
     fingerprint = _digest((inputs, _code_version()))
     try:
         return _read(path, fingerprint)  # type: ignore[no-any-return]
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # A damaged pickle may raise anything.
         logger.debug("%s is not in the cache: %r", name, error)
     made = make()
@@ -66,6 +63,11 @@ def cached(name: object, inputs: object, make: Callable[[], Made]) -> Made:
     except OSError as error:
         logger.warning("The next start will be as slow as this one, since %s cannot be written: %s", folder, error)
     return made
+
+
+def file_versions(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """As `inputs`: what changes when any of the files does."""
+    return [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
 
 
 def _digest(value: object) -> bytes:
@@ -122,15 +124,16 @@ class _Pickler(pickle.Pickler):
         self._written: dict[int, tuple[object, tuple[Any, ...]]] = {}
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-        if not (isinstance(value, np.ndarray) and value.size) and not (isinstance(value, Tensor) and value.numel()):
-            return None
-        if isinstance(value, Tensor) and value.is_meta:
+        is_tensor = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor) and not value.is_meta
+        if not (is_tensor or isinstance(value, np.ndarray)) or not value.nbytes:
             return None
         if id(value) not in self._written:
             self._written[id(value)] = value, self._write(value)
         return self._written[id(value)][1]
 
-    def _write(self, value: np.ndarray | Tensor) -> tuple[Any, ...]:
+    def _write(self, value: Any) -> tuple[Any, ...]:
+        import torch
+
         # A copy has no gaps, and keeps the order of the axes in memory.
         tensor = torch.as_tensor(value).detach().to("cpu", copy=True)
         self._arrays.write(bytes(-self._arrays.tell() % _ALIGNMENT_BYTES))
@@ -147,10 +150,13 @@ class _Unpickler(pickle.Unpickler):
         self._read: dict[int, Any] = {}
 
     def persistent_load(self, place: tuple[Any, ...]) -> Any:
+        import torch
+
         start, kind, dtype, shape, strides, device = place
         if start not in self._read:
             flat = torch.frombuffer(self._mapped, dtype=dtype, count=shape.numel(), offset=start)
             tensor = flat.as_strided(shape, strides).to(device)
-            wrap = {np.ndarray: Tensor.numpy, nn.Parameter: lambda each: nn.Parameter(each, requires_grad=False)}
-            self._read[start] = wrap[kind](tensor) if kind in wrap else tensor
+            if kind is torch.nn.Parameter:
+                tensor = torch.nn.Parameter(tensor, requires_grad=False)
+            self._read[start] = tensor.numpy() if kind is np.ndarray else tensor
         return self._read[start]

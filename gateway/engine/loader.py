@@ -23,7 +23,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.initialization import no_init_weights
 
 from gateway.engine import awq
-from gateway.engine.cache import cached
+from gateway.engine.cache import cached, file_versions
 from gateway.engine.hub import ACCESSORIES, CHECKPOINT, locate
 from gateway.engine.quantization import QuantizedLinear, QuantizedWeight, Rules, choose_schemes, quantize
 from gateway.errors import SetupError
@@ -79,11 +79,10 @@ class Checkpoint:
         if self.random:
             return convert()
         folder = locate(self.source, self.files).resolve()
-        files = {file.name: file.stat() for pattern in self.files for file in sorted(folder.glob(pattern))}
-        if sum(each.st_size for each in files.values()) < _LEAST_CACHED_BYTES:
+        files = [file for pattern in self.files for file in sorted(folder.glob(pattern))]
+        if sum(file.stat().st_size for file in files) < _LEAST_CACHED_BYTES:
             return convert()
-        versions = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in files.items()]
-        return cached((folder, part, settings), versions, convert)
+        return cached((folder, part, settings), file_versions(files), convert)
 
     def load(
         self,

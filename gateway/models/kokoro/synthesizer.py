@@ -106,6 +106,7 @@ class Kokoro(Synthesizer[Stream]):
         self._max_batch = max_batch
         self._windows = _BATCHED_WINDOWS if self.batches else _GROWING_WINDOWS
         self._device = vocoder.inverse_basis.device
+        self.info.is_slow = self._device.type == "cpu"
         self._channels = sum(each.alpha.numel() for each in vocoder.modules() if isinstance(each, SnakeAdaIN))
         self._survey_rows, self._decode_rows = CUDAGraphRunner(self._surveyed), CUDAGraphRunner(self._decoded)
 

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 from piper import PiperConfig
 
-from gateway.models.piper.graph import UnknownGraphError, VitsGraph
+from gateway.engine.cache import cached, file_versions
+from gateway.models.piper.graph import StageGraph, UnknownGraphError, VitsGraph
 from gateway.models.piper.runtime import Stage, StageStream, open_session
 from gateway.runners.sentence.runner import Utterance
 
@@ -30,18 +31,22 @@ _NOTHING = np.zeros(0, np.float32)
 
 
 def load_vits(path: Path, config: PiperConfig) -> "StagedVits | WholeVits":
+    def cut() -> tuple[bytes, list[StageGraph]]:
+        graph = VitsGraph(onnx.load(path))
+        return graph.encoder(), graph.stages()
+
     try:
-        return StagedVits(VitsGraph(onnx.load(path)), config)
+        return StagedVits(*cached(("Piper's stages", path.absolute()), file_versions([path]), cut), config)
     except UnknownGraphError:
         logger.warning("%s is not laid out as Piper's graphs are: it will start later and give no word times.", path)
         return WholeVits(path, config)
 
 
 class StagedVits:
-    def __init__(self, graph: VitsGraph, config: PiperConfig) -> None:
+    def __init__(self, encoder: bytes, stages: list[StageGraph], config: PiperConfig) -> None:
         self._config = config
-        self._stages = [Stage(stage) for stage in graph.stages()]
-        self._encoder = open_session(graph.encoder())
+        self._stages = [Stage(stage) for stage in stages]
+        self._encoder = open_session(encoder)
         rate, lookahead, multiplications = 1, 0.0, 0
         for stage in self._stages:
             lookahead += stage.context / rate

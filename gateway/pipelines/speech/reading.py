@@ -48,6 +48,8 @@ async def make_readers(
     """One of each for each speaker. With no `script`, the text is still being written."""
     services, info = context.services, options.voices.model.info
     opening = Opening.WORDS if not info.whole_sentences else Opening.CLAUSE if script is None else Opening.SENTENCE
+    if info.is_slow and script is None:
+        opening = Opening.FEW_WORDS
     clean, lexicon = options.cleans(services.config), await _lexicon(context, options)
     readers, alternatives = [], []
     for speaker in range(len(options.voices.speakers)):

@@ -18,8 +18,7 @@ QUESTION = {"type": "text", "text": "Compare."}
 
 def assert_parity(served, reference, files, inputs):
     outcome = answer(with_logits(served), ask(*files, QUESTION["text"], max_tokens=5, top_logprobs=0))
-    # The family ends a reply at one more token than the checkpoint names.
-    expected = assert_equals_generate(outcome, reference, len(outcome.ids), **inputs)
+    expected = assert_equals_generate(outcome, reference, 5, **inputs)
     assert expected.std() > 0.5
     torch.testing.assert_close(torch.stack(outcome.job.logits), expected, atol=1e-3, rtol=0)
 
@@ -40,7 +39,7 @@ def test_pictures_equal_transformers(checkpoint, sizes, detail, most_slices):
 
 
 def test_the_published_crop_size_the_finer_mode_and_shared_key_heads_equal_transformers(tmp_path):
-    reference = write_checkpoint(tmp_path, 448, linear_num_value_heads=4, linear_value_head_dim=8)
+    reference = write_checkpoint(tmp_path, 448, linear_num_value_heads=4, linear_value_head_dim=12)
     files, inputs = pictures([(300, 200)], downsample_mode="4x", scale_resolution=448)
     assert_parity(
         load(tmp_path, downsample="4x", prefill_tokens=200), reference, files, {**inputs, "downsample_mode": "4x"}

@@ -90,7 +90,9 @@ def test_frames_decoded_one_by_one_equal_one_whole_decode_beyond_the_window_and_
 
 @torch.inference_mode()
 def test_first_codes_are_penalised_for_repeating_within_a_reply_only(greedy, stock):
-    state, slot, drawn = torch.linspace(-1, 1, 32)[None], torch.tensor([1]), torch.zeros(1, 0).long()
+    states = torch.randn(20, 32, generator=torch.Generator().manual_seed(0))
+    best, second = stock.talker.codec_head(states)[:, :2048].topk(2).values.T
+    state, slot, drawn = states[(best / second).argmin(), None], torch.tensor([1]), torch.zeros(1, 0).long()
     scores = stock.talker.codec_head(state)[:, :2048]
     for _ in range(4):
         drawn = torch.cat([drawn, RepetitionPenaltyLogitsProcessor(1.05)(drawn, scores).argmax(1, True)], 1)

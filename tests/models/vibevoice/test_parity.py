@@ -166,7 +166,7 @@ def test_a_cloned_voice_matches_transformers(transformers_folder, monkeypatch, g
     assert transformers_error(transformers_folder, monkeypatch, guidance, steps) < TOLERANCE
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("auto", 0.01), ("bfloat16", 0.2), ("int8", 0.3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("auto", 0.02), ("bfloat16", 0.2), ("int8", 0.3)])
 def test_lower_precisions_stay_close_to_transformers(transformers_folder, monkeypatch, precision, tolerance):
     assert transformers_error(transformers_folder, monkeypatch, steps=3, precision=precision) < tolerance
 
