@@ -1,14 +1,10 @@
-"""How often each kind of turn detection cuts a speaker off, and how long it waits after one who has finished.
+"""How often `semantic_vad` cuts a speaker off, and how long it waits after one who has finished.
 
-    apt-get install --no-install-recommends asterisk-core-sounds-en asterisk-core-sounds-en-g722
-    python -m benchmarks.turn_detection [--root /]
-
-The speech is Asterisk's English prompts, read by Allison Smith (CC BY-SA 3.0). Their published script labels them: a
-sentence is finished, and a prompt that ends in "..." was recorded to lead into another. A third set is the finished
-sentences, stopped after their middle word. Each is played at the pace of speech, and followed by faint hiss.
+The speech is Asterisk's prompts. Their English script labels them in every language: a sentence is finished, and a
+prompt that ends in "..." was recorded to lead into another. A third set is the finished sentences, stopped after their
+middle word. Each is played at the pace of speech, and followed by faint hiss. `benchmarks.rooms` runs this.
 """
 
-import argparse
 import asyncio
 import base64
 import gzip
@@ -20,11 +16,11 @@ import av
 import numpy as np
 import openai
 
-from benchmarks.turn_latency import DETECTIONS, audible
+from benchmarks.turn_latency import audible
 from gateway.media.encode import encode_whole
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
 from gateway.realtime.call import ticks
-from tests.servers import Server, serve
+from tests.servers import Server
 
 PAUSES_MS = (800, 1500)
 SENTENCES = 40
@@ -33,16 +29,22 @@ FRAME_MS = 20
 _PER_MS = OUTPUT_RATE // 1000
 
 
-def read_prompts(root: Path) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def read_prompts(language: str) -> tuple[list[np.ndarray], list[np.ndarray]]:
     finished, unfinished = [], []
-    script = gzip.decompress((root / "usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz").read_bytes())
+    script = gzip.decompress(Path("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz").read_bytes())
     for name, text in re.findall(r"^([\w-]+): (.{1,100}?)\s*$", script.decode(), re.MULTILINE):
-        file = root / f"usr/share/asterisk/sounds/en_US_f_Allison/{name}.g722"
-        if re.fullmatch(r"[A-Z][^.]* [^.]*\.\.\.", text) and file.exists():
-            unfinished.append(read_g722(file))
-        elif re.fullmatch(r"[A-Z]\S*( [^\s.]+){3,}[.!?]", text) and file.exists():
-            finished.append(read_g722(file))
-    return finished[:: max(1, len(finished) // SENTENCES)][:SENTENCES], unfinished
+        if not Path(f"/usr/share/asterisk/sounds/en/{name}.g722").exists():
+            continue
+        if re.fullmatch(r"[A-Z][^.]* [^.]*\.\.\.", text):
+            unfinished.append(name)
+        elif re.fullmatch(r"[A-Z]\S*( [^\s.]+){3,}[.!?]", text):
+            finished.append(name)
+    chosen = finished[:: max(1, len(finished) // SENTENCES)][:SENTENCES]
+    files = [
+        [Path(f"/usr/share/asterisk/sounds/{language}/{name}.g722") for name in each] for each in (chosen, unfinished)
+    ]
+    first, second = ([read_g722(file) for file in each if file.exists()] for each in files)
+    return first, second
 
 
 def read_g722(file: Path) -> np.ndarray:
@@ -62,17 +64,18 @@ def stop_halfway(server: Server, samples: np.ndarray) -> np.ndarray:
     return kept
 
 
-async def wait_ms(client: openai.AsyncOpenAI, detection: dict, samples: np.ndarray) -> float:
+async def wait_ms(client: openai.AsyncOpenAI, language: str, samples: np.ndarray) -> float:
     """From the last audible sample to the end of the first turn. Negative if that came in mid-speech."""
     samples = np.pad(samples, (300 * _PER_MS, 5 * OUTPUT_RATE))
     noisy = samples + np.random.default_rng(0).normal(0, 0.0005, len(samples))
     frames = iter(np.split(noisy, range(FRAME_MS * _PER_MS, len(noisy), FRAME_MS * _PER_MS)))
     options = {"extra_query": {"intent": "transcription"}, "websocket_connection_options": {"proxy": None}}
     async with client.realtime.connect(**options) as call:
-        await call.session.update(session={"audio": {"input": {"turn_detection": detection}}})
+        heard = {"turn_detection": {"type": "semantic_vad"}, "transcription": {"language": language}}
+        await call.session.update(session={"audio": {"input": heard}})
 
         async def talk() -> None:
-            async for _ in ticks(FRAME_MS if detection["type"] == "semantic_vad" else 0):
+            async for _ in ticks(FRAME_MS):
                 if (frame := next(frames, None)) is None:
                     return
                 await call.input_audio_buffer.append(audio=base64.b64encode(to_pcm16(frame)).decode())
@@ -84,32 +87,25 @@ async def wait_ms(client: openai.AsyncOpenAI, detection: dict, samples: np.ndarr
     return event.audio_end_ms - audible(samples)[-1] / _PER_MS
 
 
-async def measure(url: str, detection: dict, clips: list[np.ndarray]) -> list[float]:
+async def measure(url: str, language: str, clips: list[np.ndarray]) -> list[float]:
     client, room = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused"), asyncio.Semaphore(AT_ONCE)
 
     async def one(samples: np.ndarray) -> float:
         async with room:
-            return await wait_ms(client, detection, samples)
+            return await wait_ms(client, language, samples)
 
     return await asyncio.gather(*map(one, clips))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--root", type=Path, default=Path("/"), help="where the Debian packages are unpacked")
-    finished, unfinished = read_prompts(parser.parse_args().root)
-    with serve("--model=whisper-base") as server:
-        stopped = [stop_halfway(server, samples) for samples in finished[::2]]
-        for detection in DETECTIONS:
-            waits = asyncio.run(measure(server.url, detection, finished))
-            after = [wait for wait in waits if wait > 0]
-            print(f"{detection['type']}, {len(waits)} finished: {len(waits) - len(after)} cut in mid-sentence")
-            print(f"  waits a median of {median(after):.0f} ms, a mean of {mean(after):.0f}, at most {max(after):.0f}")
-            for name, clips in (("leading on", unfinished), ("stopped halfway", stopped)):
-                waits = asyncio.run(measure(server.url, detection, clips))
-                cuts = [f"{sum(wait < pause for wait in waits)} in a pause of {pause} ms" for pause in PAUSES_MS]
-                print(f"  {len(clips)} {name}: cuts in on {', '.join(cuts)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def report(server: Server, languages: list[str]) -> None:
+    for language in languages:
+        finished, unfinished = read_prompts(language)
+        finished = finished if language == "en" else finished[::2]
+        unfinished += [stop_halfway(server, samples) for samples in finished[::2]]
+        waits = asyncio.run(measure(server.url, language, finished))
+        after = [wait for wait in waits if wait > 0]
+        print(f"{language}: {len(waits) - len(after)} of {len(waits)} finished sentences are cut in the middle")
+        print(f"  waits a median of {median(after):.0f} ms, a mean of {mean(after):.0f}, at most {max(after):.0f}")
+        waits = asyncio.run(measure(server.url, language, unfinished))
+        cuts = [f"{sum(wait < pause for wait in waits)} in a pause of {pause} ms" for pause in PAUSES_MS]
+        print(f"  of {len(waits)} unfinished, cuts in on {', '.join(cuts)}", flush=True)

@@ -106,7 +106,7 @@ class Call:
         self.outbox = Outbox(transport.transmit, request.services.config.limits.stalled_client_s)
         self.copies: set[Callable[[bytes], None]] = set()
         """Each is given every message, for a sideband."""
-        self.microphone, self.recognizer = Microphone(), Recognizer(self.context)
+        self.microphone, self.recognizer = Microphone(session), Recognizer(self.context)
         self.session = session
         self.dialect = dialect(self)
         self.observers: list[events.Emit] = [self.dialect.report]
@@ -265,6 +265,10 @@ class Call:
     def _emit(self, event: events.Event) -> None:
         if isinstance(event, events.AudioPlayed) and self.transport.frame_ms:
             self.transport.play(event.pcm)
+        elif isinstance(event, events.OutputDelta) and isinstance(event.delta, bytes):
+            self.microphone.echo.play(event.delta)
+        elif isinstance(event, events.Interrupted | events.ItemTruncated):
+            self.microphone.echo.stop()
         elif isinstance(event, events.Configured):
             self.session = event.session
         elif isinstance(event, events.ResponseDone):

@@ -64,12 +64,10 @@ def transcriber(registry: ModelRegistry, settings: Settings) -> tuple[ServedMode
     name = registry.name(settings.model, "transcription" if settings.type == "transcription" else "realtime")
     own = registry.find(name, "transcriber") if registry.leaves_choice(wanted.model) else None
     model = own or registry.transcriber(wanted.model)
-    # With several languages to choose from, the model detects which it hears.
-    language = wanted.language or (wanted.languages[0] if len(wanted.languages) == 1 else None)
-    prompt = with_keywords(wanted.prompt, wanted.keywords)
-    return model, Transcribe(
-        b"", registry.language_code(model, language), prompt, stream=True, keywords=wanted.keywords
-    )
+    named = [wanted.language] if wanted.language else wanted.languages
+    codes = sorted({code for language in named if (code := registry.language_code(model, language))})
+    language, prompt = codes[0] if len(codes) == 1 else None, with_keywords(wanted.prompt, wanted.keywords)
+    return model, Transcribe(b"", language, prompt, stream=True, keywords=wanted.keywords, languages=codes)
 
 
 def _listening(registry: ModelRegistry, settings: Settings) -> ServedModel | None:

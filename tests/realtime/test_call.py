@@ -190,6 +190,7 @@ async def test_a_call_that_has_ended_frees_its_conversation_without_the_collecto
         return sum(type(each) is MessageItem for each in gc.get_objects())
 
     async with gateway() as services:
+        gc.collect()
         gc.disable()
         try:
             before = conversations()

@@ -39,7 +39,7 @@ class Bench(Responder):
     def __init__(self, first=None, *, plays=False):
         self.now, self.referee, self.running, self.unheard, self.unjudged = 0.0, Referee(), [], [], []
         self.events, outbox, first = [], Outbox(None, 1), first or session()
-        call = SimpleNamespace(context=SimpleNamespace(services=None))
+        call = SimpleNamespace(context=SimpleNamespace(services=None), transport=SimpleNamespace(frame_ms=plays))
         call.send = lambda event: self.referee.see(json.loads(outbox.encode(event)))
         self._dialect = Ga(call)
         recognizer = SimpleNamespace(start=self._start, judge=lambda said, *_: self.unjudged.append(said))
@@ -63,12 +63,13 @@ class Bench(Responder):
             said.wait_ms = 300
         if self.unheard:
             said = self.unheard.pop(0)
-            said.pieces, said.transcript = [text], text
+            said.pieces, said.transcript, said.has_words = [text], text, bool(text)
             said.done.set()
         self.do(commands.Recognized())
 
     def respond(self, response, request, items, turn):
         self.running.append(response)
+        self.request = request
 
     def cancel(self, response):
         self.running.remove(response)
@@ -162,6 +163,7 @@ def test_a_queued_response_waits_for_the_caller_and_for_the_answer_to_them():
     bench.do(sound(10, True), commands.Say("Later.", when_idle=True))
     assert not bench.running
     bench.do(sound(20, False))
+    bench.recognize("Hello.")
     bench.finish(bench.running[0], Done())
     assert kinds(bench.referee.events)[-3:] == ["response.created", "response.done", "response.created"]
 

@@ -61,9 +61,28 @@ def test_the_less_finished_a_transcript_reads_the_longer_the_wait(transcript, ex
     assert wait_ms(TurnDetection("semantic_vad"), transcript) == expected_ms
 
 
+@pytest.mark.parametrize(
+    ("language", "unfinished", "finished"),
+    [
+        (
+            "en",
+            ["To leave a message.", "There are currently."],
+            ["To Paris.", "To leave, press one.", "I like the car."],
+        ),
+        ("es", ["Quiero una mesa para.", "Dos cafés y."], ["Sí.", "Quiero una mesa para dos."]),
+        ("fr", ["Je voudrais une.", "Pour laisser un message."], ["J'en voudrais un.", "C'est pour qui ?"]),
+        ("it", ["Vorrei un.", "Il tempo di attesa è di."], ["Vorrei un caffè.", "Sì."]),
+        ("ru", ["Я хочу заказать столик на.", "Чтобы оставить сообщение."], ["Столик на двоих.", "Да."]),
+    ],
+)
+def test_each_language_has_its_own_unfinished_endings(language, unfinished, finished):
+    waits = {text: wait_ms(TurnDetection("semantic_vad"), text, True, language) for text in unfinished + finished}
+    assert [text for text, wait in waits.items() if wait > 800] == unfinished
+
+
 def test_a_turn_ends_early_only_if_it_both_reads_and_sounds_finished():
     cases = [("Book a table.", True), ("Book a table.", False), ("Book a table", True), ("Book a table", False)]
-    assert [wait_ms(TurnDetection("semantic_vad"), *case) for case in cases] == [320, 1000, 1000, 2000]
+    assert [wait_ms(TurnDetection("semantic_vad"), *case) for case in cases] == [288, 1000, 1000, 2000]
 
 
 def test_backchannels_are_told_from_interruptions():
@@ -78,9 +97,24 @@ def test_backchannels_are_told_from_interruptions():
         "*coughs*",
         "Ha ha!",
         "Oh.",
+        *("Sí, claro.", "D'accord.", "Va bene.", "Угу.", "Да, понятно."),
         "",
     ]
-    meant = ["Stop.", "No.", "Wait!", "Huh?", "Okay, but", "Hey.", "Sorry?", "Yes, two.", "等等"]
+    meant = [
+        "Stop.",
+        "No.",
+        "Wait!",
+        "Huh?",
+        "Okay, but",
+        "Hey.",
+        "Sorry?",
+        "Yes, two.",
+        "等等",
+        "Espera.",
+        "Non.",
+        "Aspetta.",
+        "Нет.",
+    ]
     assert [text for text in murmurs + meant if is_backchannel(text)] == murmurs
 
 

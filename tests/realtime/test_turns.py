@@ -88,25 +88,25 @@ def test_a_commit_in_mid_speech_keeps_the_announced_id(phone):
 
 
 def test_the_reply_is_made_in_the_pause_and_held_until_the_turn_ends(fake, phone):
-    phone.listen(hears="Ready early.", turn_detection={"silence_duration_ms": 2000})
+    phone.listen(hears="Ready early.", turn_detection={"silence_duration_ms": 8000})
     models = ("fake-ears", "fake-chat", "fake-speech")
     before = [started(fake, model) for model in models]
     phone.play(voice() + quiet(0.5), piece_bytes=10**6)
     wait_until(lambda: started(fake, "fake-speech") > before[2])
     assert kinds(phone.sync()) == ["input_audio_buffer.speech_started"]
 
-    phone.play(quiet(2))
+    phone.play(quiet(8))
     assert words_of(phone.until("response.done")) == "Ready early."
     # The chat model also read the conversation when the caller began to speak.
     assert [started(fake, model) - count for model, count in zip(models, before, strict=True)] == [1, 2, 1]
 
 
 def test_the_early_reply_is_thrown_away_if_the_caller_goes_on(fake, phone):
-    phone.listen(transcription={}, turn_detection={"silence_duration_ms": 1000})
+    phone.listen(transcription={}, turn_detection={"silence_duration_ms": 8000})
     before = started(fake, "fake-speech")
     phone.play(voice() + quiet(0.5))
     wait_until(lambda: started(fake, "fake-speech") > before)
-    phone.play(voice() + quiet(1.3))
+    phone.play(voice() + quiet(8.3))
     events = phone.until("response.done")
     assert len(of(events, "committed")) == 1
     assert words_of(events) == of(events, "transcription.completed")[0]["transcript"]
@@ -115,7 +115,7 @@ def test_the_early_reply_is_thrown_away_if_the_caller_goes_on(fake, phone):
 
 @pytest.mark.parametrize("change", ["instructions", "item"])
 def test_the_early_reply_is_thrown_away_if_what_it_depended_on_changes(fake, phone, change):
-    phone.listen(hears="[history]", turn_detection={"silence_duration_ms": 2000})
+    phone.listen(hears="The [history]", turn_detection={"silence_duration_ms": 8000})
     before = started(fake, "fake-speech")
     phone.play(voice() + quiet(0.5))
     wait_until(lambda: started(fake, "fake-speech") > before)
@@ -123,7 +123,7 @@ def test_the_early_reply_is_thrown_away_if_what_it_depended_on_changes(fake, pho
         phone.add(message("Late news.", "system"))
     else:
         phone.update(instructions="Late news.")
-    phone.play(quiet(2))
+    phone.play(quiet(8))
     assert "system: Late news." in words_of(phone.until("response.done"))
 
 
@@ -134,12 +134,12 @@ def test_only_the_reply_that_is_released_counts_in_the_times_to_first_token_and_
     def speech_steps():
         return fake.metric("gateway_worker_step_seconds_count", model="fake-speech")
 
-    phone.listen(turn_detection={"silence_duration_ms": 1000})
+    phone.listen(turn_detection={"silence_duration_ms": 8000})
     before, spoken = counts(), speech_steps()
     phone.play(voice() + quiet(0.5))
     wait_until(lambda: speech_steps() > spoken)
     assert counts() == before
-    phone.play(voice() + quiet(1.3))
+    phone.play(voice() + quiet(8.3))
     phone.until("response.done")
     assert counts() == [count + 1 for count in before]
 

@@ -49,9 +49,12 @@ async def make_readable(context: RequestContext, name: str, task: Chat) -> Chat:
 
 
 async def reply(
-    context: RequestContext, name: str, task: Chat, options: SpeechOptions | None = None
+    context: RequestContext, name: str, task: Chat, options: SpeechOptions | None = None, said: str = ""
 ) -> AsyncGenerator[ReplyEvent, None]:
-    """The reply of the model or cascade `name`, spoken too if there is a `options`. `Done` comes last."""
+    """The reply of the model or cascade `name`, spoken too if there are `options`. `Done` comes last.
+
+    If a cascade's reply starts with `said`, that much is left out.
+    """
     registry = context.services.registry
     task = await make_readable(context, name, task)
     thinker = _answerer(registry, name, task)
@@ -64,11 +67,25 @@ async def reply(
     if thinker.info.task == "duplex":
         events = answer_recording(context, thinker, task, voice)
     elif options and options.voices.model.name != thinker.name:
-        events = _spoken(context, name, chat(context, thinker, task, name), options)
+        events = _spoken(context, name, _after(said, chat(context, thinker, task, name)), options)
     else:
         events = chat(context, thinker, replace(task, voice=voice), name, options.speed if options else 1.0)
     async with aclosing(events):
         async for event in events:
+            yield event
+
+
+async def _after(
+    said: str, tokens: AsyncGenerator[Token | Audio | Done, None]
+) -> AsyncGenerator[Token | Audio | Done, None]:
+    held = ""
+    async with aclosing(tokens):
+        async for event in tokens:
+            if said and isinstance(event, Token):
+                held += event.text
+                if said.startswith(held) and not event.calls:
+                    continue
+                event, said = replace(event, text=held.removeprefix(said).lstrip()), ""
             yield event
 
 

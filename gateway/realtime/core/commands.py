@@ -71,6 +71,8 @@ class Respond(Command, kw_only=True):
     metadata: dict[str, str] | None = None
     when_idle: bool = False
     """Whether to queue it until nobody is speaking."""
+    gives_way: bool = False
+    """Whether it leaves the queue if the caller says something first."""
 
 
 class Say(Respond):
@@ -79,8 +81,8 @@ class Say(Respond):
     text: str
 
 
-class ClearQueue(Command):
-    """Drops the responses that are queued."""
+class Resume(Respond):
+    """A response that goes on with the one that was interrupted, from the sentence that was cut."""
 
 
 class Cancel(Command):

@@ -1,6 +1,7 @@
 """The items of a call, in order, and the events that keep a client's copy of them the same."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gateway.errors import ApiError, invalid, quoted
@@ -82,8 +83,8 @@ class Conversation:
         spoken.truncate(audio_end_ms / 1000)
         self._emit(events.ItemTruncated(item_id, round(min(audio_end_ms, spoken.audio_s * 1000))))
 
-    def report_transcripts(self) -> None:
-        """Reports what has been transcribed, in the order of the items, since clients join the pieces as they come."""
+    def report_transcripts(self) -> Iterator[Utterance]:
+        """Reports transcripts in the order of their items, as clients join them, and yields each that is whole."""
         while self.transcribing:
             first = self.transcribing[0]
             place, utterance, session = (first.item_id, first.content_index), first.utterance, first.session
@@ -96,6 +97,7 @@ class Conversation:
             self._size_bytes = sum(map(size_bytes, self.items))
             if session.transcription:
                 self._emit(events.Transcribed(*place, utterance, session.settings.logprobs))
+            yield utterance
 
     def make_room(self, audio_bytes: int) -> None:
         """Deletes the oldest items if they leave no room for the input buffer."""

@@ -98,7 +98,7 @@ class OutputStarted(Event):
 
 
 class OutputDelta(Event):
-    """More of a message's text, or of a tool call's arguments. Bytes are audio for a client that does the playing."""
+    """More of a message's text, or of a tool call's arguments. Bytes are the message's audio."""
 
     response: "Response"
     item: Item
@@ -118,6 +118,10 @@ class ResponseDone(Event):
 class PlaybackChanged(Event):
     response_id: str
     change: Literal["started", "stopped", "cleared"]
+
+
+class Interrupted(Event):
+    """Whatever the caller was being played has been cut off."""
 
 
 class AudioHeard(Event):

@@ -10,12 +10,14 @@ from gateway.broker.messages import Logprob, Media
 from gateway.errors import ApiError
 from gateway.ids import new_id
 from gateway.pipelines.speech.timing import WordEnd
+from gateway.text.words import ends_sentence
 
 Status = Literal["completed", "incomplete", "in_progress"]
 
 # An ordinary pace, for words whose times are not known.
 _CHARS_PER_S = 15
 _SLOW_TO_SAY = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_WORD = regex.compile(r"[^\s。！？]+[。！？]*")
 _WORD_END = regex.compile(rf"(?r)[{_SLOW_TO_SAY}]|\S(?=\s)")
 
 
@@ -31,6 +33,9 @@ class Utterance:
     pieces: list[str] = field(default_factory=list)
     """The transcript so far, after any captions."""
     transcript: str | None = None
+    language: str = ""
+    has_words: bool = False
+    """False for a noise, even one that the transcriber has given a name, such as "(coughs)"."""
     transcribed_at: float | None = None
     logprobs: list[Logprob] = field(default_factory=list)
     error: ApiError | None = None
@@ -61,9 +66,11 @@ class SpokenText:
         self.audio_s = 0.0
         self.word_ends: list[WordEnd] = []
         """Times go back where a retry repeats a sentence, and then the later entries hold."""
+        self.interrupted_s: float | None = None
+        """How much of the audio had played when the caller cut in, if they did."""
         self._chars_per_s = _CHARS_PER_S * speed
         self._heard: int | None = None
-        self._complete = False
+        self.is_complete = False
 
     @property
     def transcript(self) -> str:
@@ -72,7 +79,13 @@ class SpokenText:
 
     def complete(self) -> None:
         """All of the text has its audio."""
-        self._complete = True
+        self.is_complete = True
+
+    def cut_sentence_start(self) -> int:
+        """Where in the text the sentence starts during which the caller cut in."""
+        heard = self.said_by(self.interrupted_s or 0.0) if self._heard is None else self._heard
+        ends = [word.end() for word in _WORD.finditer(self.written, 0, heard) if ends_sentence(word[0])]
+        return ends[-1] if ends else 0
 
     def truncate(self, audio_s: float) -> None:
         heard = min(self.said_by(audio_s), self.sent)
@@ -80,7 +93,7 @@ class SpokenText:
 
     def said_by(self, audio_s: float) -> int:
         """Where the last word that has ended by then ends in the text."""
-        if self._complete and audio_s >= self.audio_s:
+        if self.is_complete and audio_s >= self.audio_s:
             return len(self.written)
         count = len(self.word_ends)
         while count and self.word_ends[count - 1].audio_s > audio_s:
@@ -90,7 +103,7 @@ class SpokenText:
         if count < len(self.word_ends):
             following = self.word_ends[count]
             pace = (following.text_offset - last.text_offset) / (following.audio_s - last.audio_s or 1)
-        elif self._complete:
+        elif self.is_complete:
             pace = (len(self.written) - last.text_offset) / (self.audio_s - last.audio_s)
         # Between two known times this only finds a word in a script that has no spaces.
         reached = last.text_offset + int((audio_s - last.audio_s) * pace)

@@ -7,7 +7,7 @@ from gateway.errors import ApiError
 from gateway.media.pcm import seconds_of
 from gateway.realtime.core import commands, events
 from gateway.realtime.core.conversation import Conversation
-from gateway.realtime.core.items import MessageItem, Turn
+from gateway.realtime.core.items import MessageItem, Turn, Utterance
 from gateway.realtime.core.playback import BYTES_PER_MS, Playback
 from gateway.realtime.core.ports import Listener, Responder, TurnEnded
 from gateway.realtime.core.response import CancelReason, Response
@@ -40,12 +40,13 @@ class Machine:
         self.playback = Playback(emit) if plays else None
         self._responder_for, self.responder, self._emit = responder_for, responder_for(session), emit
         self._responses: dict[str, Response] = {}
-        self._latest_id = ""
-        """That of the latest response in the conversation, even if it has ended."""
+        self._latest: Response | None = None
+        """The latest response in the conversation, even if it has ended."""
+        self._latest_was_queued = False
         self._queued: deque[commands.Respond] = deque(maxlen=_MAX_QUEUED)
         self._unanswered: Turn | None = None
         self._caller_speaks = self._answer_is_due = self._awaits_caller = False
-        self._now = self._plays_until = 0.0
+        self._now = self._plays_until = self._idle_from = 0.0
 
     @property
     def wake_at(self) -> float | None:
@@ -57,7 +58,8 @@ class Machine:
         self._now, paused = now, self.listener.paused
         self._apply(command)
         if not isinstance(command, commands.End):
-            self.conversation.report_transcripts()
+            for said in self.conversation.report_transcripts():
+                self._review_queue(said)
             self._start_what_is_due()
             if self.listener.paused is not paused or not isinstance(command, _STREAMED):
                 self._speculate()
@@ -112,8 +114,6 @@ class Machine:
                 self._queued.append(command)
             case commands.Respond():
                 self._respond(command)
-            case commands.ClearQueue():
-                self._queued.clear()
             case commands.Cancel(response_id):
                 if not (response := self._responses.get(response_id or self._latest_id)):
                     raise ApiError("Cancellation failed: no such response is active.", "response_cancel_not_active")
@@ -125,8 +125,13 @@ class Machine:
                 self._close_responder()
                 self._listen(command)
                 self._emit(events.Ended(reason, error))
+                self._latest = self._unanswered = None
                 conversation.items.clear()
                 conversation.transcribing.clear()
+
+    @property
+    def _latest_id(self) -> str:
+        return self._latest.id if self._latest else ""
 
     @property
     def _active(self) -> Response | None:
@@ -137,10 +142,12 @@ class Machine:
         timeout_ms = self.session.idle_timeout_ms
         if timeout_ms is None or not self._awaits_caller or self._active or self._caller_speaks:
             return None
-        return max(self._plays_until, self.listener.spoke_at) + timeout_ms / 1000
+        return max(self._plays_until, self.listener.spoke_at, self._idle_from) + timeout_ms / 1000
 
     def _configure(self, session: Session) -> None:
         before, self.session = self.session, session
+        if before.idle_timeout_ms is None:
+            self._idle_from = self._now
         self._emit(events.Configured(session))
         self._listen(commands.Configure(session))
         if session.kind == before.kind:
@@ -188,8 +195,18 @@ class Machine:
             self._answer_is_due = True
             self._start_what_is_due()
 
+    def _review_queue(self, said: Utterance) -> None:
+        """Lets the queue give way to the caller's words. If there were none, what they cut off goes on."""
+        if said.has_words:
+            self._queued = deque((each for each in self._queued if not each.gives_way), _MAX_QUEUED)
+        elif self._latest and self._latest.text.interrupted_s is not None and self._latest_was_queued:
+            self._latest_was_queued = False
+            self._queued.appendleft(commands.Resume(when_idle=True, gives_way=True))
+
     def _start_what_is_due(self) -> None:
-        while (self._answer_is_due or self._queued) and not (self._active or self._caller_speaks):
+        while not (self._active or self._caller_speaks):
+            if not self._answer_is_due and (not self._queued or self.conversation.transcribing):
+                return
             request = None if self._answer_is_due else self._queued.popleft()
             self._answer_is_due = False
             try:
@@ -217,7 +234,7 @@ class Machine:
         response = Response(self._output, session, conversation, asked.metadata, piece_bytes)
         self._responses[response.id] = response
         if asked.in_band:
-            self._latest_id = response.id
+            self._latest, self._latest_was_queued = response, asked.when_idle
         if asked.in_band and asked.items is None:
             turn, self._unanswered = self._unanswered, None
         self._emit(events.ResponseStarted(response))
@@ -225,22 +242,18 @@ class Machine:
 
     def _output(self, event: events.Event) -> None:
         """Passes on a response's event, and gives its audio to the playback if the server plays it."""
-        is_spoken = isinstance(event, events.OutputDelta) and event.response.is_spoken
         if self.playback and isinstance(event, events.OutputDone):
             self.playback.complete(event.item.id)
-        if (
-            self.playback
-            and is_spoken
-            and isinstance(event, events.OutputDelta)
-            and isinstance(event.item, MessageItem)
-        ):
-            self.playback.add(event.response.id, event.item.id, event.delta)
-            if isinstance(event.delta, bytes):
-                return
         self._emit(event)
+        is_speech = isinstance(event, events.OutputDelta) and isinstance(event.item, MessageItem)
+        if self.playback and is_speech and isinstance(event, events.OutputDelta) and event.response.is_spoken:
+            self.playback.add(event.response.id, event.item.id, event.delta)
 
     def _stop_speaking(self, reason: CancelReason) -> bool:
         """Cancels the reply, and keeps only the words that the server had played. Returns whether it was playing."""
+        if (latest := self._latest) and reason == "turn_detected" and (self._active or self._plays_until > self._now):
+            latest.text.interrupted_s = latest.text.audio_s - max(0.0, self._plays_until - self._now)
+        self._emit(events.Interrupted())
         if self._active:
             self._cancel(self._active, reason)
         self._plays_until = min(self._plays_until, self._now)

@@ -136,7 +136,8 @@ class Ga:
                 self._encoders[response.id] = OutputEncoder(response.session.settings.output_format)
                 self._send("response.content_part.added", **ids, part={"type": kind, key: ""})
             case events.OutputDelta(delta=bytes(pcm)):
-                self._send_audio(self._encoders[response.id].push(pcm), ids)
+                if not self._call.transport.frame_ms:
+                    self._send_audio(self._encoders[response.id].push(pcm), ids)
             case events.OutputDelta(delta=text):
                 self._send(f"response.output_{stream}.delta", **ids, delta=text)
             case events.OutputDone():

@@ -9,12 +9,12 @@ from msgspec import structs
 
 from gateway.broker.messages import Audio, Done, Token
 from gateway.realtime.context import CallContext
-from gateway.realtime.core.commands import Finish, Respond, Say, Write
-from gateway.realtime.core.items import Item, MessageItem, Turn
+from gateway.realtime.core.commands import Finish, Respond, Resume, Say, Write
+from gateway.realtime.core.items import Item, MessageItem, SpokenText, Turn, Utterance
 from gateway.realtime.core.ports import Responder
 from gateway.realtime.core.response import Response
 from gateway.realtime.core.session import Session
-from gateway.realtime.responders.prompts import Prompt, PromptMessage, entries_of
+from gateway.realtime.responders.prompts import Prompt, PromptMessage, Remainder, entries_of
 from gateway.realtime.responders.reply import Reply
 
 
@@ -24,6 +24,7 @@ class ChatResponder(Responder):
         self._streaming: dict[str, tuple[Reply, asyncio.Task[None]]] = {}
         self._prefill: Reply | None = None
         self._speculative: Reply | None = None
+        self._latest: tuple[Reply, SpokenText] | None = None
 
     def prefill(self, session: Session, items: Sequence[Item]) -> None:
         """Makes one token of a reply, which leaves all before the new turn in the model's cache."""
@@ -48,6 +49,8 @@ class ChatResponder(Responder):
             reply, self._speculative = self._speculative, None
         else:
             reply = Reply(self._context, prompt, None if request else self._prefill)
+        if response.conversation:
+            self._latest = reply, response.text
         if prompt.read_aloud:
             # The message marks its text as read, even if the response is cancelled before any audio.
             self._context.submit(Write(response.id, opens_message=True))
@@ -61,17 +64,42 @@ class ChatResponder(Responder):
     def close(self) -> None:
         for reply in filter(None, (self._prefill, self._speculative)):
             reply.discard()
-        self._prefill = self._speculative = None
+        self._prefill = self._speculative = self._latest = None
 
     def _prompt(self, session: Session, items: Sequence[Item], request: Respond | None) -> Prompt:
+        if isinstance(request, Resume):
+            return Prompt(session, [], automatic=True, remainder=self._remainder(session, items))
         if not isinstance(request, Say):
-            return Prompt(session, entries_of(items), automatic=request is None)
+            remainder = None if request else self._remainder(session, items)
+            return Prompt(session, entries_of(items), automatic=request is None, remainder=remainder)
         if session.can_read:
             return Prompt(session, [PromptMessage("user", [request.text])], read_aloud=True)
         # The chat model has the only voice, so it is asked.
         order = "Speak the user's message aloud, word for word. Add nothing."
         settings = structs.replace(session.settings, instructions=order, tools=[], tool_choice="none", only_tool=None)
         return Prompt(replace(session, settings=settings), [PromptMessage("user", [request.text])])
+
+    def _remainder(self, session: Session, items: Sequence[Item]) -> Remainder | None:
+        """What is left of the latest reply, if the caller cut it off and has added nothing but sounds since."""
+        if not self._latest or self._latest[1].interrupted_s is None:
+            return None
+        (reply, text), interruptions = self._latest, []
+        for item in reversed(items):
+            part = item.parts[0] if isinstance(item, MessageItem) and item.parts and not item.idle else None
+            if not isinstance(part, Utterance) or part.started_at < reply.started_at:
+                break
+            interruptions.append(part)
+        if not interruptions:
+            return None
+        if not reply.source:  # It was still waiting for the words of an earlier interruption.
+            rest = reply.prompt.remainder
+            return rest and replace(rest, interruptions=[*rest.interruptions, *interruptions])
+        said = text.written[: text.cut_sentence_start()]
+        if isinstance(reply.source, str):
+            return Remainder(interruptions, "", reply.source[len(said) :].strip())
+        if text.is_complete and session.can_read:
+            return Remainder(interruptions, "", text.written[len(said) :].strip())
+        return Remainder(interruptions, reply.said + said, reply.source)
 
     async def _stream(self, response_id: str, reply: Reply, turn: Turn | None) -> None:
         submit = self._context.submit
@@ -99,10 +127,11 @@ class ReadingResponder(ChatResponder):
     def prefill(self, session: Session, items: Sequence[Item]) -> None: ...
 
     def _prompt(self, session: Session, items: Sequence[Item], request: Respond | None) -> Prompt:
-        if isinstance(request, Say):
+        if isinstance(request, Say | Resume):
             return super()._prompt(session, items, request)
+        remainder = None if request else self._remainder(session, items)
         if request is None or request.items is None:
             messages = [item for item in items if isinstance(item, MessageItem)]
             unread = takewhile(lambda item: item.role != "assistant", reversed(messages))
             items = [item for item in unread if item.role == "user" and not item.idle][::-1]
-        return Prompt(session, entries_of(items), read_aloud=True, automatic=request is None)
+        return Prompt(session, entries_of(items), True, request is None, remainder)

@@ -25,6 +25,17 @@ class PromptMessage:
 
 
 @dataclass(frozen=True)
+class Remainder:
+    """The rest of a reply that was interrupted, to be said if the interruption had no words."""
+
+    interruptions: list[Utterance]
+    said: str
+    """The reply up to the sentence that was cut."""
+    source: str | Chat
+    """The rest of its text, or the task that writes it all again if it was not yet whole."""
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A copy of all that a reply depends on, so a speculative one is still good if its prompt is equal."""
 
@@ -34,6 +45,7 @@ class Prompt:
     """Whether to read the entries aloud rather than answer them."""
     automatic: bool = False
     """Whether the end of a turn set it off, so that it may say nothing if the turn was only a noise."""
+    remainder: Remainder | None = None
 
 
 def entries_of(items: Sequence[Item]) -> list[PromptMessage]:
@@ -67,7 +79,7 @@ async def messages_of(prompt: Prompt, max_media: int) -> list[Message]:
                     part = speech.recording
                 else:
                     await speech.done.wait()
-                    part = speech.transcript or ""
+                    part = (speech.has_words and speech.transcript) or ""
                 if not part and speech.error and entry is prompt.entries[-1]:
                     raise speech.error
             if isinstance(part, Media):

@@ -6,7 +6,8 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
-from gateway.broker.messages import Audio, Done, Message, Token
+from gateway.broker.messages import Audio, Chat, Done, Message, Token
+from gateway.config import Limits
 from gateway.errors import ApiError
 from gateway.media.pcm import seconds_of
 from gateway.pipelines.chat.cascade import ReplyEvent, reply
@@ -34,6 +35,10 @@ class Reply:
     def __init__(self, context: CallContext, prompt: Prompt, after: "Reply | None" = None) -> None:
         """`after` is a prefill, whose work this would repeat if it did not wait for it."""
         self.prompt, self._context = prompt, context
+        self.source: str | Chat = ""
+        """The text that it reads, or the task that writes it, once that is known."""
+        self.said = ""
+        """The start of the text, which it leaves out because an interrupted reply has said it."""
         self.started_at = time.monotonic()
         self.first_at: dict[type, float] = {}
         """When the first event of each kind was ready."""
@@ -66,7 +71,7 @@ class Reply:
         try:
             if after:
                 await asyncio.wait([after._task])
-            async with aclosing(_generate(context.new_request(self._timings), self.prompt)) as events:
+            async with aclosing(self._generate(context.new_request(self._timings))) as events:
                 async for event in events:
                     self.first_at.setdefault(type(event), time.monotonic())
                     self._buffered_s += seconds_of(event.pcm) if isinstance(event, Audio) else 0
@@ -104,28 +109,41 @@ class Reply:
         logger.info("Turn answered", extra=fields(model=session.model, **timings))
         return timings
 
+    async def _generate(self, context: RequestContext) -> AsyncGenerator[ReplyEvent, None]:
+        session, settings, services = self.prompt.session, self.prompt.session.settings, context.services
+        if not await self._choose_source(services.config.limits):
+            yield Done()
+            return
+        events: AsyncGenerator[ReplyEvent, None]
+        if isinstance(self.source, Chat):
+            options = SpeechOptions(session.voices, settings.speed) if session.voices else None
+            events = reply(context, session.model, self.source, options, self.said)
+        else:
+            yield Token(0, self.source)
+            reader, voice = services.registry.require(session.model, "speech"), (settings.voice, session.custom_voice)
+            voices = resolve_samples(services.registry, reader, [voice], settings.model)
+            style = settings.instructions if self.prompt.read_aloud else None
+            events = speak(context, [ScriptLine(0, self.source)], SpeechOptions(voices, settings.speed, style or None))
+        async with aclosing(events):
+            async for event in events:
+                yield event
 
-async def _generate(context: RequestContext, prompt: Prompt) -> AsyncGenerator[ReplyEvent, None]:
-    session, settings, services = prompt.session, prompt.session.settings, context.services
-    messages = await messages_of(prompt, services.config.limits.media_parts)
-    if prompt.automatic and (not messages or messages[-1].role in ("assistant", "system")):
-        yield Done()
-        return
-    if prompt.read_aloud:
-        text = _text_to_read(messages, services.config.limits.speech_input_chars)
-        yield Token(0, text)
-        reader, voice = services.registry.require(session.model, "speech"), (settings.voice, session.custom_voice)
-        voices = resolve_samples(services.registry, reader, [voice], settings.model)
-        style = settings.instructions or None
-        events: AsyncGenerator[ReplyEvent, None] = speak(
-            context, [ScriptLine(0, text)], SpeechOptions(voices, settings.speed, style)
-        )
-    else:
-        options = SpeechOptions(session.voices, settings.speed) if session.voices else None
-        events = reply(context, session.model, chat_task(session, messages), options)
-    async with aclosing(events):
-        async for event in events:
-            yield event
+    async def _choose_source(self, limits: Limits) -> bool:
+        """Waits for the transcripts, which show what is to be said. False if nothing is."""
+        prompt, rest = self.prompt, self.prompt.remainder
+        for said in rest.interruptions if rest else ():
+            await said.done.wait()
+        if rest and not any(said.has_words or said.error for said in rest.interruptions):
+            self.said, self.source = rest.said, rest.source
+            return bool(self.source)
+        messages = await messages_of(prompt, limits.media_parts)
+        if prompt.automatic and (not messages or messages[-1].role in ("assistant", "system")):
+            return False
+        if prompt.read_aloud:
+            self.source = _text_to_read(messages, limits.speech_input_chars)
+        else:
+            self.source = chat_task(prompt.session, messages)
+        return True
 
 
 def _text_to_read(messages: list[Message], max_chars: int) -> str:

@@ -25,7 +25,6 @@ from gateway.media.opus import CLOCK_RATE, PACKET_MS, OpusDecoder, OpusEncoder
 from gateway.realtime.call import Call
 from gateway.realtime.client_secrets import Grant
 from gateway.realtime.core.commands import EndReason
-from gateway.realtime.core.playback import BYTES_PER_MS
 from gateway.realtime.senders import Sender
 from gateway.realtime.transports import aioice_internals, aiortc_internals, ice
 from gateway.wire.decoding import unsupported
@@ -35,8 +34,6 @@ MAX_OFFER_BYTES = 64_000
 _MAX_CANDIDATES = 16
 _MAX_BUFFERED_BYTES = 64_000
 _WATCH_MS = 100
-# After this long without a packet, the caller is taken to be silent, so that a turn can end.
-_SILENT_AFTER_S = 0.3
 _FLUSH_S = 0.1
 _TOO_LARGE = (
     b'{"type":"error","event_id":"event_too_large","error":{"type":"invalid_request_error","code":"limit_exceeded",'
@@ -68,7 +65,6 @@ class WebRtcTransport:
         self._channel: RTCDataChannel | None = None
         self._writable = asyncio.Event()
         self._alive_at = time.monotonic()
-        self._heard_at: float | None = None
 
     async def answer(self, offer: str, reached_at: str) -> str:
         """Returns the SDP answer. `reached_at` is the server's address that the offer came to."""
@@ -111,8 +107,6 @@ class WebRtcTransport:
                     or now - (self._alive_at if state == "connected" else started) > self._settings.timeout_s
                 ):
                     return "connection_lost"
-                if self._heard_at and now - self._heard_at > _SILENT_AFTER_S:
-                    call.receive(bytes(_WATCH_MS * BYTES_PER_MS))
         finally:
             # The call's last events wait for nobody.
             self._call = None
@@ -148,7 +142,6 @@ class WebRtcTransport:
 
     def _hear(self, sequence_number: int, payload: bytes) -> None:
         if self._call and (pcm := self._decoder.decode(sequence_number, payload)):
-            self._heard_at = time.monotonic()
             self._call.receive(pcm)
 
     def _note_packet(self) -> None:

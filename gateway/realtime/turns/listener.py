@@ -34,8 +34,10 @@ _JUDGED_PAUSE_MS = 224
 # Speech over a reply that goes on for this long is an interruption, whatever its words.
 _LONGEST_BACKCHANNEL_MS = 800
 _MIN_COMMIT_MS = 100
-# How far behind the clock audio can be before the client is taken to have stopped sending.
-_LATE_AUDIO_MS = 500
+# Audio that is later than this has stopped, and counts as silence. In mid-word, a network's stall is likelier than a
+# mute, so the wait is longer.
+_LATE_IN_PAUSE_MS = 500
+_LATE_IN_SPEECH_MS = 1000
 # How much of what precedes any speech a client can still commit by hand.
 _KEPT_QUIET_MS = 30_000
 
@@ -68,10 +70,13 @@ class TurnListener:
 
     @property
     def wake_at(self) -> float | None:
-        """When a pause will have lasted long enough, since a client may stop sending during one."""
-        if self.paused is None or self.paused.wait_ms is None:
+        """When the turn moves on if no more audio comes."""
+        detection = self._session.detection
+        if not (self._speaking and detection):
             return None
-        return self._heard_at + (self.paused.wait_ms - self._pause_ms + _LATE_AUDIO_MS) / 1000
+        late_ms = _LATE_IN_PAUSE_MS if self._pause_frames else _LATE_IN_SPEECH_MS
+        left_ms = max(0, self._wait_ms(detection) - self._pause_ms) if self.paused else 0
+        return self._heard_at + (late_ms + left_ms) / 1000
 
     def handle(self, command: commands.Command, now: float, *, over_reply: bool) -> list[events.Event | TurnEnded]:
         self._now, self._events = now, []
@@ -88,7 +93,10 @@ class TurnListener:
             case commands.Configure(session):
                 self._configure(session)
             case commands.Tick() if (wake_at := self.wake_at) is not None and wake_at <= now:
-                self._end_turn()
+                if not self.paused:
+                    self.paused = self._recognizer.start(self._session, bytes(self._pcm), self._captions.sent)
+                else:
+                    self._end_turn()
         detection = self._session.detection
         if detection and detection.type == "semantic_vad" and self.paused and self.paused.done.is_set():
             self._judge_pause(self.paused, detection, over_reply)
@@ -201,6 +209,8 @@ class TurnListener:
         self._events.append(events.SpeechStarted(self.item_id, self._start // _SAMPLES_PER_MS))
 
     def _end_turn(self, *, by_hand: bool = False) -> None:
+        if self._tentative and not by_hand:
+            self._confirm_turn()
         said, self.paused = self.paused, None
         self._drop_turn()
         self._commit(self._end if by_hand else self._position, said, by_hand=by_hand)

@@ -1,47 +1,100 @@
-"""Prepares a caller's audio for the call: decodes it, and finds the speech in it."""
+"""Prepares a caller's audio for the call: decodes it, takes out echo and noise, and finds the speech in it."""
+
+from collections import deque
 
 import numpy as np
+from pywebrtc_audio import AudioProcessor
 
 from gateway.media.pcm import OUTPUT_RATE, Resampler, to_pcm16
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 from gateway.realtime.core.commands import AppendAudio
 from gateway.realtime.core.session import PCM, AudioFormat, Session
 from gateway.realtime.formats import InputDecoder
+from gateway.realtime.turns.echo import EchoCanceller
+
+# WebRTC's levels, which take the noise down by 12 and 18 dB.
+_NOISE_LEVELS = {"near_field": 1, "far_field": 2}
+# A sound that is this likely to be speech is looked for in the replies.
+_SUSPECT = 0.3
+# Over a reply, the first frames of speech in any `_RECENT_FRAMES` do not count. An echo is found within them.
+_WITHHELD_FRAMES = 3
+_RECENT_FRAMES = 12
 
 
 class Microphone:
     """One call's input. It is too slow for the event loop, and takes one piece at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
         self.muted = False
-        self._rate = RATE
-        self._decoder = InputDecoder(PCM, RATE)
-        self._narrower = Resampler(RATE, RATE)
-        self._vad: VoiceDetector | None = None
-        self._unjudged_samples = 0
+        self._use_rate(_rate_for(session))
+        self._decoder = InputDecoder(PCM, self._rate)
+        self._restart_detection()
 
     def push(self, data: bytes, audio_format: AudioFormat, session: Session) -> AppendAudio:
-        rate = RATE if session.takes_turns else OUTPUT_RATE
+        rate = _rate_for(session)
         if (audio_format, rate) != (self._decoder.format, self._rate):
-            self._decoder, self._rate, self._narrower = InputDecoder(audio_format, rate), rate, Resampler(rate, RATE)
+            self._decoder = InputDecoder(audio_format, rate)
+        if rate != self._rate:
+            self._use_rate(rate)
         samples = self._decoder.push(data)
         if self.muted:
             samples = np.zeros_like(samples)
-        wideband = b"" if session.takes_turns else to_pcm16(samples)
-        if not session.finds_turns:
-            return AppendAudio(b"", wideband=wideband)
-        samples, speech = self._narrower.push(samples), []
-        if session.detection:
-            self._vad = self._vad or VoiceDetector()
-            speech = self._vad.push(samples).tolist()
-            self._unjudged_samples += len(samples) - FRAME_SAMPLES * len(speech)
-        else:
-            self._vad, self._unjudged_samples = None, 0
-        return AppendAudio(to_pcm16(samples), speech, self._unjudged_samples, wideband)
+        self.echo.catch_up(len(samples) / rate)
+        wide, narrow, speech, start = [samples[:0]], [samples[:0]], [], 0
+        while start < len(samples):
+            # Short steps while there may be an echo, so that it is found at its start however the client divides it.
+            step = rate // 25 if self.echo.is_playing else len(samples)
+            wide.append(self._denoise(self.echo.push(samples[start : start + step]), session))
+            narrow.append(self._narrower.push(wide[-1]))
+            speech += self._detect(narrow[-1], session)
+            start += step
+        pcm = to_pcm16(np.concatenate(narrow)) if session.finds_turns else b""
+        wideband = b"" if session.takes_turns else to_pcm16(np.concatenate(wide))
+        return AppendAudio(pcm, speech, self._unjudged_samples, wideband)
 
     def flush(self) -> AppendAudio:
         """Gives what the resamplers still hold, for a commit. Voice detection then starts afresh."""
         rest = np.concatenate([self._narrower.push(self._decoder.flush()), self._narrower.flush()])
         self._decoder = InputDecoder(self._decoder.format, self._rate)
-        self._vad, self._unjudged_samples = None, 0
+        self._restart_detection()
         return AppendAudio(to_pcm16(rest))
+
+    def _use_rate(self, rate: int) -> None:
+        self._rate, self._narrower, self.echo = rate, Resampler(rate, RATE), EchoCanceller(rate)
+        self._suppressors: dict[str, AudioProcessor] = {}
+        self._noisy = np.zeros(0, np.float32)
+
+    def _restart_detection(self) -> None:
+        self._vad, self._unjudged_samples = VoiceDetector(), 0
+        self._recent: deque[bool] = deque(maxlen=_RECENT_FRAMES)
+
+    def _denoise(self, samples: np.ndarray, session: Session) -> np.ndarray:
+        if (kind := session.settings.noise_reduction) is None:
+            return samples
+        if kind not in self._suppressors:
+            self._suppressors[kind] = AudioProcessor(self._rate, noise_suppression=True, ns_level=_NOISE_LEVELS[kind])
+        # It takes whole frames of 10 ms.
+        samples = np.concatenate([self._noisy, samples])
+        samples, self._noisy = np.split(samples, [len(samples) - len(samples) % (self._rate // 100)])
+        return self._suppressors[kind].process(samples) if len(samples) else samples
+
+    def _detect(self, samples: np.ndarray, session: Session) -> list[float]:
+        """The probability of the caller's speech in each frame that `samples` complete."""
+        if not session.detection and not self.echo.is_playing:
+            self._restart_detection()
+            return []
+        speech = self._vad.push(samples).tolist()
+        self._unjudged_samples += len(samples) - FRAME_SAMPLES * len(speech)
+        if self.echo.is_playing and max(speech, default=0) > _SUSPECT and self.echo.find_echo():
+            # The detector would go on hearing speech for a while.
+            self._restart_detection()
+            return [0.0] * len(speech)
+        for index, probability in enumerate(speech):
+            self._recent.append(probability >= _SUSPECT)
+            if self.echo.is_playing and (sum(self._recent) <= _WITHHELD_FRAMES or self.echo.is_residue):
+                speech[index] = 0.0
+        return speech
+
+
+def _rate_for(session: Session) -> int:
+    return RATE if session.takes_turns else OUTPUT_RATE

@@ -7,6 +7,7 @@ import time
 import wave
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -62,6 +63,7 @@ class Recognizer:
             await self._transcribe(session, utterance, sent.audio(pcm), sent)
         except Exception as error:
             utterance.error = self._context.explain(error)
+        utterance.has_words = endings.has_words(utterance.transcript or "")
         utterance.recorded.set()
         utterance.done.set()
         self._context.submit(Recognized())
@@ -74,7 +76,7 @@ class Recognizer:
             result = await transcribe_whole(self._context.new_request(), model, blocks, task)
             words = sent.unsent(result)
             utterance.pieces += [word.text for word in words]
-            utterance.transcript = sent.text + "".join(utterance.pieces)
+            utterance.transcript, utterance.language = sent.text + "".join(utterance.pieces), result.transcript.language
             utterance.logprobs = [*sent.logprobs, *logprobs_of(words, result, [])]
             return
         async with aclosing(transcribe(self._context.new_request(), model, blocks, task)) as events:
@@ -84,14 +86,16 @@ class Recognizer:
                     self._context.submit(Recognized())
                 elif isinstance(event, Transcription):
                     utterance.transcript, utterance.logprobs = event.text, event.transcript.logprobs
-                    utterance.transcribed_at = time.monotonic()
+                    utterance.language, utterance.transcribed_at = event.transcript.language, time.monotonic()
 
     async def _judge(self, utterance: Utterance, detection: TurnDetection, ending: bytes) -> None:
-        services, words, sounds_finished = self._context.services, utterance.transcript or "", None
-        if services.turn_model and endings.wait_ms(detection, words) < endings.longest_wait_ms(detection):
+        # A transcriber that does not name the language is most likely an English one.
+        wait_ms = partial(endings.wait_ms, detection, utterance.transcript or "", language=utterance.language or "en")
+        services, sounds_finished = self._context.services, None
+        if services.turn_model and wait_ms() < endings.longest_wait_ms(detection):
             # It takes as long as many frames of voice detection, which must not wait behind it.
-            sounds_finished = await services.decoding.run(services.turn_model.finished, ending) > 0.5
-        utterance.wait_ms = endings.wait_ms(detection, words, sounds_finished)
+            sounds_finished = await services.decoding.run(services.turn_model.finished, ending) > endings.FINISHED
+        utterance.wait_ms = wait_ms(sounds_finished)
         self._context.submit(Recognized())
 
     async def _caption(self, session: Session, pcm: bytes) -> Transcription | None:

@@ -33,8 +33,6 @@ _DELEGATED = "A colleague is working on it. The result will follow."
 _ABOUT_THE_CALLER = re.compile(r"\bthe (user|caller|customer)\b|\b(introduce|present) yourself\b", re.IGNORECASE)
 _MAX_DELEGATIONS = 1000
 _USAGE_EVERY_MS = 10_000
-# A client may send nothing after it mutes, and a turn ends only in a pause.
-_MUTING_SILENCE = bytes(300 * BYTES_PER_MS)
 
 
 def error_event(error: ApiError, client_event_id: str | None = None) -> Json:
@@ -91,17 +89,15 @@ class Live:
                     self._add_message(item.role, item.content[0].text)
             case events.SpeechStarted():
                 self._turn_ms = self._now_ms, 0
-                if isinstance(self._settings.delegation, live.ResponsesDelegation):
-                    self._backend.interrupted = True
-                    self._call.submit(commands.ClearQueue())
             case events.InputCommitted():
                 self._turn_ms = max(self._turn_ms), self._now_ms
             case events.TranscriptDelta(item_id, _, words):
                 self._transcript("input", item_id, words, self._turn_ms[0], self._turn_ms[1] or self._now_ms)
             case events.Transcribed(utterance=said) if said.error:
                 self._send(error_event(said.error))
-            case events.Transcribed(utterance=said) if said.transcript:
+            case events.Transcribed(utterance=said) if said.has_words and said.transcript:
                 if isinstance(self._settings.delegation, live.ResponsesDelegation):
+                    self._backend.interrupted = True
                     self._backend.add(responses.MessageItem("user", said.transcript))
                     self._turn_is_waiting = True
                     self._answer_turn()
@@ -149,8 +145,6 @@ class Live:
             case live.Mute() | live.Unmute():
                 self._call.microphone.muted = isinstance(event, live.Mute)
                 self._acknowledge(f"{live.type_of(event)}d")
-                if self._call.microphone.muted:
-                    await self._call.hear(_MUTING_SILENCE, PCM)
             case live.AppendContext():
                 await self._append_context(event, sender)
                 self._acknowledge(f"{live.type_of(event)}ed", start_ms=self._now_ms, end_ms=self._now_ms)
@@ -247,7 +241,8 @@ class Live:
         """Speaks a text word for word, since a small chat model would change its facts."""
         self._cancel_acknowledgement()
         if text.strip():
-            self._call.submit(commands.Say(text.strip(), when_idle=True))
+            gives_way = isinstance(self._settings.delegation, live.ResponsesDelegation)
+            self._call.submit(commands.Say(text.strip(), when_idle=True, gives_way=gives_way))
 
     def _play(self, pcm: bytes) -> None:
         now_ms = self._now_ms

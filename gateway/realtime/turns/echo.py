@@ -1,0 +1,145 @@
+"""Takes the echo of a call's replies out of the caller's audio, with WebRTC's canceller (AEC3).
+
+AEC3 finds delays of up to half a second, takes a second or more to do so, and until then muffles a caller who has no
+echo at all. So it runs only once the echo has been found here, and is given the replies already lined up with it.
+"""
+
+import time
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+from pywebrtc_audio import AudioProcessor
+
+from gateway.media.pcm import OUTPUT_RATE, Resampler, from_pcm16
+
+_MAX_DELAY_S = 1.2
+# How much of the latest input is looked for in the replies.
+_WINDOW_S = 0.25
+# How long a room rings after a reply.
+_TAIL_S = 0.5
+# AEC3 is given each sound this long before its echo.
+_LEAD_S = 0.004
+# It first learns the room from this much of what has been heard, so that it works from its first frame.
+_LESSON_S = 0.5
+# How far the best delay must stand out from the others, in standard deviations.
+_MIN_PEAK = 8.5
+# Frequencies this much weaker than the strongest count for less, or a pure tone would match by its rounding errors.
+_FLOOR = 1e-4
+# An echo that is heard as speech is much of the input. A chance match, which would muffle the caller, is not.
+_MIN_CORRELATION = 0.2
+# What AEC3 lets through is its own failure, and not the caller, if it has less than this share of the input's power.
+_RESIDUE_SHARE = 0.1
+# Two minutes or more. A client that sends no audio has no echo.
+_MAX_UNPLAYED_PIECES = 500
+_HISTORY_S = _MAX_DELAY_S + _LESSON_S + _TAIL_S
+
+
+class EchoCanceller:
+    """It takes a reply to be played as soon as it is sent, and finds out from the input how much later it was."""
+
+    def __init__(self, rate: int) -> None:
+        self.is_residue = False
+        """Whether the latest output is only what is left of an echo."""
+        self._powers = np.zeros(2)
+        self._rate, self._frame = rate, rate // 100
+        self._unplayed: deque[bytes | None] = deque(maxlen=_MAX_UNPLAYED_PIECES)
+        self._resampler = Resampler(OUTPUT_RATE, rate)
+        self._ahead = self._held = np.zeros(0, np.float32)
+        self._heard, self._played = np.zeros((2, round(_HISTORY_S * rate)), np.float32)
+        self._quiet_samples = len(self._played)
+        self._is_found = False
+        """Whether the reply that is playing has an echo. Each is judged afresh, as a caller may put on a headset."""
+        self._aec: AudioProcessor | None = None
+        self._delay, self._heard_at = 0, 0.0
+        # Without it, the window's edges would match those of the replies.
+        edge = np.hanning(2 * self._frame)[: self._frame]
+        self._taper = np.concatenate(
+            [edge, np.ones(round(_WINDOW_S * rate) - 2 * self._frame), edge[::-1]], dtype=np.float32
+        )
+
+    @property
+    def is_playing(self) -> bool:
+        """Whether the input may hold an echo now."""
+        return bool(self._unplayed or len(self._ahead)) or self._quiet_samples < (_MAX_DELAY_S + _TAIL_S) * self._rate
+
+    def play(self, pcm: bytes) -> None:
+        """Takes more of a reply. This and `stop` may be called from another thread than the rest."""
+        if not self.is_playing:
+            self._heard_at = time.monotonic()
+        self._unplayed.append(pcm)
+
+    def stop(self) -> None:
+        """Drops what has not been played."""
+        self._unplayed.clear()
+        self._unplayed.append(None)
+
+    def catch_up(self, coming_s: float) -> None:
+        """Skips what was played while no input came, before `coming_s` of input is pushed."""
+        missed_s, self._heard_at = time.monotonic() - self._heard_at - coming_s, time.monotonic()
+        if missed_s > _TAIL_S and self.is_playing:
+            self._take(round(min(missed_s, 300) * self._rate))
+
+    def push(self, samples: np.ndarray) -> np.ndarray:
+        """Takes a moment of input, and returns it without its echo. Less than 10 ms may be held back."""
+        if not self.is_playing:
+            self._is_found = False
+            samples, self._held = np.concatenate([self._held, samples]), samples[:0]
+            return samples
+        played = self._take(len(samples))
+        self._quiet_samples = 0 if played.any() else self._quiet_samples + len(samples)
+        self._heard = np.concatenate([self._heard, samples])[len(samples) :]
+        self._played = np.concatenate([self._played, played])[len(samples) :]
+        samples = np.concatenate([self._held, samples])
+        is_needed = self._is_found and self._quiet_samples < self._delay + _TAIL_S * self._rate
+        count = len(samples) - (len(samples) % self._frame if is_needed else 0)
+        self._held = samples[count:]
+        if not is_needed or not 0 < count <= _TAIL_S * self._rate:
+            self.is_residue = False
+            return samples[:count]
+        cleaned = self._cancel(count)
+        self._powers = self._powers * 0.5 ** (count / self._rate / 0.05) + [
+            np.sum(each**2) for each in (cleaned, samples)
+        ]
+        self.is_residue = bool(self._powers[0] < _RESIDUE_SHARE * self._powers[1])
+        return cleaned
+
+    def find_echo(self) -> bool:
+        """Looks for the latest input in the replies. Returns whether it is an echo that was not being cancelled."""
+        window, span = round(_WINDOW_S * self._rate), round((_MAX_DELAY_S + _WINDOW_S) * self._rate)
+        size = 3 << (span // 3).bit_length()
+        heard, played = np.fft.rfft(self._heard[-window:] * self._taper, size), np.fft.rfft(self._played[-span:], size)
+        # With only the phase kept, a voice's pitch makes no peaks of its own (GCC-PHAT). A phone line ends at 4 kHz.
+        cross = (played * heard.conj())[: size * 4000 // self._rate]
+        match = np.abs(
+            np.fft.irfft(cross / (np.abs(cross) + _FLOOR * np.abs(cross).max() + 1e-12), size)[: span - window + 1]
+        )[::-1]
+        delay = int(match.argmax())
+        nearby = match[max(0, delay - window // 4) : delay + window // 4]
+        is_known = self._is_found and match[max(0, self._delay - 2) : self._delay + 3].max() > 0.6 * match[delay]
+        if is_known or match[delay] <= _MIN_PEAK * np.sqrt(np.mean(nearby**2)):
+            return False
+        latest, source = self._heard[-window:], self._played[: len(self._played) - delay][-window:]
+        if np.sum(latest * source) ** 2 < _MIN_CORRELATION**2 * np.sum(latest**2) * np.sum(source**2):
+            return False
+        self._is_found = True
+        self._aec, self._delay = self._aec or AudioProcessor(self._rate, echo_cancellation=True), delay
+        self._cancel(round(_LESSON_S * self._rate))
+        return True
+
+    def _cancel(self, count: int) -> np.ndarray:
+        """Gives AEC3 the last `count` samples before those that are held back."""
+        assert self._aec
+        end = len(self._heard) - len(self._held)
+        played_end = end - max(0, self._delay - round(_LEAD_S * self._rate))
+        return self._aec.process(self._heard[end - count : end], self._played[played_end - count : played_end])
+
+    def _take(self, count: int) -> np.ndarray:
+        """The next samples that the caller is played, filled out with silence."""
+        with suppress(IndexError):
+            while len(self._ahead) < count or self._unplayed[0] is None:
+                pcm = self._unplayed.popleft()
+                kept = self._ahead[:0] if pcm is None else self._ahead
+                self._ahead = np.concatenate([kept, self._resampler.push(from_pcm16(pcm or b""))])
+        taken, self._ahead = self._ahead[:count], self._ahead[count:]
+        return np.concatenate([taken, np.zeros(count - len(taken), np.float32)])
