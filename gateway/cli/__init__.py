@@ -115,6 +115,7 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 def _api(arguments: argparse.Namespace) -> None:
     from gateway.broker.redis import RedisBroker
+    from gateway.cli.listeners import LISTENERS
     from gateway.cli.reloading import reload_when_asked, reloadable
     from gateway.http.server import ApiServer, listen
     from gateway.pipelines.context import Services
@@ -130,7 +131,7 @@ def _api(arguments: argparse.Namespace) -> None:
         broker = RedisBroker(arguments.redis)
         voices = RedisBroker(arguments.voices_redis) if arguments.voices_redis else broker
         services = Services(config, broker, RedisVoiceStorage(voices))
-        api = ApiServer(services, ROUTES, listener)
+        api = ApiServer(services, ROUTES, listener, LISTENERS)
 
         async def reconfigure() -> None:
             changed = complete(await asyncio.to_thread(load_config, arguments.config))

@@ -32,6 +32,10 @@ async def reload_when_asked(asked: asyncio.Event, reload: Callable[[], Awaitable
 
 def reloadable(new: Config, old: Config) -> Config:
     """`new`, with the tables that take a restart as they were."""
-    if changed := [f"[{name}]" for name in _READ_ONCE if getattr(new, name) != getattr(old, name)]:
+    kept = {name: getattr(old, name) for name in _READ_ONCE}
+    for name in new.listeners() | old.listeners():
+        if getattr(new, name).listen != getattr(old, name).listen:
+            kept[name] = getattr(old, name)
+    if changed := [f"[{name}]" for name, table in kept.items() if getattr(new, name) != table]:
         logger.warning("The changes to %s take effect at the next start.", " and ".join(changed))
-    return replace(new, **{name: getattr(old, name) for name in _READ_ONCE})
+    return replace(new, **kept)

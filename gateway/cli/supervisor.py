@@ -19,6 +19,7 @@ from gateway.broker.base import Broker
 from gateway.broker.memory import MemoryBroker
 from gateway.broker.redis import RedisBroker
 from gateway.cli.children import child
+from gateway.cli.listeners import LISTENERS
 from gateway.cli.local_workers import LocalWorkers
 from gateway.cli.reloading import reload_when_asked, reloadable
 from gateway.cli.selection import Selection, select
@@ -52,7 +53,7 @@ class Supervisor:
             redis_url = arguments.redis or await self._start_redis(stack)
             broker: Broker = RedisBroker(redis_url) if redis_url else MemoryBroker()
             services = Services(self._selection.config, broker, FolderVoiceStorage(arguments.data_dir))
-            api = ApiServer(services, ROUTES, listener)
+            api = ApiServer(services, ROUTES, listener, LISTENERS)
             workers = LocalWorkers(group, services.dispatcher, redis_url, arguments.random_weights)
             manager = group.create_task(self._manage(api, workers, url_of(listener), reload))
             await api.run(drain)

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, astuple, replace
 
 from gateway.config.catalogue import STARTER
+from gateway.config.listeners import Listener, Wyoming
 from gateway.errors import SetupError
 
 ASSISTANT = "assistant"
@@ -157,6 +158,11 @@ class Config(_Table):
     responses: Responses = field(default_factory=Responses)
     access: Access = field(default_factory=Access)
     keys: dict[str, KeyTable] = {}
+    wyoming: Wyoming = field(default_factory=Wyoming)
+
+    def listeners(self) -> dict[str, Listener]:
+        """Those that are on, by the names of their tables."""
+        return {name: table for name, table in asdict(self).items() if isinstance(table, Listener) and table.listen}
 
 
 def read_config(path: Path | None) -> Config:

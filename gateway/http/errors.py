@@ -20,12 +20,18 @@ logger = logging.getLogger(__name__)
 
 def explain(request: ASGIConnection, error: Exception) -> ApiError:
     """What the client is told. An unexpected error is logged, and its details stay in the log."""
-    explained = _as_api_error(request, error)
-    record_of(request.scope).code = explained.code
+    record = record_of(request.scope)
+    if not isinstance(error, HTTPException) or error.status_code >= 500:
+        explained = as_api_error(error, record.id)
+    elif error.status_code in (404, 405):
+        explained = no_route(str(request.scope.get("method", "GET")), request.scope["path"], error.status_code)
+    else:
+        explained = ApiError(error.detail, status=error.status_code)
+    record.code = explained.code
     return explained
 
 
-def _as_api_error(request: ASGIConnection, error: Exception) -> ApiError:
+def as_api_error(error: Exception, request_id: str) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, MediaError):
@@ -36,13 +42,8 @@ def _as_api_error(request: ASGIConnection, error: Exception) -> ApiError:
         logger.error("The temporary folder %s is full. Free some space, or set TMPDIR.", tempfile.tempdir)
         message = "The server's temporary folder has no room for this request's audio."
         return ApiError(message, "insufficient_storage", status=507)
-    if isinstance(error, HTTPException) and error.status_code < 500:
-        if error.status_code in (404, 405):
-            return no_route(str(request.scope.get("method", "GET")), request.scope["path"], error.status_code)
-        return ApiError(error.detail, status=error.status_code)
-    name = record_of(request.scope).id
-    logger.error("Request %s failed.", name, exc_info=error)
-    return ApiError(f"The server failed. Its log has the details, under {name}.", "internal_error", status=500)
+    logger.error("Request %s failed.", request_id, exc_info=error)
+    return ApiError(f"The server failed. Its log has the details, under {request_id}.", "internal_error", status=500)
 
 
 def error_headers(error: ApiError) -> dict[str, str]:

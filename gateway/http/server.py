@@ -4,7 +4,8 @@ import asyncio
 import gc
 import logging
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import AsyncExitStack
 from ipaddress import ip_address
 
 import uvicorn
@@ -13,6 +14,7 @@ from gateway.config import Config
 from gateway.config.keys import read_keys
 from gateway.errors import SetupError
 from gateway.http.app import App, Routes
+from gateway.http.listeners import ListenerHost, StartListener
 from gateway.http.uvicorn_internals import DrainingServer, http_protocol
 from gateway.pipelines.context import Services
 
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 def listen(config: Config, host: str, port: int, *, allow_anonymous: bool) -> socket.socket:
     """Binds before any model loads, so that a port in use is reported at once."""
+    _check_listeners(config)
     try:
         family, _, _, _, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
         _check_guarded(config, str(address[0]), allow_anonymous)
@@ -50,6 +53,11 @@ def _check_guarded(config: Config, address: str, allow_anonymous: bool) -> None:
         )
 
 
+def _check_listeners(config: Config) -> None:
+    for table, settings in config.listeners().items():
+        settings.check_key(table, [key.name for key in read_keys(config).values()])
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
@@ -57,7 +65,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class ApiServer:
-    def __init__(self, services: Services, routes: Routes, listener: socket.socket) -> None:
+    def __init__(
+        self, services: Services, routes: Routes, listener: socket.socket, protocols: Mapping[str, StartListener]
+    ) -> None:
+        """`protocols` start the other listeners, by their tables in the configuration."""
         self.services, config = services, services.config
         self._listener = listener
         self._retired: frozenset[str] = frozenset()
@@ -83,10 +94,19 @@ class ApiServer:
             config.queue.drain_s,
             self._app.connections.close,
         )
+        self._protocols = protocols
+        shared = services, self._app.connections, self._server.server_state.tasks
+        self._hosts = [ListenerHost(table, *shared) for table in config.listeners()]
 
     async def run(self, drain: asyncio.Event) -> None:
         """Serves until `drain` is set, then takes no more requests and finishes those it has."""
-        async with self.services.running():
+        async with self.services.running(), AsyncExitStack() as listeners:
+            for host in self._hosts:
+                try:
+                    await listeners.enter_async_context(self._protocols[host.table](host))
+                except OSError as error:
+                    address = host.settings.listen
+                    raise SetupError(f"Cannot listen on {address}: {error}. Change `{host.table}.listen`.") from None
             gc.freeze()
             logger.info("Listening on %s.", url_of(self._listener))
             try:
@@ -94,11 +114,14 @@ class ApiServer:
                     group.create_task(self._server.serve([self._listener]))
                     await drain.wait()
                     self._server.should_exit = True
+                    for host in self._hosts:
+                        host.draining = True
             finally:
                 await self._server.hang_up()
 
     def check(self, config: Config) -> None:
         """Raises a `SetupError` if its keys are bad, or would leave open a server that has had keys."""
+        _check_listeners(config)
         if not read_keys(config) and read_keys(self.services.config):
             raise SetupError(
                 "It has no keys, which would open the server to everyone. To revoke the last key, put another in its "
@@ -113,5 +136,7 @@ class ApiServer:
         if misfit := services.registry.misfit():
             raise SetupError(misfit)
         self._app.use(services)
+        for host in self._hosts:
+            host.services = services
         self.services, self._retired = services, retired
         return self._server.requests
