@@ -1,7 +1,9 @@
 """/openapi.json, made from the wire types, and /docs, a page that shows it and needs no network."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jinja2
@@ -12,8 +14,10 @@ from gateway import __version__
 from gateway.media.encode import CONTENT_TYPES
 from gateway.wire import chat, live, realtime, responses, speech, transcription, voices
 from gateway.wire.common import Json
+from gateway.wire.input_items import PageRequest
+from gateway.wire.schemas import REF, described_schemas
 
-_JSON, _EVENTS = "application/json", "text/event-stream"
+_JSON, _EVENTS, _SDP = "application/json", "text/event-stream", "application/sdp"
 
 
 class _Operation(NamedTuple):
@@ -23,7 +27,8 @@ class _Operation(NamedTuple):
     file: str = ""
     """The name of its file, if it also takes a form."""
     replies: tuple[str, ...] = (_JSON,)
-    query: tuple[str, ...] = ()
+    query: tuple[str, ...] | type = ()
+    """The names of its query's parameters, or their wire type."""
     socket: Any = None
     """For a WebSocket, the wire type of the client's events."""
 
@@ -32,7 +37,9 @@ _TRANSCRIPTS = (_JSON, _EVENTS, "text/plain", "application/x-subrip", "text/vtt"
 _ANY = dict[str, Any]
 OPERATIONS = {
     "POST /v1/audio/speech": _Operation("Speak a text", speech.SpeechRequest, "", (*CONTENT_TYPES.values(), _EVENTS)),
-    "GET /v1/audio/speech/stream": _Operation("Speak a text that comes in pieces", socket=speech.SocketEvent),
+    "GET /v1/audio/speech/stream": _Operation(
+        "Speak a text that comes in pieces", query=speech.SocketSettings, socket=speech.SocketEvent
+    ),
     "POST /v1/audio/transcriptions": _Operation("Transcribe", transcription.TranscriptionRequest, "file", _TRANSCRIPTS),
     "POST /v1/audio/translations": _Operation("Translate", transcription.TranscriptionRequest, "file", _TRANSCRIPTS),
     "POST /v1/audio/voices": _Operation("Make a custom voice", voices.VoiceRequest, "audio_sample"),
@@ -44,14 +51,14 @@ OPERATIONS = {
     "POST /v1/responses": _Operation("Create a response", responses.ResponsesRequest, replies=(_JSON, _EVENTS)),
     "GET /v1/responses": _Operation("Create responses with `response.create`", socket=responses.ResponsesRequest),
     "GET /v1/responses/{id}": _Operation("Get a stored response"),
-    "GET /v1/responses/{id}/input_items": _Operation("List a response's input", query=("after", "limit", "order")),
+    "GET /v1/responses/{id}/input_items": _Operation("List a response's input", query=PageRequest),
     "POST /v1/responses/input_tokens": _Operation("Count a request's input tokens", responses.ResponsesRequest),
     "DELETE /v1/responses/{id}": _Operation("Delete a stored response"),
     "GET /v1/realtime": _Operation("Hold a call", query=("model", "intent", "call_id"), socket=realtime.ClientEvent),
     "POST /v1/realtime/client_secrets": _Operation("Issue a client secret", realtime.SecretRequest),
     "POST /v1/realtime/sessions": _Operation("Issue a client secret (beta)", _ANY),
     "POST /v1/realtime/transcription_sessions": _Operation("Issue a client secret for transcription (beta)", _ANY),
-    "POST /v1/realtime/calls": _Operation("Answer a WebRTC offer", str, replies=("application/sdp",), query=("model",)),
+    "POST /v1/realtime/calls": _Operation("Answer a WebRTC offer", str, "sdp", (_SDP,), ("model", "intent")),
     "POST /v1/realtime/calls/{call_id}/hangup": _Operation("End a WebRTC call"),
     "GET /v1/live/sessions": _Operation("Hold a Live session", socket=live.ClientEvent),
     "POST /v1/live/sessions": _Operation("Start a Live session over WebRTC", live.CreateRequest),
@@ -64,43 +71,46 @@ OPERATIONS = {
     "GET /metrics": _Operation("Prometheus metrics", replies=("text/plain",)),
 }
 
-_PAGE = jinja2.Template(
-    """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>omni-gateway API</title>
-<style>:root{color-scheme:light dark}body{font:16px/1.5 system-ui;max-width:60rem;margin:2rem auto;padding:0 1rem}
-td,th{padding:.3rem .6rem;text-align:left;vertical-align:top;border-top:1px solid #8884;overflow-wrap:anywhere}
-table{border-collapse:collapse;width:100%}td:first-child{white-space:nowrap}td+td{min-width:14rem}</style>
-{% macro kind(s) -%}
-{% if s["$ref"] %}{% set name = s["$ref"].split("/")[-1] %}<a href="#{{ name }}">{{ name }}</a>
-{%- elif s.anyOf %}{% for option in s.anyOf %}{{ kind(option) }}{{ "" if loop.last else " or " }}{% endfor %}
-{%- elif s.enum %}{{ s.enum | join(", ") }}{% elif s.type == "array" %}list of {{ kind(s.get("items", {})) }}
-{%- else %}{{ s.type or "anything" }}{% endif %}
-{%- if "minimum" in s %} from {{ s.minimum }}{% endif %}{% if "maximum" in s %} to {{ s.maximum }}{% endif %}
-{%- endmacro %}
-<h1>omni-gateway API</h1><p>{{ info.description }} As JSON: <a href="/openapi.json">/openapi.json</a>.</p>
-<table><tr><th>Route<th>Does<th>Takes</tr>
-{% for path, methods in paths.items() %}{% for method, operation in methods.items() %}
-{% set events = operation["x-websocket-events"] %}{% set body = operation.get("requestBody", {}).get("content", {}) %}
-<tr><td><code>{{ "WebSocket" if events else method.upper() }} {{ path }}</code><td>{{ operation.summary }}
-<td>{% if events %}{{ kind(events) }}{% elif body %}{{ kind((body.values() | first).schema) }}{% endif %}</tr>
-{% endfor %}{% endfor %}</table>
-{% for name, schema in components.schemas.items() %}<h2 id="{{ name }}">{{ name }}</h2><p>{{ schema.description }}</p>
-<table>{% for field, s in schema.get("properties", {}).items() %}<tr><td><code>{{ field }}</code><td>{{ kind(s) }}
-<td>{% if field in schema.required %}Required{% elif s.get("default") is not none %}Default: {{ s.default | tojson }}
-{% endif %}</tr>{% endfor %}</table>{% endfor %}</html>""",
-    autoescape=True,
+_PARAMETERS = {
+    "model": "A served model or cascade. One of OpenAI's names, or none, means the default.",
+    "intent": "`transcription` starts a session that only transcribes.",
+    "call_id": "The id of a call that is under way, from the `Location` header of its answer.",
+    "session_id": "The id of a Live session that is under way.",
+    "wanted": "Which voice.",
+    "id": "The response's id.",
+    "name": "The model's name.",
+}
+_UPLOAD = {"type": "string", "format": "binary"}
+# By the name of a form's file, the fields that only the form has.
+_FORMS = {
+    "file": {"file": _UPLOAD | {"description": "A recording or a video, in any common format."}},
+    "audio_sample": {"audio_sample": _UPLOAD | {"description": "1 to 30 s of one speaker. About 10 s is best."}},
+    "sdp": {
+        "sdp": {"type": "string", "description": "The browser's offer."},
+        "session": {"type": "string", "description": "The call's settings as JSON, as in `session.update`."},
+    },
+}
+_KEY = (
+    "If the server has API keys, send one in the header `Authorization: Bearer KEY`. A browser's WebSocket offers "
+    "the subprotocols `realtime` and `openai-insecure-api-key.KEY` instead."
 )
+_PAGE = jinja2.Template((files("gateway") / "web/docs.jinja").read_text("utf-8"), autoescape=True)
 
 
-class _ErrorDetail(msgspec.Struct):
+class ErrorDetail(msgspec.Struct):
     message: str
+    """What is wrong, and what to change."""
     type: str
+    """OpenAI's class of error."""
     param: str | None
+    """The field at fault, if one is."""
     code: str | None
+    """The cause, for a program to read."""
 
 
 class ErrorReply(msgspec.Struct):
-    error: _ErrorDetail
+    error: ErrorDetail
+    """Why the request failed."""
 
 
 @get("/openapi.json")
@@ -116,45 +126,59 @@ async def docs() -> Response[str]:
 
 @cache
 def _document() -> Json:
-    shapes = [operation.body or operation.socket or _ANY for operation in OPERATIONS.values()]
-    (error, *schemas), components = msgspec.json.schema_components(
-        [ErrorReply, *shapes], ref_template="#/components/schemas/{name}"
-    )
+    named = [shape for each in OPERATIONS.values() for shape in (each.body, each.socket, each.query)]
+    shapes = [*(shape for shape in named if shape and not isinstance(shape, tuple)), ErrorReply]
+    schemas, components = described_schemas(shapes)
+    schema_of = dict(zip(shapes, schemas, strict=True))
     paths: Json = {}
-    for (route, operation), schema in zip(OPERATIONS.items(), schemas, strict=True):
+    for route, operation in OPERATIONS.items():
         method, path = route.split()
-        paths.setdefault(path, {})[method.lower()] = _described(path, operation, schema, error)
+        parameters = _parameters(path, operation, schema_of, components)
+        paths.setdefault(path, {})[method.lower()] = _described(operation, schema_of) | {"parameters": parameters}
+    key = {"type": "http", "scheme": "bearer", "description": _KEY}
     about = "OpenAI's routes, with this server's extra fields. Replies have OpenAI's shapes."
     return {
         "openapi": "3.1.0",
         "info": {"title": "omni-gateway", "version": __version__, "description": about},
         "paths": paths,
-        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "components": {"schemas": components, "securitySchemes": {"key": key}},
         "security": [{"key": []}, {}],
     }
 
 
-def _described(path: str, operation: _Operation, schema: Json, error: Json) -> Json:
-    places = dict.fromkeys(re.findall(r"\{(\w+)\}", path), "path") | dict.fromkeys(operation.query, "query")
+def _parameters(path: str, operation: _Operation, schema_of: dict[Any, Json], components: Json) -> list[Json]:
+    def texts(names: Iterable[str]) -> Json:
+        return {name: {"type": "string", "description": _PARAMETERS[name]} for name in names}
+
+    if isinstance(operation.query, tuple):
+        query = texts(operation.query)
+    else:
+        query = components[schema_of[operation.query]["$ref"].removeprefix(REF)]["properties"]
+    return [
+        {"name": name, "in": place, "required": place == "path", "description": each["description"], "schema": each}
+        for place, fields in (("path", texts(re.findall(r"\{(\w+)\}", path))), ("query", query))
+        for name, each in fields.items()
+        if each.get("type") != "object"
+    ]
+
+
+def _described(operation: _Operation, schema_of: dict[Any, Json]) -> Json:
     success = {"2XX": {"description": "Done", "content": {kind: {} for kind in operation.replies}}}
     described: Json = {
         "summary": operation.summary,
-        "parameters": [
-            {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
-            for name, place in places.items()
-        ],
         "responses": {
             **({"101": {"description": "A WebSocket"}} if operation.socket else success),
-            "default": {"description": "An error", "content": {_JSON: {"schema": error}}},
+            "default": {"description": "An error", "content": {_JSON: {"schema": schema_of[ErrorReply]}}},
         },
     }
     if operation.socket:
-        described["x-websocket-events"] = schema
+        described["x-websocket-events"] = schema_of[operation.socket]
     elif operation.body:
-        content = {"application/sdp" if operation.body is str else _JSON: {"schema": schema}}
+        schema, is_offer = schema_of[operation.body], operation.body is str
+        content = {_SDP if is_offer else _JSON: {"schema": schema}}
         if operation.file:
-            file = {"type": "object", "properties": {operation.file: {"type": "string", "format": "binary"}}}
-            content["multipart/form-data"] = {"schema": {"allOf": [schema, file]}}
+            form = {"type": "object", "properties": _FORMS[operation.file], "required": [operation.file]}
+            content["multipart/form-data"] = {"schema": form if is_offer else {"allOf": [schema, form]}}
         described["requestBody"] = {"required": True, "content": content}
     return described
 

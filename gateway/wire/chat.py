@@ -31,27 +31,34 @@ Stop = Annotated[str, Meta(max_length=1000)]
 
 class Url(Struct):
     url: str
+    """A data URL, or an http(s) URL on a public address."""
     detail: Detail = "auto"
+    """How finely the model looks at it, if the model has a choice."""
 
 
 class TextPart(Struct, tag="text"):
     text: str
+    """The words."""
 
 
 class RefusalPart(Struct, tag="refusal"):
     text: str = field(name="refusal")
+    """What the model said when it refused."""
 
 
 class ImagePart(Struct, tag="image_url"):
     location: str | Url = field(name="image_url")
+    """Where the picture is."""
 
 
 class VideoPart(Struct, tag="video_url"):
     location: str | Url = field(name="video_url")
+    """Where the video is."""
 
 
 class AudioPart(Struct, tag="input_audio"):
     input_audio: InputAudio
+    """The recording."""
 
 
 Part = TextPart | RefusalPart | ImagePart | VideoPart | AudioPart
@@ -59,24 +66,36 @@ Part = TextPart | RefusalPart | ImagePart | VideoPart | AudioPart
 
 class Invocation(Struct):
     name: str
+    """The function that was called."""
     arguments: str = ""
+    """Its arguments, as JSON text."""
 
 
 class EarlierCall(Struct, tag="function"):
+    """A tool call in an earlier reply."""
+
     id: str
+    """What the result cites as `tool_call_id`."""
     function: Invocation
+    """The function and its arguments."""
 
 
 class EarlierAudio(Struct):
     id: str
+    """The id of a spoken reply from the last hour."""
 
 
 class ChatMessage(Struct):
     role: Role
+    """Who wrote it."""
     content: str | list[Part] | None = None
+    """Its text, or its parts. Only the assistant's may be left out."""
     audio: EarlierAudio | None = None
+    """An earlier spoken reply, which stands for its transcript."""
     tool_calls: list[EarlierCall] = []
+    """The calls that the assistant made."""
     tool_call_id: str | None = None
+    """For the role `tool`, the call that this answers."""
 
     def turn(self, param: str) -> InputMessage:
         if self.content is None and self.role != "assistant":
@@ -94,24 +113,31 @@ class ChatMessage(Struct):
 
 class ChatTool(Struct, tag="function"):
     function: Function
+    """The function. In `tool_choice`, its name is enough."""
 
 
 class AllowedTools(Struct):
     tools: list[ChatTool]
+    """Those of the request's tools that may be called."""
     mode: Literal["auto", "required"] = "auto"
+    """Whether one of them must be called."""
 
 
 class AllowedToolChoice(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
+    """Narrows the tools for this reply."""
 
 
 class Schema(Struct):
     schema: dict[str, Any] = {}
+    """The JSON schema."""
     strict: bool = False
+    """Whether to refuse a schema that cannot be enforced in full."""
 
 
 class SchemaFormat(Struct, tag="json_schema"):
     wrapped: Schema = field(name="json_schema")
+    """The schema to which the answer is kept."""
 
     def json_schema(self) -> dict[str, Any]:
         return self.wrapped.schema
@@ -119,7 +145,9 @@ class SchemaFormat(Struct, tag="json_schema"):
 
 class AudioOutput(Struct):
     voice: str | VoiceId | None = None
+    """One of the model's voices, one of OpenAI's, or a custom voice."""
     format: Literal["wav", "mp3", "flac", "opus", "aac", "pcm16"] = "wav"
+    """How the audio is encoded. `pcm16` is raw 24 kHz mono."""
 
     @property
     def encoding(self) -> AudioFormat:
@@ -128,27 +156,46 @@ class AudioOutput(Struct):
 
 class StreamOptions(Struct):
     include_usage: bool = False
+    """Whether a last chunk gives the token counts."""
 
 
 class ChatRequest(SamplingFields, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    """The conversation so far."""
     max_tokens: TokenCount | None = None
+    """The older name of `max_completion_tokens`."""
     max_completion_tokens: TokenCount | None = None
+    """The most tokens that a reply may have."""
     n: Annotated[int, Meta(ge=1, le=128)] = 1
+    """How many replies to make. Choice `i` uses `seed + i`."""
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = []
+    """Text at which the reply ends. It is left out of the reply."""
     logit_bias: dict[Annotated[int, Meta(ge=0, le=2**31 - 1)], Annotated[float, Meta(ge=-100, le=100)]] = {}
+    """By token id, what to add to that token's score."""
     logprobs: bool = False
+    """Whether to report each token's log probability."""
     reasoning_effort: Effort | None = None
+    """`low` or higher lets a reasoning model think. Its thoughts come in `reasoning_content`."""
     tools: list[ChatTool] = []
+    """The functions that the model may call."""
     tool_choice: ToolMode | ChatTool | AllowedToolChoice = "auto"
+    """Whether the model may or must call a tool, or which."""
     response_format: TextFormat | AnyJson | SchemaFormat = field(default_factory=TextFormat)
+    """Keeps the answer to JSON, or to a schema."""
     modalities: list[Literal["text", "audio"]] = []
+    """With `audio`, the reply is spoken."""
     audio: AudioOutput = field(default_factory=AudioOutput)
+    """The voice and format of a spoken reply."""
     stream_options: StreamOptions = field(default_factory=StreamOptions)
+    """Options for a streamed reply."""
     store: bool = False
+    """Must be false. Only /v1/responses stores its replies."""
     functions: Any = None
+    """Not supported. Use `tools`."""
     function_call: Any = None
+    """Not supported. Use `tool_choice`."""
     web_search_options: Any = None
+    """Not supported."""
 
     def turns(self) -> list[InputMessage]:
         return [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]

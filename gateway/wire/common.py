@@ -14,13 +14,17 @@ _IMPOSSIBLE = -9999.0
 
 
 class VoiceId(Struct):
+    """A custom voice."""
+
     id: str
+    """The id that the voice was given when it was made."""
 
 
 class InputAudio(Struct):
-    """Its `format` is not read: a recording is recognised from its bytes."""
+    """A recording. Its `format` is not read, because it is recognised from its bytes."""
 
     data: str
+    """A whole recording, in base64."""
 
 
 def voice_name(voice: str | VoiceId | None) -> str | None:

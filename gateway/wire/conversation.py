@@ -37,18 +37,25 @@ class InputMessage:
 
 
 class Function(Struct, omit_defaults=True):
+    """A function that the model may call."""
+
     name: Annotated[str, Meta(min_length=1, max_length=256)]
+    """What the model calls it by."""
     description: str = ""
+    """What it does, and when to call it."""
     parameters: dict[str, Any] = {}
+    """A JSON schema, to which the arguments are kept."""
     strict: bool | None = None
     """Whether to refuse a schema that cannot be enforced in full."""
 
 
 class TextFormat(Struct, tag="text"):
-    pass
+    """The answer is any text."""
 
 
 class AnyJson(Struct, tag="json_object"):
+    """The answer is any JSON object."""
+
     def json_schema(self) -> dict[str, Any]:
         return {"type": "object"}
 
@@ -57,16 +64,27 @@ class SamplingFields(Struct, kw_only=True):
     """The fields that the two requests spell alike."""
 
     model: str = ""
+    """A served model or cascade. One of OpenAI's names, or none, means the default."""
     stream: bool = False
+    """Whether the reply comes as server-sent events while it is made."""
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    """Higher is more random, and 0 always takes the likeliest token. The default is the model's own."""
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """Samples among the likeliest tokens that add up to this probability. The default is the model's own."""
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    """Samples among this many of the likeliest tokens, or all for 0 or -1. The default is the model's own."""
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    """How many alternatives to report for each token."""
     seed: int | None = None
+    """Repeats an earlier reply's random draws."""
     presence_penalty: Penalty = 0.0
+    """Above 0, makes a token less likely once it has appeared."""
     frequency_penalty: Penalty = 0.0
+    """Above 0, makes a token less likely each time that it appears."""
     parallel_tool_calls: bool = True
+    """Whether one reply may call several tools."""
     moderation: Any = None
+    """Not supported."""
 
     def refuse(self, reasons: dict[str, str]) -> None:
         """Raises if any of these fields is set."""

@@ -11,8 +11,11 @@ from gateway.wire.decoding import invalid
 
 class PageRequest(Struct):
     after: str | None = None
+    """The id of the last item on the page before."""
     limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    """The most items on a page."""
     order: Literal["asc", "desc"] = "desc"
+    """`asc` lists the oldest first."""
 
 
 def page_of(response_id: str, stored: list[Json], request: PageRequest) -> Json:

@@ -46,33 +46,49 @@ class _Typed(Struct, frozen=True, tag_field="type"):
 
 
 class Pcm(_Typed, frozen=True, tag="audio/pcm"):
+    """Raw 16-bit little-endian mono."""
+
     rate: Literal[24000] = 24000
+    """Samples a second."""
 
 
 class MuLaw(_Typed, frozen=True, tag="audio/pcmu"):
-    pass
+    """G.711 mu-law, at 8 kHz."""
 
 
 class ALaw(_Typed, frozen=True, tag="audio/pcma"):
-    pass
+    """G.711 A-law, at 8 kHz."""
 
 
 Format = Pcm | MuLaw | ALaw
 
 
 class ServerVad(_Typed, frozen=True, tag="server_vad"):
+    """Ends a turn after a fixed silence."""
+
     threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    """How sure the detector must be that a sound is speech."""
     prefix_padding_ms: Milliseconds = 300
+    """How much audio from before the speech a turn keeps."""
     silence_duration_ms: Milliseconds = 500
+    """The silence that ends a turn."""
     idle_timeout_ms: Annotated[int, Meta(gt=0, le=3_600_000)] | None = None
+    """The model speaks again if the caller is silent for this long after a reply has played."""
     create_response: bool = True
+    """Whether each turn is answered without a `response.create`."""
     interrupt_response: bool = True
+    """Whether speech over a reply cancels it."""
 
 
 class SemanticVad(_Typed, frozen=True, tag="semantic_vad"):
+    """Ends a turn when it sounds and reads as finished."""
+
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+    """Higher ends a turn sooner. `auto` is `medium`."""
     create_response: bool = True
+    """Whether each turn is answered without a `response.create`."""
     interrupt_response: bool = True
+    """Whether speech over a reply cancels it."""
 
 
 Detection = ServerVad | SemanticVad
@@ -80,60 +96,90 @@ Detection = ServerVad | SemanticVad
 
 class Transcription(_Frozen, frozen=True, omit_defaults=True):
     model: Hint = ""
+    """A transcriber. One of OpenAI's names, or none, means the call's own."""
     language: Hint = ""
+    """A code, a tag such as `en-US`, or an English name."""
     languages: list[Hint] = []
+    """In place of `language`, those among which the model chooses."""
     prompt: Hint = ""
+    """Text that Whisper takes as context."""
     keywords: list[Hint] = []
+    """Names and terms that the caller may say."""
 
 
 class NoiseReduction(_Frozen, frozen=True):
     type: Literal["near_field", "far_field"] = "near_field"
+    """`near_field` is for a headset or a phone, and `far_field` for a microphone across a room."""
 
 
 class Input(_Frozen, frozen=True):
     format: Format = Pcm()
+    """How the caller's audio is encoded."""
     transcription: Transcription | None = None
+    """Turns on the events that give the caller's words."""
     noise_reduction: NoiseReduction | None = None
+    """Filters the caller's audio before it is heard."""
     turn_detection: Detection | None = None
+    """How the end of a turn is found: at first, by `server_vad`. With null, the client commits each turn."""
 
 
 class Output(_Frozen, frozen=True):
     format: Format = Pcm()
+    """How the replies' audio is encoded."""
     voice: str | VoiceId | None = None
+    """One of the model's voices, one of OpenAI's, or a custom voice."""
     speed: Annotated[float, Meta(ge=0.25, le=1.5)] = 1.0
+    """How fast to speak."""
 
 
 class AudioSettings(_Frozen, frozen=True):
     input: Input = Input()
+    """The caller's audio."""
     output: Output = Output()
+    """The replies' audio."""
 
 
 class Function(_Typed, frozen=True, tag="function"):
     name: Id
+    """What the model calls it by."""
     description: str = ""
+    """What it does, and when to call it."""
     parameters: Json = {}
+    """A JSON schema, to which the arguments are kept."""
 
 
 class NamedFunction(_Typed, frozen=True, tag="function"):
     name: str
+    """The one of `tools` that the model must call."""
 
 
 class Settings(_Frozen, frozen=True):
-    """A session's settings, or those of one response. Where one is None or empty, the model decides."""
+    """A session's settings, or those of one response. Where one is null or empty, the model decides."""
 
     type: Literal["realtime", "transcription"] = "realtime"
+    """A `transcription` session only transcribes."""
     model: Hint = ""
+    """A served model or cascade. One of OpenAI's names, or none, means the default."""
     instructions: str | None = None
+    """The system message. The default asks for short spoken answers."""
     output_modalities: list[Literal["text", "audio"]] = []
+    """Whether replies are spoken or only written. By default they are spoken, if the model can."""
     audio: AudioSettings = AudioSettings()
+    """Formats, turns, transcripts and the voice."""
     tools: list[Function] = []
+    """The functions that the model may call."""
     tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
+    """Whether the model may or must call a tool, or which."""
     parallel_tool_calls: bool = True
+    """Whether one reply may call several tools."""
     max_output_tokens: Annotated[int, Meta(ge=1)] | Literal["inf"] = "inf"
+    """The most tokens that a reply may have."""
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    """Higher is more random. The default is 0.7."""
     include: list[Literal["item.input_audio_transcription.logprobs"]] = []
+    """Adds each token's log probability to the caller's transcripts."""
     report_timings: bool = False
-    """This server's own. It is asked for, so that a client which checks events strictly meets no unknown field."""
+    """Whether `response.done` has the time of each stage of a turn, in `timings`. This server's own."""
 
 
 # Items, as a client gives them.
@@ -141,6 +187,7 @@ class Settings(_Frozen, frozen=True):
 
 class TextContent(_Typed, frozen=True, tag="input_text"):
     text: str
+    """The words."""
 
 
 class OutputTextContent(TextContent, frozen=True, tag="output_text"):
@@ -149,16 +196,21 @@ class OutputTextContent(TextContent, frozen=True, tag="output_text"):
 
 class AudioContent(_Typed, frozen=True, tag="input_audio"):
     audio: str = ""
+    """In base64, in the session's input format."""
     transcript: str = ""
+    """Its words, if you have them."""
 
 
 class OutputAudioContent(_Typed, frozen=True, tag="output_audio"):
     transcript: str = ""
+    """What the model said earlier."""
 
 
 class ImageContent(_Typed, frozen=True, tag="input_image"):
     image_url: str
+    """A data URL, or an http(s) URL on a public address."""
     detail: Literal["auto", "low", "high"] = "auto"
+    """How finely the model looks at it, if the model has a choice."""
 
 
 Content = TextContent | OutputTextContent | AudioContent | OutputAudioContent | ImageContent
@@ -166,25 +218,36 @@ Content = TextContent | OutputTextContent | AudioContent | OutputAudioContent | 
 
 class MessageItem(_Typed, frozen=True, tag="message"):
     role: Literal["user", "assistant", "system", "developer"]
+    """Who wrote it."""
     content: list[Content]
+    """Its parts."""
     id: Id | None = None
+    """The item's id. Without it, the server makes one."""
 
 
 class CallItem(_Typed, frozen=True, tag="function_call"):
     name: Id
+    """The function that was called."""
     arguments: str = ""
+    """Its arguments, as JSON text."""
     call_id: Id | None = None
+    """What the call's output cites."""
     id: Id | None = None
+    """The item's id. Without it, the server makes one."""
 
 
 class OutputItem(_Typed, frozen=True, tag="function_call_output"):
     call_id: Id
+    """The call that this answers."""
     output: str
+    """What the function returned."""
     id: Id | None = None
+    """The item's id. Without it, the server makes one."""
 
 
 class Reference(_Typed, frozen=True, tag="item_reference"):
     id: Id
+    """The id of an item in the conversation."""
 
 
 NewItem = MessageItem | CallItem | OutputItem
@@ -194,58 +257,86 @@ NewItem = MessageItem | CallItem | OutputItem
 
 
 class UpdateSession(_Typed, frozen=True, tag="session.update"):
+    """Changes the session's settings. If any part is refused, nothing changes."""
+
     session: Json
-    """Kept as it came, because absent and null differ in an update."""
+    """An absent setting is kept, and a null one is cleared."""
 
 
 class Append(_Typed, frozen=True, tag="input_audio_buffer.append"):
+    """Adds to the caller's audio."""
+
     audio: str
+    """In base64, in the session's input format."""
 
 
 class Commit(_Typed, frozen=True, tag="input_audio_buffer.commit"):
-    pass
+    """Ends the caller's turn. It needs 100 ms of audio."""
 
 
 class Clear(_Typed, frozen=True, tag="input_audio_buffer.clear"):
-    pass
+    """Drops the caller's audio that has not been committed."""
 
 
 class CreateItem(_Typed, frozen=True, tag="conversation.item.create"):
+    """Adds an item to the conversation, without asking for a reply."""
+
     item: NewItem
+    """A message, a tool call, or a call's output."""
     previous_item_id: str | None = None
+    """The item to put it after, or `root` for the start. Without it, the item goes last."""
 
 
 class RetrieveItem(_Typed, frozen=True, tag="conversation.item.retrieve"):
+    """Asks for an item, which comes without its audio or pictures."""
+
     item_id: str
+    """Which item."""
 
 
 class DeleteItem(_Typed, frozen=True, tag="conversation.item.delete"):
+    """Removes an item from the conversation."""
+
     item_id: str
+    """Which item."""
 
 
 class TruncateItem(_Typed, frozen=True, tag="conversation.item.truncate"):
+    """Keeps only the words of a spoken reply that were heard."""
+
     item_id: str
+    """Which reply."""
     audio_end_ms: Annotated[float, Meta(ge=0)]
+    """How much of its audio was played."""
     content_index: Literal[0] = 0
+    """Which part of it. A reply has only one."""
 
 
 class CreateResponse(_Typed, frozen=True, tag="response.create"):
+    """Asks for a reply."""
+
     response: Json = {}
-    """Holds a `ResponseOptions`, and changes to the session's `Settings` for this response alone."""
+    """Its options, and changes to the session's settings for this response alone."""
 
 
 class CancelResponse(_Typed, frozen=True, tag="response.cancel"):
+    """Stops a reply that is being made."""
+
     response_id: str | None = None
+    """Which one. Without it, the conversation's own."""
 
 
 class ClearOutput(_Typed, frozen=True, tag="output_audio_buffer.clear"):
-    pass
+    """Stops a reply that the server is playing, as over WebRTC, and keeps only the words that were heard."""
 
 
 class ResponseOptions(_Frozen, frozen=True):
     conversation: Literal["auto", "none"] = "auto"
+    """`none` keeps the response out of the conversation."""
     input: list[NewItem | Reference] | None = None
+    """The items to answer, in place of the conversation."""
     metadata: Metadata | None = None
+    """Your own notes, which the response repeats."""
 
 
 ItemEvent = CreateItem | RetrieveItem | DeleteItem | TruncateItem
@@ -292,7 +383,9 @@ def event_id(message: bytes) -> str | None:
 
 class Expiry(_Frozen, frozen=True):
     anchor: Literal["created_at"] = "created_at"
+    """What `seconds` counts from."""
     seconds: Annotated[int, Meta(ge=10, le=7200)] = 600
+    """For how long the secret can open calls."""
 
 
 Lock = Literal["model", "instructions", "tools", "voice"]
@@ -300,9 +393,13 @@ Lock = Literal["model", "instructions", "tools", "voice"]
 
 class SecretRequest(_Frozen, frozen=True):
     expires_after: Expiry = Expiry()
+    """When the secret expires."""
     session: Json = {}
+    """The settings that its calls start with."""
     lock: list[Lock] = []
+    """The settings that its holder cannot change."""
     max_calls: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    """How many calls it opens. By default there is no limit."""
 
 
 class BetaExpiry(_Frozen, frozen=True):

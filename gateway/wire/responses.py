@@ -31,20 +31,26 @@ _NO_CONVERSATIONS = "use `previous_response_id`, or send the whole conversation 
 
 class InputText(Struct, tag="input_text"):
     text: str
+    """The words."""
 
 
 class OutputText(Struct, tag="output_text"):
     text: str
+    """What the model said earlier."""
 
 
 class Refusal(Struct, tag="refusal"):
     text: str = field(name="refusal")
+    """What the model said when it refused."""
 
 
 class InputImage(Struct, tag="input_image"):
     image_url: str | None = None
+    """A data URL, or an http(s) URL on a public address."""
     file_id: str | None = None
+    """Not supported. Use `image_url`."""
     detail: Detail = "auto"
+    """How finely the model looks at it, if the model has a choice."""
 
 
 Content = str | list[InputText | OutputText | Refusal | InputImage | AudioPart]
@@ -52,24 +58,34 @@ Content = str | list[InputText | OutputText | Refusal | InputImage | AudioPart]
 
 class _Item(Struct, kw_only=True):
     id: str | None = None
+    """The item's id, if it has one."""
 
 
 class MessageItem(_Item, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
+    """Who wrote it."""
     content: Content
+    """Its text, or its parts."""
 
 
 class CallItem(_Item, tag="function_call"):
+    """A tool call in an earlier response."""
+
     call_id: str
+    """What the call's output cites."""
     name: str
+    """The function that was called."""
     arguments: str = ""
+    """Its arguments, as JSON text."""
 
 
 class CallOutputItem(_Item, tag="function_call_output"):
     output: Content
+    """What the function returned."""
     call_id: str | None = None
     """Without one, it answers the oldest call that has no result yet, of the function `name` if that is given."""
     name: str | None = None
+    """The function that was called."""
 
 
 class ReasoningItem(_Item, tag="reasoning"):
@@ -78,6 +94,7 @@ class ReasoningItem(_Item, tag="reasoning"):
 
 class ItemReference(Struct, tag="item_reference"):
     id: str
+    """The id of an item in a stored response's output."""
 
 
 Item = MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference
@@ -89,17 +106,23 @@ class FunctionTool(Function, tag="function", omit_defaults=False):
 
 class NamedTool(Struct, tag="function"):
     name: str
+    """The name of one of `tools`."""
 
 
 class AllowedTools(Struct, tag="allowed_tools"):
     tools: list[NamedTool]
+    """Those of the request's tools that may be called."""
     mode: ToolMode = "auto"
+    """Whether one of them may or must be called."""
 
 
 class SchemaFormat(Struct, tag="json_schema"):
     schema: dict[str, Any]
+    """The JSON schema to which the answer is kept."""
     name: str = "response"
+    """A name for the schema."""
     strict: bool | None = None
+    """Whether to refuse a schema that cannot be enforced in full."""
 
     def json_schema(self) -> dict[str, Any]:
         return self.schema
@@ -107,10 +130,12 @@ class SchemaFormat(Struct, tag="json_schema"):
 
 class TextOptions(Struct):
     format: TextFormat | AnyJson | SchemaFormat = field(default_factory=TextFormat)
+    """Keeps the answer to JSON, or to a schema."""
 
 
 class Reasoning(Struct):
     effort: Effort | None = None
+    """`low` or higher lets a reasoning model think. Its thoughts come as a `reasoning` item."""
 
 
 class PromptCacheOptions(Struct):
@@ -120,24 +145,41 @@ class PromptCacheOptions(Struct):
 
 class ResponsesRequest(SamplingFields, kw_only=True):
     input: str | list[Item] = []
+    """A user's message, or the items of a conversation."""
     instructions: str | None = None
+    """A system message, for this response alone."""
     max_output_tokens: TokenCount | None = None
+    """The most tokens that the response may have."""
     tools: list[FunctionTool] = []
+    """The functions that the model may call."""
     tool_choice: ToolMode | NamedTool | AllowedTools = "auto"
+    """Whether the model may or must call a tool, or which."""
     text: TextOptions = field(default_factory=TextOptions)
+    """The form of the answer."""
     reasoning: Reasoning = field(default_factory=Reasoning)
+    """How much a reasoning model thinks."""
     include: list[str] = []
+    """`message.output_text.logprobs` adds each token's log probability."""
     truncation: Literal["auto", "disabled"] = "disabled"
+    """`auto` drops the oldest turns to fit the model's context."""
     metadata: dict[str, str] = {}
+    """Your own notes, which the response repeats."""
     store: bool | None = None
+    """Whether the response is kept, to be fetched or followed. By default it is, if the server stores any."""
     previous_response_id: str | None = None
+    """The stored response that this one follows."""
     generate: bool = True
     """If not, the response is empty, and serves only to be followed."""
     prompt_cache_options: PromptCacheOptions = field(default_factory=PromptCacheOptions)
+    """Options for the model's cache of prompts."""
     conversation: Any = None
+    """Not supported. Use `previous_response_id`."""
     context_management: Any = None
+    """Not supported."""
     background: bool = False
+    """Must be false."""
     prompt: Any = None
+    """Not supported. Use `instructions`."""
 
     def items(self) -> list[Item]:
         return [MessageItem("user", self.input)] if isinstance(self.input, str) else self.input

@@ -16,19 +16,33 @@ _OPUS_RATES = (8000, 16000, 24000, 48000)
 
 class SpeechSettings(Struct, kw_only=True):
     model: str = ""
+    """A speech model. One of OpenAI's names, or none, means the default."""
     voice: str | VoiceId | None = None
+    """One of the model's voices, one of OpenAI's, or a custom voice."""
     response_format: AudioFormat = "mp3"
-    sample_rate: int | None = None
+    """How the audio is encoded. `pcm` is raw 16-bit little-endian mono."""
+    sample_rate: Annotated[int, Meta(extra_json_schema={"enum": _RATES})] | None = None
+    """In Hz. The default is 24000, or 8000 for `ulaw` and `alaw`. `opus` takes 8000, 16000, 24000 or 48000."""
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    """How fast to speak. The pitch does not change."""
     instructions: Annotated[str, Meta(max_length=100_000)] | None = None
+    """Describes the voice or its manner, for a model that uses this."""
     seed: int | None = None
+    """Repeats an earlier delivery."""
     language: Annotated[str, Meta(max_length=64)] | None = None
+    """The text's language, such as `fr` or `en-GB`. Without it, the server tells from the text."""
     clean_text: bool | None = None
+    """Whether markup is removed, and numbers and symbols are written out. The default is the server's."""
     lexicon: dict[str, str] = {}
+    """By word, a respelling, or IPA between slashes."""
     word_times: bool = False
+    """Whether `speech.words.delta` events say when each word is spoken. It needs a reply in events."""
     subtitles: Literal["srt", "vtt"] | None = None
+    """Adds a `speech.subtitles.done` event with a whole file in this format. It needs a reply in events."""
     guidance_scale: Annotated[float, Meta(ge=0, le=10)] | None = None
+    """For VibeVoice, how strongly speech is steered towards the text and the voice."""
     steps: Annotated[int, Meta(ge=1, le=50)] | None = None
+    """For VibeVoice, the diffusion steps for each frame. Fewer are faster."""
 
     def rate(self) -> int:
         usual = 8000 if self.response_format in ("ulaw", "alaw") else OUTPUT_RATE
@@ -40,9 +54,13 @@ class SpeechSettings(Struct, kw_only=True):
 
 class SpeechRequest(SpeechSettings):
     input: str
+    """The text to speak."""
     stream: bool = True
+    """If false, the server waits, and sends a whole file whose header states its length."""
     stream_format: Literal["audio", "sse"] = "audio"
+    """`sse` sends the audio in `speech.audio.delta` events."""
     voices: Annotated[list[str | VoiceId], Meta(max_length=4)] = []
+    """For a script, the voice of each speaker in turn."""
 
 
 class SocketSettings(SpeechSettings):
@@ -50,19 +68,25 @@ class SocketSettings(SpeechSettings):
 
 
 class AppendText(Struct, tag="text.append"):
+    """Adds text, which is spoken as soon as it makes a phrase."""
+
     text: str
+    """The next piece, of any length."""
 
 
 class FlushText(Struct, tag="text.flush"):
-    pass
+    """Speaks the rest, and ends the file with `speech.audio.done`."""
 
 
 class CancelSpeech(Struct, tag="speech.cancel"):
-    pass
+    """Drops all that is unspoken."""
 
 
 class UpdateSettings(Struct, tag="session.update"):
+    """Replaces all settings, from the next text on."""
+
     session: SocketSettings = field(default_factory=SocketSettings)
+    """The new settings."""
 
 
 SocketEvent = AppendText | FlushText | CancelSpeech | UpdateSettings

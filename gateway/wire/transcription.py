@@ -21,20 +21,33 @@ MAX_REFERENCE_S = 10.5
 
 class TranscriptionRequest(Struct):
     model: str = ""
+    """A transcriber. One of OpenAI's names, or none, means the default."""
     language: str | None = None
+    """A code, a tag such as `en-US`, or an English name. Without it, the model tells by ear."""
     languages: list[str] = []
+    """In place of `language`, those among which the model chooses."""
     prompt: Annotated[str, Meta(max_length=100_000)] = ""
+    """Text that Whisper takes as context."""
     keywords: Annotated[list[Annotated[str, Meta(max_length=1000)]], Meta(max_length=1000)] = []
+    """Names and terms that the recording may hold."""
     temperature: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """For Whisper, how random its choice of words is."""
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json", "diarized_json"] = "json"
+    """`verbose_json` has times, `diarized_json` has speakers too, and `srt` and `vtt` are subtitles."""
     stream: bool = False
+    """Whether the text comes as server-sent events. It needs `json`, `text` or `diarized_json`."""
     include: list[Literal["logprobs"]] = []
+    """`logprobs` adds each token's log probability to `json`."""
     timestamp_granularities: list[Literal["segment", "word"]] = []
+    """`word` adds each word's times to `verbose_json` or `diarized_json`."""
     known_speaker_names: list[Annotated[str, Meta(max_length=100)]] = []
+    """Up to four names, to use in place of the labels A, B and so on."""
     known_speaker_references: list[str] = []
+    """For each of those names, a data URL with up to 10 s of that speaker."""
     diarize: bool = False
     """Whether `srt` and `vtt` name the speakers."""
     num_speakers: Annotated[int, Meta(ge=1, le=_MAX_SPEAKERS)] | None = None
+    """How many people speak, if you know. It needs `diarized_json`, `srt` or `vtt`."""
     input_audio: InputAudio | None = None
     """In place of the file, when the request is JSON."""
 

@@ -9,12 +9,19 @@ from gateway.wire.decoding import invalid, missing
 
 class VoiceRequest(Struct):
     name: Annotated[str, Meta(max_length=256)]
+    """What to call it. A stock voice's name is refused."""
     type: Literal["audio_sample", "prompt"] = "audio_sample"
+    """Whether it is cloned from `audio_sample`, or designed from `prompt`."""
     consent: Annotated[str, Meta(max_length=1000)] = ""
+    """A record of the speaker's agreement, which a sample needs. It is stored, and not checked."""
     prompt: Annotated[str, Meta(max_length=2000)] = ""
+    """A description of the voice to design."""
     script_hint: Annotated[str, Meta(max_length=500)] = ""
+    """What a designed voice says in its sample."""
     model: str = ""
+    """The model that designs it."""
     seed: int | None = None
+    """Repeats an earlier design."""
 
     def check(self, *, has_sample: bool) -> None:
         if self.type == "audio_sample" and not has_sample:

@@ -1,6 +1,7 @@
 """What ordinary HTTP clients and tools expect."""
 
 import json
+import re
 import socket
 from urllib.parse import urlsplit
 
@@ -60,3 +61,16 @@ def test_the_description_has_every_route_and_fits_real_requests(fake):
     assert not validator.is_valid({"input": "Hi", "word_times": 3})
     page = fake.http.get("/docs").text
     assert "word_times" in page and "WebSocket /v1/realtime" in page and "://" not in page
+
+
+def test_every_field_and_parameter_is_explained_and_no_name_is_a_python_path(fake):
+    reply = fake.http.get("/openapi.json")
+    schemas, paths = reply.json()["components"]["schemas"], reply.json()["paths"]
+    fields = {f"{name}.{key}": each for name, schema in schemas.items() for key, each in schema["properties"].items()}
+    for path, methods in paths.items():
+        fields |= {f"{path}?{each['name']}": each for method in methods.values() for each in method["parameters"]}
+    assert [name for name, each in fields.items() if not each.get("description")] == []
+    assert {"Settings.instructions", "/v1/audio/speech/stream?voice", "/v1/realtime?model"} <= set(fields)
+    assert len(fields["SpeechRequest.sample_rate"]["anyOf"][0]["enum"]) == 7
+    assert "gateway.wire" not in reply.text and schemas["RealtimeAppend"]["title"] == "input_audio_buffer.append"
+    assert set(re.findall(r'#/components/schemas/([^"]+)', reply.text)) <= set(schemas)
