@@ -23,7 +23,7 @@ import openai
 from openai.resources.realtime.realtime import AsyncRealtimeConnection
 
 from gateway.config.catalogue import CATALOGUE, STARTER
-from gateway.media.pcm import OUTPUT_RATE, from_pcm16, to_pcm16
+from gateway.media.pcm import OUTPUT_RATE, from_pcm16, seconds_of, to_pcm16
 from gateway.realtime.core.session import DEFAULT_INSTRUCTIONS
 from tests.media.samples import speech
 from tests.servers import serve
@@ -78,17 +78,23 @@ async def gateway_turn(call: AsyncRealtimeConnection, question: str) -> dict[str
             await asyncio.sleep(started + number * FRAME_S - time.monotonic())
             await call.input_audio_buffer.append(audio=base64.b64encode(to_pcm16(frame)).decode())
 
-    talking, first_sound, reply = asyncio.create_task(talk()), None, b""
+    talking, first_sound, reply, gap_s = asyncio.create_task(talk()), None, b"", 0.0
     while (event := await call.recv()).type != "response.done":
         if event.type == "response.output_audio.delta":
-            first_sound, reply = first_sound or time.monotonic(), reply + base64.b64decode(event.delta)
+            first_sound = first_sound or time.monotonic()
+            gap_s = max(gap_s, time.monotonic() - first_sound - seconds_of(reply))
+            reply += base64.b64decode(event.delta)
     talking.cancel()
     if first_sound is None or first_sound < started + speech_s:
         raise SystemExit(f"{question!r} was not answered after its end: {event.response}")
     # As a client that had played the reply would, so that the next question is no interruption.
     await call.output_audio_buffer.clear()
     first_sound += audible(from_pcm16(reply))[0] / OUTPUT_RATE
-    return {"latency_ms": 1000 * (first_sound - started - speech_s), **getattr(event.response, "timings", {})}
+    return {
+        "latency_ms": 1000 * (first_sound - started - speech_s),
+        "gaps_ms": 1000 * gap_s,
+        **getattr(event.response, "timings", {}),
+    }
 
 
 async def gateway_turns(url: str, questions: list[str], detection: dict[str, Any]) -> list[dict[str, float]]:
@@ -163,17 +169,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--turns", type=int, default=8, choices=range(1, len(QUESTIONS)), metavar="N")
     parser.add_argument("--preset", help="serve this preset; implies --no-peers")
+    parser.add_argument("--config", default="", help="the text of the server's configuration file")
     parser.add_argument("--url", help="measure a server that is already running; implies --no-peers")
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     # The first turn of each side warms it up, and is not counted.
     questions = QUESTIONS[: arguments.turns + 1]
     with ExitStack() as stack:
-        url = arguments.url or stack.enter_context(serve(*["--preset", arguments.preset] * bool(arguments.preset))).url
+        preset = ["--preset", arguments.preset] if arguments.preset else []
+        url = arguments.url or stack.enter_context(serve(*preset, config=arguments.config)).url
         results = {each["type"]: asyncio.run(gateway_turns(url, questions, each))[1:] for each in DETECTIONS}
     for name, measured in results.items():
         medians = (f"{stage} {median(turn[stage] for turn in measured):.0f}" for stage in measured[0])
-        print(f"{name}: {', '.join(medians)}; slowest {max(turn['latency_ms'] for turn in measured):.0f}\n")
+        print(f"{name}: {', '.join(medians)}; slowest {max(turn['latency_ms'] for turn in measured):.0f}")
+        print(
+            f"Replies with gaps of over 80 ms in all: {[round(t['gaps_ms']) for t in measured if t['gaps_ms'] > 80]}\n"
+        )
     if arguments.no_peers or arguments.preset or arguments.url:
         return
     ours = [turn["latency_ms"] / 1000 for turn in results["server_vad"]]

@@ -101,7 +101,9 @@ def test_piece_is_released_by_the_first_character_of_the_next_word():
 
 def test_a_slow_voice_opens_with_a_few_words_and_its_pieces_grow():
     splitter = Splitter(opening=Opening.FEW_WORDS)
-    text = "The sky looks blue because the air scatters the short waves of sunlight far more than it does the long ones."
+    text = (
+        "The sky looks blue because the air scatters the short waves of sunlight far more than it does the long ones."
+    )
     assert splitter.push(text[:32]) != []
     splitter.flush()
     lengths = [len(piece.spoken.split()) for piece in splitter.push(text) + splitter.flush()]
