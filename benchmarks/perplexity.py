@@ -2,7 +2,7 @@
 
     python -m benchmarks.perplexity [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--precision auto] [--device cpu]
 
-The text is the start of Python's own help topics. The precision `gpu-int8` rounds the weights as a GPU's `int8` does,
+The text is the start of Python's own help topics. `gpu-int8` and `gpu-int4` round the weights as a GPU does,
 on any device. `--gguf FILE` adds llama.cpp's weights, in float32 arithmetic, and needs `pip install gguf accelerate`.
 Exits with 1 if `int4` costs more than 10%, or another precision more than 3%.
 """
@@ -35,9 +35,9 @@ MAX_COST, MAX_INT4_COST = 0.03, 0.1
 
 def load(source: str, device: str, precision: str) -> ChatRunner:
     options = {"precision": precision, "context_tokens": PASSAGE_TOKENS, "prefill_tokens": PASSAGE_TOKENS}
-    if precision != "gpu-int8":
+    if not precision.startswith("gpu-"):
         return causal_lm.load(ModelSpec("chat", source, device, options=options))
-    with patch("gateway.runners.chat.loading.layer_rules", lambda _, __, layers: decoder_rules("int8", layers)):
+    with patch("gateway.runners.chat.loading.layer_rules", lambda _, __, layers: decoder_rules(precision[4:], layers)):
         return load(source, device, "float32")
 
 
@@ -89,7 +89,7 @@ def main() -> None:
         costs[precision] = perplexity / baseline - 1
         print(f"{precision:24}{perplexity:8.3f}{costs[precision]:+9.2%}", flush=True)
         del model
-    raise SystemExit(any(cost > (MAX_INT4_COST if name == "int4" else MAX_COST) for name, cost in costs.items()))
+    raise SystemExit(any(cost > (MAX_INT4_COST if name.endswith("int4") else MAX_COST) for name, cost in costs.items()))
 
 
 if __name__ == "__main__":

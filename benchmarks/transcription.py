@@ -47,7 +47,11 @@ def faster_whisper(name: str) -> Transcribe:
 
 
 def mixed_recording(language: str, seconds: float) -> tuple[bytes, str]:
-    samples, text = human.monologue(language, seconds)
+    """If the prompts run out, they come again in another order."""
+    samples, text = np.zeros(0, np.float32), ""
+    while len(samples) < seconds * RATE:
+        more, said = human.monologue(language, seconds - len(samples) / RATE, seed=len(samples))
+        samples, text = np.concatenate([samples, more]), f"{text} {said}"
     clean, noisy, echoing, coded = np.array_split(samples, 4)
     parts = [clean, human.noisy(noisy), human.reverberant(echoing), human.by_telephone(coded)]
     return recording(np.concatenate(parts)), text

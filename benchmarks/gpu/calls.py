@@ -92,13 +92,13 @@ def personaplex(trial: Trial) -> None:
 
     few, many = trial.scaled(32, 2), trial.scaled(128, 4)
     with trial.server(max_jobs=few, frames=ticks, tick_file=str(tick_file)) as server:
-        add(server, "A tick of one call", "15 ms", 1)
+        add(server, "A tick of one call", "12 ms", 1)
         add(server, f"A tick of {few} calls with a full window", "p99 50 ms", few, aged=True)
     with trial.server(max_jobs=many, context_s=60, tick_file=str(tick_file)) as server:
         add(server, f"A tick of {many} calls of {ticks * FRAME_S:g} s", "p99 80 ms, on 80 GB", many)
     for precision in ("int8", "int4"):
         with trial.server(max_jobs=1, precision=precision, tick_file=str(tick_file)) as server:
-            add(server, f"A tick of one call in {precision}", "15 ms", 1)
+            add(server, f"A tick of one call in {precision}", "12 ms", 1)
     tick_file.unlink()
 
     way_in, _, way_out = time_journeys(ticks).T

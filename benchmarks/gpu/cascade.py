@@ -45,4 +45,4 @@ def voice_to_voice(trial: Trial) -> None:
         result = harness.measure(server.url, "realtime", "assistant", calls, REPEATS * calls, utterance=utterance)
     middle, p95, _ = (each - SILENCE_MS for each in result.percentiles(FIRST_AUDIO))
     subject = f"The {preset} preset, {calls} calls at once: voice to voice, past turn detection"
-    trial.add(subject, "300 ms", f"median {middle:.0f} ms; p95 {p95:.0f}")
+    trial.add(subject, "200 ms", f"median {middle:.0f} ms; p95 {p95:.0f}")

@@ -59,13 +59,13 @@ def qwen3_omni(trial: Trial) -> None:
         alone = talk(1, REPEATS)
         factor = median(alone, "real-time factor")
         result = f"{median(alone, FIRST_AUDIO):.0f} ms; factor {factor:.3f}"
-        row = trial.add("One spoken question", "First audio 150 ms; real-time factor 0.15", result, least_factor(1))
+        row = trial.add("One spoken question", "First audio 80 ms", result, least_factor(1))
 
         talk(clients, clients)
         crowd = talk(clients, clients)
         first_ms = mean(crowd.measures[FIRST_AUDIO])
         result = f"{crowd.underruns} underruns; {first_ms:.0f} ms; {trial.memory_gb(server):.1f} GB"
-        trial.add(f"{clients} at once", "No underrun; mean first audio 600 ms; 80 GB", result, least_factor(clients))
+        trial.add(f"{clients} at once", "No underrun; first audio 120 ms; 80 GB", result, least_factor(clients))
         second_questions(trial, server, token_bytes(1))
 
     stock = random_stock(config, trial.device, trial.dtype)

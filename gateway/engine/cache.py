@@ -54,7 +54,7 @@ def cached(name: object, inputs: object, make: Callable[[], Made]) -> Made:
     path = folder / f"{_digest(name).hex()[:32]}.converted"
     fingerprint = _digest((inputs, _code_version()))
     try:
-        return _read(path, fingerprint)  # type: ignore[no-any-return]
+        return _read(path, fingerprint)
     except Exception as error:  # A damaged pickle may raise anything.
         logger.debug("%s is not in the cache: %r", name, error)
     made = make()

@@ -39,7 +39,7 @@ class _Reads(TorchDispatchMode):
     """Adds up the tensors that operations read and that were not made meanwhile."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.sizes: dict[int, int] = {}
         self._made: set[int] = set()
 

@@ -105,8 +105,9 @@ class Checkpoint:
         quantized: dict[str, QuantizedWeight] = {}
 
         def usable(weight: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
-            is_expanded = isinstance(weight, QuantizedWeight) and device.type == "cpu"
-            return weight.expand(torch.float16) if is_expanded else weight  # type: ignore[union-attr]
+            if isinstance(weight, QuantizedWeight) and device.type == "cpu":
+                return weight.expand(torch.float16)
+            return weight
 
         def rounded(name: str, weight: Tensor | QuantizedWeight) -> QuantizedWeight:
             if isinstance(weight, QuantizedWeight):

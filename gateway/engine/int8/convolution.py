@@ -92,7 +92,7 @@ def _convolve(
         first, end = np.intp(thread) * rows // threads, (np.intp(thread) + 1) * rows // threads
         work = np.empty((terms * _BLOCK_TILES, channels), np.float32)
         for start in range(first, end, _BLOCK_TILES):
-            count = min(_BLOCK_TILES, end - start)
+            count = min(_BLOCK_TILES, int(end - start))
             for row in range(count):
                 tile, phase = divmod(start + row, dilation)
                 _transform(forward, padded, (tile * hop * dilation + phase, dilation), work, (row, _BLOCK_TILES))

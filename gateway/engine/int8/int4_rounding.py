@@ -43,7 +43,7 @@ def round_weights(weights: np.ndarray, importance: np.ndarray) -> tuple[np.ndarr
 
 
 @kernel()
-def _fit(values: np.ndarray, importance: np.ndarray) -> tuple[float, float]:
+def _fit(values: np.ndarray, importance: np.ndarray) -> tuple[np.float32, np.float32]:
     """A group's step, and the value of its middle."""
     low = high = total = mean = np.float32(0)
     for index in range(len(values)):
@@ -69,7 +69,7 @@ def _fit(values: np.ndarray, importance: np.ndarray) -> tuple[float, float]:
 
 
 @kernel()
-def _pack(row: np.ndarray, fits: np.ndarray, blocks: np.ndarray, lane: int) -> float:
+def _pack(row: np.ndarray, fits: np.ndarray, blocks: np.ndarray, lane: int) -> np.float32:
     """Writes one output's part of a panel. Returns the unit of its groups' scales."""
     unit, codes = max(fits[0].max() / np.float32(255), np.float32(1e-30)), np.empty(GROUP_INPUTS, np.uint8)
     for group in range(len(blocks)):

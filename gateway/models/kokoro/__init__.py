@@ -69,6 +69,7 @@ def load(spec: ModelSpec) -> SentenceRunner:
         return network
 
     network = checkpoint.converted("network", (device, is_exact), convert)
+    network.to(device)  # Joins each LSTM's weights again, as cuDNN needs them.
     runner = SentenceRunner(Kokoro(network.planner, network.vocoder, voices, max_jobs, _max_batch(spec, max_jobs)))
     runner.info.random_weights = bool(spec.random_weights)
     runner.warm_up(capture=device.type == "cuda")

@@ -1,6 +1,8 @@
 """Kokoro's layers in the form in which a CPU runs them fastest: with int8 weights, on kernels that numba compiles."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,12 +29,14 @@ def convert(planner: Planner, vocoder: Vocoder) -> None:
         for name, layer in list(part.named_modules()):
             if type(layer) is nn.Conv1d:
                 part.set_submodule(name, Int8Conv1d(layer))
-    vocoder.ups = nn.ModuleList(map(Int8Upsampling, vocoder.ups))
+    vocoder.ups = _each_as(Int8Upsampling, vocoder.ups)
     for block in vocoder.modules():
         if isinstance(block, ResidualBlock):
-            block.convs1, block.convs2 = (
-                nn.ModuleList(map(FourierConv, each)) for each in (block.convs1, block.convs2)
-            )
+            block.convs1, block.convs2 = _each_as(FourierConv, block.convs1), _each_as(FourierConv, block.convs2)
+
+
+def _each_as(kind: Callable[[Any], nn.Module], layers: nn.ModuleList) -> nn.ModuleList:
+    return nn.ModuleList(map(kind, layers))
 
 
 class FourierConv(nn.Module):

@@ -5,6 +5,7 @@ that can run in windows. Signals are (rows, channels, 1, time) and channels-last
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ _MIN_PITCH_HZ = 10
 
 Normalize = Callable[["SnakeAdaIN", Tensor, int], Tensor]
 """Gives a layer's `affine` for a signal, which has lost that many of the input's frames at each end."""
-_Affine = Callable[["SnakeAdaIN", Tensor], Tensor]
+_Affine = Callable[[Any, Tensor], Tensor]
 
 
 class Vocoder(nn.Module):
