@@ -24,6 +24,8 @@ import msgspec
 import numpy as np
 
 from gateway.broker import messages as m
+from gateway.engine.memory import MemoryNeeds
+from gateway.errors import SetupError
 from gateway.runners.base import Runner, TaskError
 
 FAKES = """
@@ -49,6 +51,9 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     max_jobs: int = 16
     step_s: float = 0.0
     batches: bool = True
+    weight_bytes: int = 0
+    needs_file: str = ""
+    """It does not load without this."""
     info: dict = {}
     """Replaces fields of the `ModelInfo`."""
 
@@ -164,5 +169,13 @@ def download(spec):
     spec.read_options(Options)
 
 
+def memory_needs(spec):
+    options = spec.read_options(Options)
+    return MemoryNeeds(options.weight_bytes, 0, 0, options.max_jobs, options.max_jobs) if options.weight_bytes else None
+
+
 def load(spec):
-    return Fake(spec.read_options(Options))
+    options = spec.read_options(Options)
+    if options.needs_file and not os.path.exists(options.needs_file):
+        raise SetupError("Its weights are gone.")
+    return Fake(options)

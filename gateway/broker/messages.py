@@ -3,7 +3,7 @@
 Processes of different releases share a broker during an upgrade, so fields are only ever added, with defaults.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct, field
 
@@ -340,7 +340,13 @@ class Retire(_Tagged, tag="Retire"):
     model: str
 
 
-Control = Cancel | Credit | Feed | Retire
+class Wake(_Tagged, tag="Wake"):
+    """Load this on-demand model, or keep it loaded, since a job is likely to come."""
+
+    model: str
+
+
+Control = Cancel | Credit | Feed | Retire | Wake
 
 
 # What a worker announces in its lease.
@@ -391,11 +397,17 @@ class ModelInfo(_Plain):
     """Whether the model invents a voice from `Speak.instructions`, and so a new one for each job with no `after`."""
 
 
+ModelState = Literal["awake", "loading", "asleep"]
+MODEL_STATES: tuple[ModelState, ...] = get_args(ModelState)
+
+
 class Hosted(_Plain):
     info: ModelInfo
     jobs: int
     problem: str = ""
-    """Why it is not ready, if its upstream server does not answer."""
+    """Why it is not ready, if its upstream server does not answer or it did not load."""
+    on_demand: bool = False
+    state: ModelState = "awake"
 
 
 class Lease(_Plain):

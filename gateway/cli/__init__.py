@@ -50,6 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="load-test any OpenAI-compatible URL")
     bench.set_defaults(command=_bench)
     add_options(bench)
+    # A worker starts this for each on-demand model. With no `help`, it is not listed.
+    hold_model = commands.add_parser("hold-model")
+    hold_model.set_defaults(command=_hold_model)
+    hold_model.add_argument("device")
 
     for command in (serve, api):
         command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
@@ -163,6 +167,12 @@ def _worker(arguments: argparse.Namespace) -> None:
         )
 
     run_to_exit(run)
+
+
+def _hold_model(arguments: argparse.Namespace) -> None:
+    from gateway.workers.model_process import hold_model
+
+    hold_model(arguments.device)
 
 
 def _models(arguments: argparse.Namespace) -> None:

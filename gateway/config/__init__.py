@@ -1,5 +1,6 @@
 """The configuration file: its shape, its defaults, and which models it comes to."""
 
+import math
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ ASSISTANT = "assistant"
 
 Count = Annotated[int, Meta(gt=0, le=2**53)]
 Amount = Annotated[float, Meta(gt=0, le=1e9)]
+IdleTime = Annotated[float, Meta(gt=0)]
+"""How long an on-demand model stays loaded without a job. With `inf`, it loads at the start and stays."""
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Name = Annotated[str, Meta(min_length=1)]
 
@@ -145,6 +148,8 @@ class Config(_Table):
     serve: list[Name] = []
     models: dict[Name, dict[str, Any]] = {}
     """Read by the worker that loads each model, since the keys depend on its family."""
+    idle_s: IdleTime = math.inf
+    """For each model that does not set its own."""
     cascades: dict[Name, Cascade] = {}
     aliases: dict[Name, Name] = {}
     fallbacks: dict[Name, Name] = {}

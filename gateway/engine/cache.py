@@ -26,6 +26,8 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found, unused-ignore]
 
+from gateway.engine.hub import cache_folder
+
 Made = TypeVar("Made")
 
 # The fingerprint, and where the pickle starts.
@@ -35,13 +37,6 @@ _SPARE_DISK_BYTES = 2 * 10**9
 _UNUSED_S = 30 * 24 * 3600
 
 logger = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path | None:
-    """None if `GATEWAY_CACHE_DIR` is set to nothing."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "omni-gateway"
-    folder = os.environ.get("GATEWAY_CACHE_DIR", str(default))
-    return Path(os.path.expanduser(folder)) if folder else None
 
 
 def cached(name: object, inputs: object, make: Callable[[], Made]) -> Made:

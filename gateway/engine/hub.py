@@ -1,5 +1,6 @@
 """Finds a model's files: in a folder, in the hub's local cache, or on the hub."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,13 @@ CHECKPOINT = ("config.json", "*.safetensors")
 ACCESSORIES = ("*.json", "*.txt", "*.jinja", "*.model")
 
 _checked: set[str] = set()
+
+
+def cache_folder() -> Path | None:
+    """For what is made from a model's files. None if `GATEWAY_CACHE_DIR` is set to nothing."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "omni-gateway"
+    folder = os.environ.get("GATEWAY_CACHE_DIR", str(default))
+    return Path(os.path.expanduser(folder)) if folder else None
 
 
 def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence[str] = ACCESSORIES) -> Path:

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from gateway.broker.dispatcher import Dispatcher
-from gateway.broker.messages import Chat, Media, ModelInfo, Speak, Task, Transcribe, Voice
+from gateway.broker.messages import MODEL_STATES, Chat, Media, ModelInfo, ModelState, Speak, Task, Transcribe, Voice
 from gateway.config import ASSISTANT, Config
 from gateway.config.catalogue import STARTER
 from gateway.errors import ApiError, quoted
@@ -114,6 +114,14 @@ class ModelRegistry:
 
     def is_ready(self, model: str) -> bool:
         return any(not host.problem for host in self._dispatcher.hosts(model).values())
+
+    def state(self, name: str) -> ModelState | Literal["down"]:
+        """That of a model on its best worker, or of a cascade's worst part. All but "down" take requests."""
+        order: tuple[ModelState | Literal["down"], ...] = ("awake", "asleep", "loading", "down")
+        if parts := self.parts(name):
+            return max(map(self.state, parts.values()), key=order.index)
+        states = [host.state for host in self._dispatcher.hosts(name).values() if not host.problem]
+        return min(states, key=MODEL_STATES.index) if states else "down"
 
     def fallback(self, model: str) -> ServedModel | None:
         name = self._config.fallbacks.get(model)

@@ -10,6 +10,7 @@ from gateway.broker.messages import FRAME_S, MAX_BURST_FRAMES
 from gateway.errors import ApiError
 from gateway.media.vad import RATE
 from gateway.pipelines.context import RequestContext
+from gateway.pipelines.waking import keep_awake
 from gateway.realtime.context import CallContext
 from gateway.realtime.core import commands, conversation, events
 from gateway.realtime.core.machine import Machine
@@ -246,6 +247,7 @@ class Call:
         self.machine = Machine(self.session, listener, self._responder, self._emit, plays=bool(frame_ms))
         self._emit(events.Started(self.session))
         try:
+            context.start(keep_awake(context.request, lambda: self.session.models))
             for work in (self._carry(), self._read(), *([self._play(frame_ms)] if frame_ms else [])):
                 context.start(work)
             await asyncio.wait_for(self._ended.wait(), limit_s)

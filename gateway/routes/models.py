@@ -61,6 +61,7 @@ def _described(registry: ModelRegistry, name: str) -> dict[str, Any]:
         "owned_by": "omni-gateway",
         "task": "chat" if parts else infos[0] and infos[0].task,
         "ready": all(registry.is_ready(model) for model in parts.values() or [name]),
+        "state": registry.state(name),
         "random_weights": any(info and info.random_weights for info in infos),
     }
     return described | ({"parts": parts} if parts else {})

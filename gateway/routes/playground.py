@@ -82,6 +82,7 @@ def _abilities(services: Services, name: str) -> Json:
         "task": lead.task if lead else "chat" if parts else None,
         "parts": members if parts else [],
         "awaited": [member for member in members if not registry.is_ready(member)],
+        "state": registry.state(name),
         "random_weights": any(info.random_weights for info in infos),
         "takes": sorted({kind for info in infos for kind in _takes(info)}),
         "voices": [voice.name for voice in speaker.voices] if speaker else [],
@@ -134,7 +135,10 @@ def _defaults(registry: ModelRegistry) -> dict[str, str]:
 
 def _load(id: str, lease: Lease, models: list[str]) -> Json:
     hosted = {name: lease.models[name] for name in models if name in lease.models}
-    loads = [{"name": name, "jobs": each.jobs, "max_jobs": each.info.max_jobs} for name, each in hosted.items()]
+    loads = [
+        {"name": name, "jobs": each.jobs, "max_jobs": each.info.max_jobs, "state": each.state}
+        for name, each in hosted.items()
+    ]
     return {"id": id, "device": lease.device, "models": loads}
 
 

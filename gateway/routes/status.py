@@ -23,9 +23,11 @@ async def health(request: Request) -> dict[str, str]:
 
 
 @get("/ready")
-async def ready(request: Request) -> dict[str, str]:
-    _connected_services(request).registry.check_ready()
-    return {"status": "ready"}
+async def ready(request: Request) -> dict[str, object]:
+    registry = _connected_services(request).registry
+    registry.check_ready()
+    asleep = [name for name in registry.models() if registry.state(name) in ("asleep", "loading")]
+    return {"status": "ready", "asleep": asleep} if asleep else {"status": "ready"}
 
 
 @get("/metrics")
@@ -66,9 +68,9 @@ def _connected_services(request: Request) -> Services:
 def _measure_fleet(services: Services) -> None:
     services.metrics.broker_connected.set(services.dispatcher.connected)
     for model in services.registry.models():
-        services.metrics.ready_workers.labels(model).set(
-            sum(not host.problem for host in services.dispatcher.hosts(model).values())
-        )
+        ready = [host for host in services.dispatcher.hosts(model).values() if not host.problem]
+        services.metrics.ready_workers.labels(model).set(len(ready))
+        services.metrics.awake_workers.labels(model).set(sum(host.state == "awake" for host in ready))
         # Prometheus sees a first retry only in a series that it has already seen at zero.
         services.metrics.retries.labels(model)
 

@@ -50,6 +50,7 @@ class ApiMetrics(_Metrics):
         self.retries = self._counter("retries", "Jobs that were started again", "model")
         self.broker_connected = self._gauge("broker_connected", "1 if this process can reach the broker")
         self.ready_workers = self._gauge("ready_workers", "Workers that announce the model", "model")
+        self.awake_workers = self._gauge("awake_workers", "Ready workers that have the model loaded", "model")
         self.queue_depth = self._gauge("queue_depth", "Jobs that no worker has claimed", "model", "class")
         self.queue_wait = self._histogram("queue_wait_seconds", "From submitting to a claim", _SECONDS, "model")
         self.first_token = self._histogram("time_to_first_token_seconds", "From the request", _SECONDS, "model")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gateway.errors import SetupError
 from gateway.threads import FairThreadPool
-from gateway.workers.gpus import GpuSurvey, survey_gpus
+from gateway.workers.gpus import GpuSurvey, survey_gpus, survey_gpus_apart
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +32,13 @@ def warn_if_unusable(survey: GpuSurvey) -> None:
 
 
 class Device:
-    def __init__(self, wanted: str) -> None:
-        """`wanted` is "auto", "cpu", "cuda" or "cuda:N"."""
-        survey = GpuSurvey() if wanted == "cpu" else survey_gpus(gpu_index(wanted))
+    def __init__(self, wanted: str, *, used_here: bool = True) -> None:
+        """`wanted` is "auto", "cpu", "cuda" or "cuda:N". Unless it is `used_here`, this process holds none of it."""
+        survey = GpuSurvey()
+        if wanted != "cpu":
+            survey = survey_gpus(gpu_index(wanted)) if used_here else survey_gpus_apart()
         self.name = resolve_device(wanted, survey)
+        self.uses_gpu = used_here and self.name != "cpu"
         warn_if_unusable(survey)
         self._select()
 
@@ -47,7 +50,7 @@ class Device:
 
     def check(self) -> None:
         """Raises if an error has left the GPU unusable for this process, which must then end. Frees cached memory."""
-        if self.name != "cpu":
+        if self.uses_gpu:
             import torch
 
             torch.cuda.synchronize()
@@ -55,7 +58,7 @@ class Device:
 
     def gpu_memory_bytes(self) -> tuple[int, int] | None:
         """How much is used and how much there is, over the whole card, which other workers may share."""
-        if self.name == "cpu":
+        if not self.uses_gpu:
             return None
         import torch
 
@@ -64,7 +67,7 @@ class Device:
 
     def _select(self) -> None:
         """Each thread has its own current GPU, on which Triton launches kernels."""
-        if self.name != "cpu":
+        if self.uses_gpu:
             import torch
 
             torch.cuda.set_device(self.name)

@@ -19,6 +19,8 @@ from gateway.telemetry.logs import fields
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.threads import Owner
 from gateway.workers.device import Device
+from gateway.workers.model_process import ProcessEnded
+from gateway.workers.on_demand import LoadError, OnDemandRunner
 from gateway.workers.running_job import RunningJob
 from gateway.workers.scheduler import Scheduler
 from gateway.workers.ticker import Ticker
@@ -68,9 +70,7 @@ class Executor:
     def start(self, job: Job, lane: Priority) -> None:
         running = self._jobs[job.id] = RunningJob(job, self._runners[job.model], lane)
         self.scheduler.add(running, job.lead_s, time.monotonic())
-        prepare = partial(running.runner.prepare, job.task, job.tenant)
-        running.preparing = self._side_threads[job.model].submit(Owner(job.owner, job.live), prepare)
-        asyncio.wrap_future(running.preparing).add_done_callback(lambda future: self._prepared(running, future))
+        running.preparing = asyncio.create_task(self._prepare(running))
         self._emit(running, [Claimed()])
         self._flush()
 
@@ -113,20 +113,27 @@ class Executor:
             for threads in self._side_threads.values():
                 threads.close()
 
-    def _prepared(self, running: RunningJob, future: asyncio.Future[Any]) -> None:
-        if future.cancelled():
-            return
-        if error := future.exception():
+    async def _prepare(self, running: RunningJob) -> None:
+        job, runner = running.job, running.runner
+        try:
+            if isinstance(runner, OnDemandRunner):
+                await runner.enter(job.id)
+                if job.model not in self._recoveries:
+                    self.scheduler.max_jobs[job.model] = runner.info.max_jobs
+            prepare = partial(runner.prepare, job.task, job.tenant)
+            prepared = self._side_threads[job.model].submit(Owner(job.owner, job.live), prepare)
+            running.slot, running.preparing = await asyncio.wrap_future(prepared), None
+            self._work.set()
+        except Exception as error:
+            running.preparing = None
             self._fail([running], error)
             self._flush()
-        else:
-            running.slot, running.preparing = future.result(), None
-            self._work.set()
 
     def _next_batch(self) -> list[RunningJob]:
         while self._to_release:
             running = self._to_release.pop()
             running.runner.release(running.slot)
+            _leave(running)
         self._admit()
         now = time.monotonic()
         self._ticker.keep_time(now)
@@ -212,6 +219,11 @@ class Executor:
     def _fail(self, batch: list[RunningJob], error: BaseException) -> None:
         if len(batch) == 1 and isinstance(error, TaskError | MediaError):
             failure = Failed(error.message, error.code, "request", getattr(error, "param", None))
+        elif isinstance(error, LoadError):
+            failure = Failed(str(error), "model_unavailable", "request", status=503)
+        elif isinstance(error, ProcessEnded):
+            logger.error("%s is lost. %s", batch[0].model, error)
+            failure = Failed(str(error), "worker_lost", "worker")
         else:
             logger.error("Jobs failed: %s", ", ".join(running.job.id for running in batch), exc_info=error)
             message = f"Model {batch[0].model!r} failed with {type(error).__name__}. The server's log has more."
@@ -240,12 +252,19 @@ class Executor:
             running.preparing.cancel()
         if running.admitted:
             self._to_release.append(running)
+        else:
+            _leave(running)
         self._work.set()
         self.changed.set()
 
     def _flush(self) -> None:
         while self._unreported:
             self._report(*self._unreported.popitem())
+
+
+def _leave(running: RunningJob) -> None:
+    if isinstance(running.runner, OnDemandRunner):
+        running.runner.leave(running.job.id)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

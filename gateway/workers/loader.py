@@ -5,6 +5,7 @@ import importlib
 import itertools
 import json
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import Any, Literal
 import msgspec
 
 from gateway.broker.messages import ModelInfo
-from gateway.config import ASSISTANT, Config, complete
+from gateway.config import ASSISTANT, Config, IdleTime, complete
 from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, OPENAI_VOICES, PIPER_VOICE, REMOTE_FAMILY
 from gateway.engine.hub import locate
 from gateway.engine.memory import MemoryNeeds
@@ -37,6 +38,7 @@ class _Common(msgspec.Struct):
     family: str | None = None
     device: str | None = None
     voice_aliases: dict[str, str] = {}
+    idle_s: IdleTime | None = None
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,23 @@ class ModelLoader:
         if entry := CATALOGUE.get(common.source or name):
             common.source, common.family = entry.source, common.family or entry.family
             common.device = common.device or entry.device
+        if common.family != REMOTE_FAMILY:
+            common.idle_s = common.idle_s or config.idle_s
+        elif common.idle_s:
+            raise SetupError(f"Model {name!r} runs on another server, so `idle_s` has nothing to unload.")
         return cls(name, common, {key: value for key, value in table.items() if key not in _Common.__struct_fields__})
 
     @property
     def is_remote(self) -> bool:
         return self.common.family == REMOTE_FAMILY
+
+    @property
+    def idle_s(self) -> float:
+        return self.common.idle_s or math.inf
+
+    @property
+    def on_demand(self) -> bool:
+        return self.idle_s < math.inf
 
     @property
     def source(self) -> str:

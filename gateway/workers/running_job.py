@@ -1,6 +1,6 @@
 """What a worker keeps for each job that it has claimed."""
 
-from concurrent.futures import Future
+from asyncio import Future
 from typing import Any
 
 from gateway.broker.admission import Priority

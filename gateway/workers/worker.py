@@ -16,14 +16,16 @@ from gateway.broker.admission import PRIORITIES, Priority, queue_name
 from gateway.broker.base import Broker, BrokerError
 from gateway.broker.client import BLOCK_S, RECONNECT_S, BrokerClient
 from gateway.broker.inputs import read_input, with_input
-from gateway.broker.messages import Cancel, Chat, Chunk, Control, Credit, Hosted, Job, Lease, Results, Retire
+from gateway.broker.messages import Cancel, Chat, Chunk, Control, Credit, Hosted, Job, Lease, Results, Retire, Wake
 from gateway.config import Queue
 from gateway.engine.fallbacks import FALLBACKS
-from gateway.engine.memory import free_bytes
+from gateway.engine.memory import trim_heap
 from gateway.runners.base import Runner, RunnerStats
 from gateway.telemetry.metrics import WorkerMetrics
 from gateway.workers.device import Device
 from gateway.workers.executor import Executor
+from gateway.workers.on_demand import OnDemandRunner
+from gateway.workers.scheduler import standard_slots
 
 # An API process can pause its reading only between messages, to pass on what it has.
 _CHUNKS_PER_MESSAGE = 16
@@ -58,6 +60,7 @@ class Worker(BrokerClient):
         self._tag = tag
         self._claims: dict[str, list[asyncio.Task[None]]] = {}
         self._retiring: set[str] = set()
+        self._on_demand = {name: runner for name, runner in runners.items() if isinstance(runner, OnDemandRunner)}
 
     async def run(self, step_thread: ThreadPoolExecutor, drain: asyncio.Event) -> None:
         """Serves until `drain` is set, then takes no more jobs and finishes those it has."""
@@ -77,7 +80,7 @@ class Worker(BrokerClient):
     async def _claim(self, model: str, lane: Priority) -> None:
         queues = [queue_name(model, lane, self.id), queue_name(model, lane)]
         while not self._draining and model not in self._retiring:
-            if not self.connected:
+            if not self.connected or self._leaves_to_others(model):
                 await asyncio.sleep(RECONNECT_S / 10)
                 continue
             try:
@@ -87,6 +90,14 @@ class Worker(BrokerClient):
                 await asyncio.sleep(RECONNECT_S)
             except msgspec.DecodeError as error:
                 logger.error("Dropped a job that this release cannot read: %s", error)
+
+    def _leaves_to_others(self, model: str) -> bool:
+        """A sleeping model is woken only if no other worker has it loaded with room, or is a better one to load it."""
+        if not (own := self._on_demand.get(model)) or own.state != "asleep":
+            return False
+        others = [lease.models[model] for id, lease in self.leases.items() if id != self.id and model in lease.models]
+        able = [host for host in others if not host.problem and host.jobs < standard_slots(host.info.max_jobs)]
+        return any(own.problem or host.state != "asleep" for host in able)
 
     async def _next_job(self, model: str, lane: Priority, queues: list[str]) -> bytes | None:
         """A worker that some keys have filled still looks for a job of any other key."""
@@ -134,6 +145,9 @@ class Worker(BrokerClient):
         elif isinstance(message, Retire):
             self._retiring.add(message.model)
             self._executor.changed.set()
+        elif isinstance(message, Wake):
+            if runner := self._on_demand.get(message.model):
+                runner.expect_job()
         elif isinstance(message, Credit):
             self._executor.grant(message.job, message.total)
         else:
@@ -149,6 +163,8 @@ class Worker(BrokerClient):
         for name in self._retiring & self._runners.keys():
             if all(claim.done() for claim in self._claims[name]) and not self._executor.scheduler.held(name):
                 self._unload(name)
+        for runner in self._on_demand.values():
+            runner.tidy()
         held = {name: self._executor.scheduler.held(name) for name in self._runners}
         for name, count in held.items():
             self._measure(name, count)
@@ -159,6 +175,8 @@ class Worker(BrokerClient):
                 gauge.labels(self._device.name).set(size)
         serving = {} if self._draining else self._runners
         hosted = {name: Hosted(runner.info, held[name], runner.problem) for name, runner in serving.items()}
+        for name in hosted.keys() & self._on_demand.keys():
+            hosted[name].on_demand, hosted[name].state = True, self._on_demand[name].state
         metrics = generate_latest(self._metrics.registry) if self._announce_metrics else b""
         # An API process announces itself before it submits, so only a roster read after a claim must list it.
         claimed = self._executor.jobs()
@@ -172,12 +190,14 @@ class Worker(BrokerClient):
 
     def _unload(self, name: str) -> None:
         self._runners.pop(name).close()
+        self._on_demand.pop(name, None)
         for gauge in (self._metrics.jobs, self._metrics.max_jobs, self._metrics.kv_used, self._metrics.kv_total):
             gauge.remove(name)
         gc.unfreeze()
         gc.collect()
         gc.freeze()
-        free_bytes(self._device.name)  # Gives a GPU's cached blocks back.
+        self._device.check()  # Gives a GPU's cached blocks back.
+        trim_heap()
         logger.info("Unloaded %s.", name)
 
     def _measure(self, name: str, held: int) -> None:
@@ -196,5 +216,6 @@ class Worker(BrokerClient):
             (metrics.cache_misses, stats.cache_misses, counted.cache_misses),
         ):
             for cache, total in list(totals.items()):
-                counter.labels(name, cache).inc(total - before.get(cache, 0))
+                # A model that was loaded again counts from zero.
+                counter.labels(name, cache).inc(total if total < before.get(cache, 0) else total - before.get(cache, 0))
                 before[cache] = total

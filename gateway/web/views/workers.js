@@ -5,6 +5,7 @@ import { showCode } from "../parts/code.js";
 import { onOverview, server } from "../overview.js";
 
 const TASKS = { speech: "Speech", transcription: "Transcription", chat: "Chat", duplex: "Full-duplex calls" };
+const RESTING = { asleep: "Asleep", loading: "Loading" };
 
 onOverview(() => {
   drawList($("workers-list"), server.error ? [] : server.workers, workerCard);
@@ -16,12 +17,12 @@ onOverview(() => {
 showCode("workers", ["for model in client.models.list():", "    print(model.id)"]);
 
 function workerCard({ id, device, models }) {
-  const loads = models.map(({ name, jobs, max_jobs }) =>
+  const loads = models.map(({ name, jobs, max_jobs, state }) =>
     el(
       "label",
       { className: "load" },
       el("span", {}, name),
-      el("span", { className: "hint" }, `${jobs} of ${max_jobs} jobs`),
+      el("span", { className: "hint" }, RESTING[state] ?? `${jobs} of ${max_jobs} jobs`),
       el("progress", { max: max_jobs, value: jobs }),
     ),
   );
@@ -29,9 +30,10 @@ function workerCard({ id, device, models }) {
   return el("div", { className: "card fields" }, heading, el("div", { className: "loads" }, ...loads));
 }
 
-function stateOf({ awaited, problem }) {
+function stateOf({ awaited, problem, state }) {
   if (server.error) return { tone: "bad", text: "Offline" };
   if (problem) return { tone: "bad", text: "Down" };
+  if (state in RESTING) return { tone: "good", text: RESTING[state] };
   return awaited.length ? { tone: "warn", text: "No worker yet" } : { tone: "good", text: "Ready" };
 }
 
