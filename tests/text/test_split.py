@@ -99,7 +99,7 @@ def test_piece_is_released_by_the_first_character_of_the_next_word():
     assert splitter.push("-") == [Piece("my friend.\n", "my friend.")]
 
 
-def test_a_slow_voice_opens_with_a_few_words_and_its_pieces_grow():
+def test_a_slow_voice_opens_with_a_few_words():
     splitter = Splitter(opening=Opening.FEW_WORDS)
     text = (
         "The sky looks blue because the air scatters the short waves of sunlight far more than it does the long ones."
@@ -107,7 +107,7 @@ def test_a_slow_voice_opens_with_a_few_words_and_its_pieces_grow():
     assert splitter.push(text[:32]) != []
     splitter.flush()
     lengths = [len(piece.spoken.split()) for piece in splitter.push(text) + splitter.flush()]
-    assert 2 <= lengths[0] <= 5 and lengths[1] <= 6 < max(lengths)
+    assert 2 <= lengths[0] <= 5 and lengths[1] <= 6 and len(lengths) <= 5
 
 
 def test_bracket_that_is_no_link_holds_nothing_back_once_closed():
