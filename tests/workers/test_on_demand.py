@@ -66,7 +66,8 @@ def test_a_model_sleeps_until_it_is_needed_and_a_failed_load_is_told_to_all(tmp_
         with dial(server):
             wait_until(lambda: states(server)["assistant"] == "awake")
             time.sleep(2.5)
-            assert len(before := holders(server)) == 2 and "Unloaded" not in server.log().rpartition("Loaded")[2]
+            before = holders(server)
+            assert len(before) == 2 and "Unloaded" not in server.log().rpartition("Loaded")[2]
             for process in before:
                 process.kill()
             assert answer(server, user("Still here")) == "Still here"
