@@ -1,18 +1,19 @@
-"""Opus packets for a live stream, to and from 24 kHz mono 16-bit PCM."""
+"""Opus packets for a live stream, from 24 kHz mono 16-bit PCM, and back to that at `CLOCK_RATE`."""
 
 from contextlib import suppress
 
 import av
 import numpy as np
 
-from gateway.media.pcm import OUTPUT_RATE, Resampler, to_pcm16
+from gateway.media.pcm import OUTPUT_RATE
 
 PACKET_MS = 20
 CLOCK_RATE = 48_000
 
 # Each packet carries a rough copy of the one before, from which a browser repairs a loss.
-_ENCODING = {"application": "voip", "fec": "1", "packet_loss": "10", "compression_level": "5"}
-_BIT_RATE = 40_000
+_ENCODING = {"application": "voip", "fec": "1", "packet_loss": "10", "compression_level": "0"}
+# The quickest level takes half the time of the middle one, and a higher rate makes up for it.
+_BIT_RATE = 48_000
 # After this many silent packets the encoder has settled, and its last one can be sent again.
 _SETTLED_PACKETS = 10
 # A longer gap is a sender that paused, not a loss.
@@ -43,7 +44,6 @@ class OpusDecoder:
     def __init__(self) -> None:
         self._codec = av.CodecContext.create("libopus", "r")
         self._codec.sample_rate, self._codec.layout = CLOCK_RATE, "mono"
-        self._resampler = Resampler(CLOCK_RATE, OUTPUT_RATE)
         self._expected: int | None = None
 
     def decode(self, sequence_number: int, packet: bytes) -> bytes:
@@ -60,5 +60,5 @@ class OpusDecoder:
         for each in [*missing, packet]:
             with suppress(av.FFmpegError):
                 for frame in self._codec.decode(av.Packet(each)):
-                    pcm += to_pcm16(self._resampler.push(frame.to_ndarray()[0] / np.float32(32768)))
+                    pcm += bytes(frame.planes[0])[: 2 * frame.samples]
         return pcm

@@ -12,7 +12,8 @@ _GLANCE_STRIDE = 241
 
 def to_pcm16(samples: np.ndarray) -> bytes:
     """Little-endian 16-bit PCM. Samples beyond full scale are clipped, and NaN becomes silence."""
-    bounded = np.clip(np.nan_to_num(np.asarray(samples, np.float32)), -1, (_FULL_SCALE - 1) / _FULL_SCALE)
+    bounded = np.minimum(np.maximum(np.asarray(samples, np.float32), -1), (_FULL_SCALE - 1) / _FULL_SCALE)
+    bounded[np.isnan(bounded)] = 0
     return np.rint(bounded * _FULL_SCALE).astype("<i2").tobytes()
 
 

@@ -16,7 +16,7 @@ from gateway.realtime.core import commands, conversation, events
 from gateway.realtime.core.machine import Machine
 from gateway.realtime.core.playback import BYTES_PER_MS
 from gateway.realtime.core.ports import Responder
-from gateway.realtime.core.session import PCM, AudioFormat, Session, Settings
+from gateway.realtime.core.session import AudioFormat, Session, Settings
 from gateway.realtime.outbox import ClientStalled, Outbox
 from gateway.realtime.responders.chat import ChatResponder, ReadingResponder
 from gateway.realtime.responders.duplex import DuplexResponder
@@ -44,6 +44,8 @@ _MAX_UNPLAYED_BYTES = 20_000 * BYTES_PER_MS
 _MAX_TRANSCRIBING = 8
 # A second or two of audio. More is a recording, which must not hold up other calls' frames.
 _LIVE_BYTES = 75_000
+# A frame this short takes less time to prepare than to hand to another thread and back.
+_INLINE_S = 0.07
 _PIECE_BYTES = 1 << 18
 # A clock that has fallen further behind than this starts afresh, rather than catch up in a burst.
 _MAX_LAG_S = 0.2
@@ -85,7 +87,7 @@ class Dialect(Protocol):
 
 class _Entry(NamedTuple):
     data: bytes
-    sender: Sender | None
+    source: Sender | AudioFormat
 
 
 async def ticks(interval_ms: int) -> AsyncIterator[None]:
@@ -151,13 +153,13 @@ class Call:
     def fail(self, error: ApiError) -> None:
         self.end("connection_lost", error)
 
-    def receive(self, data: bytes, sender: Sender | None = None) -> None:
-        """Takes a message of the dialect. With no `sender`, `data` is 24 kHz PCM from the transport's media."""
+    def receive(self, data: bytes, source: Sender | AudioFormat) -> None:
+        """Takes a message of the dialect and its sender, or audio from the transport's media and its format."""
         self._unread_bytes += len(data) + _ENTRY_BYTES
         if self._unread_bytes > _MAX_UNREAD_BYTES and not self._inbox.empty():
             self.end("connection_lost")
         if not self.ending:
-            self._inbox.put_nowait(_Entry(data, sender))
+            self._inbox.put_nowait(_Entry(data, source))
 
     async def caught_up(self) -> None:
         """Waits until all that was received has been handled, for a transport that can make its client wait."""
@@ -217,12 +219,14 @@ class Call:
             message = f"The input buffer holds more than the limit of {limit_s:g} s of audio. Commit or clear it."
             raise ApiError(message, "limit_exceeded", param="audio")
         await self.wait_for_room(round(2 * RATE * seconds))
-        if audio_format == PCM:
-            self._emit(events.AudioHeard(data))
+        self._emit(events.AudioHeard(data, audio_format))
+        if seconds <= _INLINE_S:
+            return self.submit(self.microphone.push(data, audio_format, session))
         pool = services.streaming if len(data) <= _LIVE_BYTES else services.decoding
         for start in range(0, len(data), _PIECE_BYTES):
             self.submit(await pool.run(self.microphone.push, data[start : start + _PIECE_BYTES], audio_format, session))
             await self.wait_for_room()
+        return None
 
     async def wait_for_room(self, audio_bytes: int = 0) -> None:
         """Waits until the call can hold another utterance, and that much more audio. Raises if it never could."""
@@ -290,13 +294,14 @@ class Call:
     async def _read(self) -> None:
         while entry := await self._inbox.get():
             try:
-                if isinstance(entry, commands.Command):
-                    self.submit(entry)
-                else:
-                    self._unread_bytes -= len(entry.data) + _ENTRY_BYTES
-                    await (
-                        self.dialect.receive(entry.data, entry.sender) if entry.sender else self.hear(entry.data, PCM)
-                    )
+                self._unread_bytes -= len(entry.data) + _ENTRY_BYTES if isinstance(entry, _Entry) else 0
+                match entry:
+                    case _Entry(data, Sender() as sender):
+                        await self.dialect.receive(data, sender)
+                    case _Entry(data, AudioFormat() as audio_format):
+                        await self.hear(data, audio_format)
+                    case commands.Command():
+                        self.submit(entry)
             except Exception as error:
                 self.refuse(error)
             del entry

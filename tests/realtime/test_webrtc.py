@@ -255,8 +255,8 @@ def test_lost_packets_are_concealed_and_late_ones_dropped():
     packets = [(65_520 + number, encoder.encode(tone[number * 960 :][:960])) for number in range(50)]
     packets.insert(32, packets.pop(30))
     heard = from_pcm16(b"".join(decoder.decode(number % 65_536, packet) for number, packet in packets))
-    assert len(heard) == pytest.approx(RATE, abs=240)
-    assert heard[30 * 480 : 31 * 480].std() > 0.1
+    assert len(heard) == pytest.approx(48_000, abs=480)
+    assert heard[30 * 960 : 31 * 960].std() > 0.1
 
 
 def test_an_offer_with_any_one_line_missing_is_answered_or_told_its_fault(host):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from gateway.errors import ApiError
 from gateway.realtime.core.commands import EndReason
 from gateway.realtime.core.items import Item, Utterance
-from gateway.realtime.core.session import Session
+from gateway.realtime.core.session import AudioFormat, Session
 
 if TYPE_CHECKING:
     from gateway.realtime.core.response import Response
@@ -125,9 +125,10 @@ class Interrupted(Event):
 
 
 class AudioHeard(Event):
-    """The caller's 24 kHz PCM, as it came."""
+    """The caller's audio, as it came."""
 
-    pcm: bytes
+    data: bytes
+    format: AudioFormat
 
 
 class AudioPlayed(Event):

@@ -3,8 +3,11 @@
 aiortc would listen on every interface but loopback, on any port, and probe whatever addresses an offer lists.
 """
 
+import socket
 from collections.abc import Sequence
 from ipaddress import ip_address, ip_network
+
+import psutil
 
 from gateway.media.fetch import is_public_address
 
@@ -29,3 +32,9 @@ def bind_address(reached_at: str, public_address: str | None) -> str:
     if public_address is None or (public.is_loopback and ip_address(reached_at).is_loopback):
         return reached_at
     return "0.0.0.0" if public.version == 4 else "::"
+
+
+def own_address(offered: Sequence[str]) -> str | None:
+    """An address of this machine, for a browser on it that ignores loopback. It prefers one `offered`."""
+    own = [each.address for cards in psutil.net_if_addrs().values() for each in cards if each.family == socket.AF_INET]
+    return max((each for each in own if not ip_address(each).is_loopback), key=offered.__contains__, default=None)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from fractions import Fraction
+from ipaddress import ip_address
 
 import av
 from aiortc import (
@@ -25,6 +26,7 @@ from gateway.media.opus import CLOCK_RATE, PACKET_MS, OpusDecoder, OpusEncoder
 from gateway.realtime.call import Call
 from gateway.realtime.client_secrets import Grant
 from gateway.realtime.core.commands import EndReason
+from gateway.realtime.core.session import AudioFormat
 from gateway.realtime.senders import Sender
 from gateway.realtime.transports import aioice_internals, aiortc_internals, ice
 from gateway.wire.decoding import unsupported
@@ -35,6 +37,9 @@ _MAX_CANDIDATES = 16
 _MAX_BUFFERED_BYTES = 64_000
 _WATCH_MS = 100
 _FLUSH_S = 0.1
+_HEARD = AudioFormat(rate=CLOCK_RATE)
+# Voice detection waits for 32 ms of audio anyway, and two packets at once cost little more than one.
+_BATCH_S = 0.035
 _TOO_LARGE = (
     b'{"type":"error","event_id":"event_too_large","error":{"type":"invalid_request_error","code":"limit_exceeded",'
     b'"message":"An event was left out, because it is larger than the data channel allows."}}'
@@ -61,14 +66,15 @@ class WebRtcTransport:
         self._settings, self._sender = settings, Sender(grant, is_browser=True)
         self._call: Call | None = None
         self._track, self._encoder, self._decoder = _OutgoingAudio(), OpusEncoder(), OpusDecoder()
-        self._sent_packets = 0
+        self._sent_packets, self._heard = 0, b""
         self._channel: RTCDataChannel | None = None
         self._writable = asyncio.Event()
         self._alive_at = time.monotonic()
 
     async def answer(self, offer: str, reached_at: str) -> str:
         """Returns the SDP answer. `reached_at` is the server's address that the offer came to."""
-        connection, address = self._connection, ice.bind_address(reached_at, self._settings.public_address)
+        connection, settings = self._connection, self._settings
+        address = ice.bind_address(reached_at, settings.public_address)
         description, candidates = _read_offer(offer)
         audio = connection.addTransceiver(self._track)
         codecs = RTCRtpSender.getCapabilities("audio").codecs
@@ -80,8 +86,12 @@ class WebRtcTransport:
             answer = await connection.createAnswer()
             transport = audio.sender.transport.transport
             aioice_internals.on_packet(aiortc_internals.ice_connection(transport), self._note_packet)
-            await aioice_internals.listen(aiortc_internals.ice_connection(transport), address, self._settings)
-            allowed = [each for each in candidates if ice.may_probe(each.ip, address, self._settings.allowed_networks)]
+            is_local_firefox = ip_address(address).is_loopback and "o=mozilla" in offer
+            own_address = ice.own_address([each.ip for each in candidates]) if is_local_firefox else None
+            await aioice_internals.listen(aiortc_internals.ice_connection(transport), address, settings, own_address)
+            # A TURN server passes on packets only from the addresses that the server has sent to.
+            sender = "0.0.0.0" if any(each.url.startswith("turn") for each in settings.ice_servers) else address
+            allowed = [each for each in candidates if ice.may_probe(each.ip, sender, settings.allowed_networks)]
             for candidate in allowed[:_MAX_CANDIDATES]:
                 await transport.addRemoteCandidate(candidate)
             await connection.setLocalDescription(answer)
@@ -142,7 +152,10 @@ class WebRtcTransport:
 
     def _hear(self, sequence_number: int, payload: bytes) -> None:
         if self._call and (pcm := self._decoder.decode(sequence_number, payload)):
-            self._call.receive(pcm)
+            self._heard += pcm
+            if _HEARD.seconds(self._heard) >= _BATCH_S:
+                self._call.receive(self._heard, _HEARD)
+                self._heard = b""
 
     def _note_packet(self) -> None:
         self._alive_at = time.monotonic()
@@ -168,6 +181,9 @@ def _read_offer(offer: str) -> tuple[SessionDescription, list[RTCIceCandidate]]:
         raise ApiError(message, "limit_exceeded", param="sdp")
     try:
         description = SessionDescription.parse(offer)
+        for media in description.media:
+            # Firefox puts an mDNS name in these, which aiortc cannot write out. ICE finds the real address.
+            media.host, media.rtcp_host = "0.0.0.0", None
         str(description)
     except Exception:
         raise invalid("sdp", "it is not a session description") from None

@@ -114,7 +114,7 @@ class EchoCanceller:
         match = np.abs(
             np.fft.irfft(cross / (np.abs(cross) + _FLOOR * np.abs(cross).max() + 1e-12), size)[: span - window + 1]
         )[::-1]
-        delay = int(match.argmax())
+        delay = self._frame + int(match[self._frame :].argmax())  # No echo comes back within 10 ms.
         nearby = match[max(0, delay - window // 4) : delay + window // 4]
         is_known = self._is_found and match[max(0, self._delay - 2) : self._delay + 3].max() > 0.6 * match[delay]
         if is_known or match[delay] <= _MIN_PEAK * np.sqrt(np.mean(nearby**2)):

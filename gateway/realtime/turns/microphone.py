@@ -22,7 +22,7 @@ _RECENT_FRAMES = 12
 
 
 class Microphone:
-    """One call's input. It is too slow for the event loop, and takes one piece at a time."""
+    """One call's input. It takes one piece at a time, on any thread."""
 
     def __init__(self, session: Session) -> None:
         self.muted = False

@@ -49,8 +49,8 @@ class Live:
         self._carries_audio = not call.transport.frame_ms
         self._described = describe(settings, call.session, with_format=self._carries_audio)
         self._channel = (settings.client or live.Client()).data_channel
-        audio_format = msgspec.convert(msgspec.to_builtins(settings.audio.format or PCM), AudioFormat)
-        self._decoder, self._encoder = InputDecoder(audio_format, OUTPUT_RATE), OutputEncoder(audio_format)
+        self._format = msgspec.convert(msgspec.to_builtins(settings.audio.format or PCM), AudioFormat)
+        self._decoder, self._encoder = InputDecoder(self._format, OUTPUT_RATE), OutputEncoder(self._format)
         self._backend = Backend(call, self._send_timed, self._say, self._backend_done)
         self._delegations: deque[str] = deque(maxlen=_MAX_DELEGATIONS)
         self._acknowledging: asyncio.TimerHandle | None = None
@@ -65,12 +65,14 @@ class Live:
     async def receive(self, message: bytes, sender: Sender) -> None:
         try:
             if len(message) <= wire.SMALL_MESSAGE_BYTES:
-                event, pcm = self._parse(message, sender)
+                event, audio = self._parse(message, sender)
             else:
-                event, pcm = await self._call.context.services.decoding.run(self._parse, message, sender)
+                event, audio = await self._call.context.services.decoding.run(self._parse, message, sender)
             self._check_models(sender, self._settings.delegation)
             self._event_id = event.event_id
-            await (self._call.hear(pcm, PCM) if isinstance(event, live.Append) else self._handle(event, sender))
+            await (
+                self._call.hear(audio, self._format) if isinstance(event, live.Append) else self._handle(event, sender)
+            )
         except Exception as error:
             self._call.refuse(error, wire.event_id(message))
         if not self._call.ending:
@@ -80,8 +82,10 @@ class Live:
         match event:
             case events.AudioPlayed(pcm):
                 self._play(pcm)
-            case events.AudioHeard(pcm):
-                self._reflect("session.input_audio.append", audio=pcm)
+            case events.AudioHeard(data, audio_format) if self._call.copies:
+                if audio_format != self._decoder.format:
+                    self._decoder = InputDecoder(audio_format, OUTPUT_RATE)
+                self._reflect("session.input_audio.append", audio=to_pcm16(self._decoder.push(data)))
             case events.Started():
                 self._acknowledge("session.started", session=self._described)
                 self._event_id = None
@@ -122,7 +126,7 @@ class Live:
         return round(1000 * (time.monotonic() - self._started_at))
 
     def _parse(self, message: bytes, sender: Sender) -> tuple[live.ClientEvent, bytes]:
-        """The event, and its audio as 24 kHz PCM."""
+        """The event, and its audio."""
         event = live.parse_event(message, self._call.context.services.config.limits)
         allowed = self._channel.allowed_client_events
         if sender.is_browser and allowed != "all" and live.type_of(event) not in allowed:
@@ -132,7 +136,7 @@ class Live:
         if not self._carries_audio:
             raise invalid("type", "this session takes its audio from the media track")
         with about("audio"):
-            return event, to_pcm16(self._decoder.push(decode_base64(event.audio)))
+            return event, decode_base64(event.audio)
 
     def _check_models(self, sender: Sender, delegation: live.Delegation | None) -> None:
         request = self._call.context.request
