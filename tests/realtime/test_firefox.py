@@ -42,7 +42,7 @@ for (const relayed of [false, true]) try {
   RTCPeerConnection.prototype.createDataChannel = function (name) {
     return (channel = createDataChannel.call(this, name));
   };
-  const secret = "key", iceServers = [];
+  const secret = "key", iceServers = relayed ? [{ urls: "stun:10.9.0.1:3478" }] : [];
   SAMPLE
   await new Promise((opened, failed) => {
     channel.onopen = opened;
