@@ -14,7 +14,7 @@ WORKDIR /src
 # The dependencies come before the source, so that a change of code rebuilds only the last layers.
 # Only torch itself comes from PyTorch's index, which lacks the pinned versions of its dependencies.
 COPY pyproject.toml constraints.txt ./
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
+RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*p['dependencies'], *p['optional-dependencies']['sip'], sep='\n')" > requirements.txt \
     && pip install --constraint constraints.txt --no-deps --index-url "https://download.pytorch.org/whl/$TORCH" torch \
     && pip install --constraint constraints.txt --requirement requirements.txt
 

@@ -146,9 +146,10 @@ def _chat(task):
         names = [task.only_tool] if task.only_tool else [tool.name for tool in task.tools]
         tokens, reason = [], "tool_calls"
         for index, name in enumerate(names if "[calls]" in last else names[:1]):
+            field = "to" if name == "transfer_call" else "city"
             deltas = [
                 m.CallDelta(index, name),
-                m.CallDelta(index, None, '{"city":'),
+                m.CallDelta(index, None, f'{{"{field}":'),
                 m.CallDelta(index, None, '"Oslo"}'),
             ]
             tokens += [{"calls": [delta]} for delta in deltas]

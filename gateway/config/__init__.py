@@ -14,6 +14,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from gateway.config.catalogue import STARTER
 from gateway.config.listeners import Listener, Wyoming
+from gateway.config.phone import Calls, Sip
 from gateway.errors import SetupError
 
 ASSISTANT = "assistant"
@@ -163,6 +164,8 @@ class Config(_Table):
     responses: Responses = field(default_factory=Responses)
     access: Access = field(default_factory=Access)
     keys: dict[str, KeyTable] = {}
+    sip: Sip = field(default_factory=Sip)
+    calls: Calls = field(default_factory=Calls)
     wyoming: Wyoming = field(default_factory=Wyoming)
 
     def listeners(self) -> dict[str, Listener]:

@@ -22,10 +22,10 @@ class App:
 
     def __init__(self, services: Services, routes: Routes, *, on_loopback: bool = True) -> None:
         self._on_loopback = on_loopback
-        self.connections = Connections()
+        self.connections, self.sidebands = Connections(), SidebandRouter(services)
         self._routes = Litestar(
             routes,
-            state=State({"sidebands": SidebandRouter(services), "connections": self.connections}),
+            state=State({"sidebands": self.sidebands, "connections": self.connections}),
             exception_handlers={Exception: error_response},
             request_max_body_size=int(services.config.limits.request_body_mb * 1e6),
             openapi_config=None,

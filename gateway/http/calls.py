@@ -4,10 +4,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import msgspec
-from litestar import Request
 
 from gateway.errors import ApiError
-from gateway.http.auth import authenticate, authenticate_key
+from gateway.http.auth import authenticate_key
 from gateway.http.exchange import Exchange
 from gateway.http.websockets import ErrorEvent, Socket
 from gateway.ids import new_id
@@ -45,7 +44,8 @@ async def answering(
     try:
         answer = await transport.answer(offer, server[0] if server else "127.0.0.1")
         call = Call(context, session, transport, dialect)
-        async with state.sidebands.hosting(call, call_id):
+        call.id = call_id
+        async with state.sidebands.hosting(call):
             yield answer
             with state.connections.watch(context, call.fail):
                 exchange.outcome = await call.run()
@@ -73,9 +73,3 @@ async def join(socket: Socket, call_id: str, dialect: str, error_event: ErrorEve
         socket.record.outcome = "ok"
         socket.connection.app.state.services.metrics.requests.labels(record.model, "sideband", "ok").inc()
         await socket.close()
-
-
-async def hang_up(request: Request, call_id: str, dialect: str) -> None:
-    """Ends a call, outside the key's quota, since this is how a key at its limit makes room."""
-    router: SidebandRouter = request.app.state.sidebands
-    await router.hang_up(await router.find(authenticate(request), call_id, dialect))

@@ -14,6 +14,7 @@ from gateway.http.connections import Connections
 from gateway.http.errors import as_api_error
 from gateway.http.quotas import within_quota
 from gateway.pipelines.context import RequestContext, Services
+from gateway.realtime.sideband import SidebandRouter
 from gateway.telemetry.logs import current_request, fields
 from gateway.telemetry.traces import Span, current_span
 
@@ -31,12 +32,19 @@ class ListenerRequest:
 
 
 class ListenerHost:
-    def __init__(self, table: str, services: Services, connections: Connections, tasks: set[asyncio.Task[Any]]) -> None:
+    def __init__(
+        self,
+        table: str,
+        services: Services,
+        connections: Connections,
+        sidebands: SidebandRouter,
+        tasks: set[asyncio.Task[Any]],
+    ) -> None:
         """`tasks` are the requests that a shutdown or a reload waits for."""
         self.table = table
         self.services = services
         """Replaced by each reload."""
-        self.connections = connections
+        self.connections, self.sidebands = connections, sidebands
         self.draining = False
         self._tasks = tasks
         self._has_refused = False

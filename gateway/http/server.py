@@ -17,6 +17,7 @@ from gateway.http.app import App, Routes
 from gateway.http.listeners import ListenerHost, StartListener
 from gateway.http.uvicorn_internals import DrainingServer, http_protocol
 from gateway.pipelines.context import Services
+from gateway.realtime import webhooks
 
 _BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
@@ -54,6 +55,7 @@ def _check_guarded(config: Config, address: str, allow_anonymous: bool) -> None:
 
 
 def _check_listeners(config: Config) -> None:
+    webhooks.check_secret(config)
     for table, settings in config.listeners().items():
         settings.check_key(table, [key.name for key in read_keys(config).values()])
 
@@ -95,7 +97,7 @@ class ApiServer:
             self._app.connections.close,
         )
         self._protocols = protocols
-        shared = services, self._app.connections, self._server.server_state.tasks
+        shared = services, self._app.connections, self._app.sidebands, self._server.server_state.tasks
         self._hosts = [ListenerHost(table, *shared) for table in config.listeners()]
 
     async def run(self, drain: asyncio.Event) -> None:

@@ -15,6 +15,8 @@ FRAME_SAMPLES = 512
 _CONTEXT_SAMPLES = 64
 # Bounds the model's working memory, which onnxruntime keeps once it has been used.
 _MAX_FRAMES_PER_RUN = 256
+# A peak of -50 dB of full scale.
+_FAINT_LEVEL = 0.003
 # This export takes many consecutive frames in one call, during which the GIL is free.
 _MODEL_FILE = "silero_vad/data/silero_vad_16k_sequence.onnx"
 
@@ -39,7 +41,9 @@ def _session() -> onnxruntime.InferenceSession:
 class VoiceDetector:
     """One stream's state. Making one is cheap: the first frame of the first stream loads the shared model."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, skips_silence: bool = False) -> None:
+        """With `skips_silence`, audio that is too faint to be speech does not reach the model, between utterances."""
+        self._skips_silence, self._may_skip = skips_silence, skips_silence
         self._pending = np.zeros(_CONTEXT_SAMPLES, np.float32)
         self._hidden = np.zeros((1, 1, 128), np.float32)
         self._cell = np.zeros((1, 1, 128), np.float32)
@@ -51,6 +55,8 @@ class VoiceDetector:
         self._pending = samples[count * FRAME_SAMPLES :].copy()
         if not count:
             return np.zeros(0, np.float32)
+        if self._may_skip and abs(samples).max() < _FAINT_LEVEL:
+            return np.zeros(count, np.float32)
         frames = np.lib.stride_tricks.sliding_window_view(samples, _CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
         runs = range(0, count, _MAX_FRAMES_PER_RUN)
         return np.concatenate([self._run(frames[first : first + _MAX_FRAMES_PER_RUN]) for first in runs])
@@ -60,4 +66,5 @@ class VoiceDetector:
             session = _session()
         inputs = {"input": np.ascontiguousarray(frames), "h": self._hidden, "c": self._cell}
         probabilities, self._hidden, self._cell = session.run(["speech_probs", "hn", "cn"], inputs)
+        self._may_skip = self._skips_silence and probabilities.flat[-1] < 0.05
         return probabilities.reshape(-1)

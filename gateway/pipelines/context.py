@@ -4,14 +4,14 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from prometheus_client import Histogram
@@ -76,7 +76,9 @@ class Services:
         self.metrics = ApiMetrics()
         self.dispatcher = Dispatcher(broker, config.queue, self.metrics)
         self.registry = ModelRegistry(config, self.dispatcher)
-        self.voices = CustomVoices(storage or FolderVoiceStorage(), config.limits.voices)
+        storage = storage or FolderVoiceStorage()
+        self.voices, self.recordings = CustomVoices(storage, config.limits.voices), storage.recordings
+        self._unfinished: set[asyncio.Task[None]] = set()
         cpus = max(2, usable_cpus())
         self.decoding = ThreadPool("decode", cpus)
         """For clients' files and other work whose size they choose."""
@@ -107,14 +109,28 @@ class Services:
         await self.dispatcher.refresh()
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self.dispatcher.run()), group.create_task(self.metrics.watch_loop_lag())]
+                work = self.dispatcher.run(), self.metrics.watch_loop_lag(), self._delete_expired_recordings()
+                tasks = [group.create_task(each) for each in work]
                 yield
+                if self._unfinished:
+                    await asyncio.wait(self._unfinished, timeout=self.config.queue.drain_s)
                 for task in tasks:
                     task.cancel()
         finally:
             await self.fetcher.close()
             for pool in (self.decoding, self.scanning, self.streaming):
                 pool.close()
+
+    def finish_later(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs work that outlives its request. A shutdown waits for it as long as for a request."""
+        self._unfinished.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._unfinished.discard)
+
+    async def _delete_expired_recordings(self) -> None:
+        while True:
+            with suppress(OSError):
+                await self.recordings.delete_expired()
+            await asyncio.sleep(600)
 
     def _load_turn_model(self) -> None:
         """It may have to be downloaded, and calls work without it, so the server does not wait."""

@@ -11,6 +11,7 @@ from gateway.errors import ApiError
 from gateway.media.vad import RATE
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.waking import keep_awake
+from gateway.realtime.aftermath import Aftermath
 from gateway.realtime.context import CallContext
 from gateway.realtime.core import commands, conversation, events
 from gateway.realtime.core.machine import Machine
@@ -46,6 +47,7 @@ _MAX_TRANSCRIBING = 8
 _LIVE_BYTES = 75_000
 # A frame this short takes less time to prepare than to hand to another thread and back.
 _INLINE_S = 0.07
+_SAME_PRESS_S = 0.5
 _PIECE_BYTES = 1 << 18
 # A clock that has fallen further behind than this starts afresh, rather than catch up in a burst.
 _MAX_LAG_S = 0.2
@@ -110,7 +112,7 @@ class Call:
         self.copies: set[Callable[[bytes], None]] = set()
         """Each is given every message, for a sideband."""
         self.microphone, self.recognizer = Microphone(session), Recognizer(self.context)
-        self.session = session
+        self.session, self.id = session, session.id
         self.dialect = dialect(self)
         self.observers: list[events.Emit] = [self.dialect.report]
         self.ending: commands.End | None = None
@@ -121,6 +123,9 @@ class Call:
         self._timer_at = 0.0
         self._progress, self._ended = asyncio.Event(), asyncio.Event()
         self._outcomes: set[str] = set()
+        self._latest_key = "", "", 0.0
+        reported = request.services.config.calls
+        self._aftermath = Aftermath(request) if reported.record or reported.webhook_url else None
 
     async def run(self) -> str:
         """Holds the call until it ends, and returns its outcome for the metrics."""
@@ -190,6 +195,14 @@ class Call:
         self._progress.set()
         self._set_timer()
 
+    def press(self, key: str, source: str) -> None:
+        """Takes a key of the caller's keypad. Some gateways signal one press in two ways, which `source` names."""
+        (last_key, last_source, at), self._latest_key = self._latest_key, (key, source, time.monotonic())
+        if key != last_key or source == last_source or self._latest_key[2] - at > _SAME_PRESS_S:
+            self.submit(commands.PressKey(key))
+        else:
+            self._latest_key = "", "", 0.0
+
     def refuse(self, error: Exception, client_event_id: str | None = None) -> None:
         self._emit(events.Refused(self.context.explain(error), client_event_id))
 
@@ -219,12 +232,15 @@ class Call:
             message = f"The input buffer holds more than the limit of {limit_s:g} s of audio. Commit or clear it."
             raise ApiError(message, "limit_exceeded", param="audio")
         await self.wait_for_room(round(2 * RATE * seconds))
-        self._emit(events.AudioHeard(data, audio_format))
+        if not self.microphone.muted:
+            self._emit(events.AudioHeard(data, audio_format))
         if seconds <= _INLINE_S:
-            return self.submit(self.microphone.push(data, audio_format, session))
+            return self._append(self.microphone.push(data, audio_format, session))
         pool = services.streaming if len(data) <= _LIVE_BYTES else services.decoding
         for start in range(0, len(data), _PIECE_BYTES):
-            self.submit(await pool.run(self.microphone.push, data[start : start + _PIECE_BYTES], audio_format, session))
+            self._append(
+                await pool.run(self.microphone.push, data[start : start + _PIECE_BYTES], audio_format, session)
+            )
             await self.wait_for_room()
         return None
 
@@ -259,11 +275,21 @@ class Call:
             self.end("expired", ApiError(f"The call has reached the length limit of {limit_s:g} s.", "session_expired"))
         finally:
             self.end("connection_lost")
-            self.machine.handle(self.ending or commands.End("connection_lost"), time.monotonic())
+            ending, items = self.ending or commands.End("connection_lost"), list(self.machine.conversation.items)
+            self.machine.handle(ending, time.monotonic())
             if self._timer:
                 self._timer.cancel()
-            await context.cancel_tasks()
+            try:
+                if self._aftermath:
+                    await self._aftermath.finish(self.id, self.session.model, items, ending)
+            finally:
+                await context.cancel_tasks()
         self.outbox.close()
+
+    def _append(self, audio: commands.AppendAudio) -> None:
+        self.submit(audio)
+        while self.microphone.keys:
+            self.press(self.microphone.keys.popleft(), "tone")
 
     def _responder(self, session: Session) -> Responder:
         return _RESPONDERS[session.kind](self.context, session)
@@ -282,6 +308,8 @@ class Call:
             outcome = error.outcome if error else "cancelled" if event.response.status == "cancelled" else "ok"
             self._outcomes.add(outcome)
             self.context.services.metrics.requests.labels(session.model, "realtime_response", outcome).inc()
+        if self._aftermath:
+            self._aftermath.observe(event)
         for observe in self.observers:
             observe(event)
 

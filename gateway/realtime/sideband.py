@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -21,6 +21,10 @@ from gateway.realtime.senders import Sender
 
 MAX_SIDEBANDS = 8
 
+Control = Callable[[str, bytes], Awaitable[None]]
+"""Accepts, rejects or refers a SIP call, given that action and its JSON."""
+
+_CONTROL_S = 10
 _RENEWALS_PER_LEASE = 3
 # Some minutes of a call's events and audio.
 _MAX_UNSENT = 10_000
@@ -39,7 +43,9 @@ class CallRecord(msgspec.Struct):
 
 
 class _Envelope(msgspec.Struct):
-    kind: Literal["attach", "detach", "command", "hangup", "event", "full", "closed"]
+    kind: Literal[
+        "attach", "detach", "command", "hangup", "event", "full", "closed", "accept", "reject", "refer", "done"
+    ]
     call: str
     sideband: str = ""
     api: str = ""
@@ -65,11 +71,13 @@ class _Attachment:
 @dataclass(frozen=True)
 class _Hosted:
     record: CallRecord
-    call: Call
+    call: Call | None
+    """None while it rings."""
+    control: Control | None
     sidebands: dict[str, _Attachment] = field(default_factory=dict)
 
     def detach(self, name: str) -> None:
-        if attachment := self.sidebands.pop(name, None):
+        if self.call and (attachment := self.sidebands.pop(name, None)):
             self.call.copies.discard(attachment.put)
             attachment.unsent.put_nowait(None)
 
@@ -87,11 +95,19 @@ class SidebandRouter:
         self._forwarding: set[asyncio.Task[None]] = set()
         self._reading: asyncio.Task[None] | None = None
 
-    @asynccontextmanager
-    async def hosting(self, call: Call, call_id: str) -> AsyncIterator[None]:
+    def hosting(self, call: Call, control: Control | None = None) -> AbstractAsyncContextManager[None]:
         """Lets backends find the call by its id, for as long as the block lasts."""
-        tenant, model = call.context.request.tenant, call.session.models[0]
-        hosted = _Hosted(CallRecord(call_id, self.api, tenant, model, call.dialect.name), call)
+        record = CallRecord(call.id, self.api, call.context.request.tenant, call.session.models[0], call.dialect.name)
+        return self._publishing(_Hosted(record, call, control))
+
+    def ringing(
+        self, request: RequestContext, id: str, dialect: str, control: Control
+    ) -> AbstractAsyncContextManager[None]:
+        """Lets backends accept or reject a SIP call, until it is hosted under the same id."""
+        return self._publishing(_Hosted(CallRecord(id, self.api, request.tenant, "", dialect), None, control))
+
+    @asynccontextmanager
+    async def _publishing(self, hosted: _Hosted) -> AsyncIterator[None]:
         await self._announce(hosted.record, self._lease_s)
         self._calls[hosted.record.id] = hosted
         renewing = asyncio.create_task(self._renew(hosted))
@@ -100,7 +116,7 @@ class SidebandRouter:
                 try:
                     yield
                 finally:
-                    self._calls.pop(hosted.record.id)
+                    self._calls.pop(hosted.record.id, None)
         finally:
             renewing.cancel()
             for name in list(hosted.sidebands):
@@ -116,11 +132,30 @@ class SidebandRouter:
             param = "call_id" if dialect == "realtime" else "session_id"
             message = f"No call with the id {quoted(call_id)} is under way."
             raise ApiError(message, "call_not_found", status=404, param=param)
-        request.check_model(record.model)
+        if record.model:
+            request.check_model(record.model)
         return record
 
     async def hang_up(self, record: CallRecord) -> None:
         await self._send(record.api, _Envelope("hangup", record.id))
+
+    async def control(self, record: CallRecord, action: Any, body: bytes) -> None:
+        """Has the call's own process do what `Control` does, and raises if it could not."""
+        name = new_id("ask_")
+        answers = self._joined[name] = asyncio.Queue()
+        with self._listening():
+            try:
+                await self._send(record.api, _Envelope(action, record.id, name, self.api, body))
+                answer = await asyncio.wait_for(answers.get(), _CONTROL_S)
+            except TimeoutError:
+                raise ApiError(
+                    "The call has ended, or its process did not answer.", "call_not_found", status=404
+                ) from None
+            finally:
+                self._joined.pop(name)
+        if answer.data:
+            message, code, status, param = msgspec.json.decode(answer.data)
+            raise ApiError(message, code, status=status, param=param)
 
     async def join(
         self,
@@ -132,6 +167,8 @@ class SidebandRouter:
     ) -> None:
         """Relays both ways until the backend leaves or the call ends. `refusal` answers a command that is lost."""
         name = new_id("side_")
+        if not record.model:
+            raise ApiError("The call is still ringing. Accept it first.", "call_state_conflict", status=409)
 
         async def relay_commands() -> None:
             async for command in commands:
@@ -178,7 +215,7 @@ class SidebandRouter:
         while True:
             await asyncio.sleep(self._lease_s / _RENEWALS_PER_LEASE)
             with suppress(BrokerError):
-                await self._announce(hosted.record, self._lease_s)
+                await self._announce(self._calls.get(hosted.record.id, hosted).record, self._lease_s)
                 for name, attachment in list(hosted.sidebands.items()):
                     if time.monotonic() - attachment.seen_at > 2 * self._lease_s:
                         hosted.detach(name)
@@ -206,30 +243,47 @@ class SidebandRouter:
 
     def _dispatch(self, envelope: _Envelope) -> None:
         hosted = self._calls.get(envelope.call)
-        if envelope.kind in ("event", "full", "closed"):
+        call = hosted.call if hosted else None
+        if envelope.kind in ("event", "full", "closed", "done"):
             if envelope.sideband in self._joined:
                 self._joined[envelope.sideband].put_nowait(envelope)
-        elif hosted and envelope.kind == "attach":
-            self._attach(hosted, envelope.sideband, envelope.api)
+        elif hosted and (envelope.kind in ("accept", "reject", "refer") or (envelope.kind == "hangup" and not call)):
+            self._start(self._obey(hosted, envelope))
+        elif hosted and call and envelope.kind == "attach":
+            self._attach(hosted, call, envelope.sideband, envelope.api)
         elif hosted and envelope.kind == "detach":
             hosted.detach(envelope.sideband)
-        elif hosted and envelope.kind == "hangup":
-            hosted.call.end("close_requested")
-        elif hosted and envelope.sideband in hosted.sidebands:
-            hosted.call.receive(envelope.data, Sender(models=envelope.models))
+        elif call and envelope.kind == "hangup":
+            call.end("close_requested")
+        elif hosted and call and envelope.sideband in hosted.sidebands:
+            call.receive(envelope.data, Sender(models=envelope.models))
 
-    def _attach(self, hosted: _Hosted, name: str, api: str) -> None:
+    async def _obey(self, hosted: _Hosted, envelope: _Envelope) -> None:
+        answer = _Envelope("done", "", envelope.sideband)
+        try:
+            if hosted.control is None:
+                raise ApiError(f"Only a SIP call takes `{envelope.kind}`.", "unsupported_parameter")
+            await hosted.control(envelope.kind, envelope.data)
+        except ApiError as error:
+            answer.data = msgspec.json.encode([error.message, error.code, error.status, error.param])
+        if envelope.api:
+            with suppress(BrokerError):
+                await self._send(envelope.api, answer)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._forwarding.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._forwarding.discard)
+
+    def _attach(self, hosted: _Hosted, call: Call, name: str, api: str) -> None:
         if name in hosted.sidebands:
             hosted.sidebands[name].seen_at = time.monotonic()
             return
         attachment, has_room = _Attachment(api, time.monotonic()), len(hosted.sidebands) < MAX_SIDEBANDS
         if has_room:
             hosted.sidebands[name] = attachment
-            hosted.call.copies.add(attachment.put)
-        attachment.unsent.put_nowait(hosted.call.outbox.encode(hosted.call.dialect.greeting()) if has_room else None)
-        task = asyncio.create_task(self._forward(attachment, _Envelope("closed" if has_room else "full", "", name)))
-        self._forwarding.add(task)
-        task.add_done_callback(self._forwarding.discard)
+            call.copies.add(attachment.put)
+        attachment.unsent.put_nowait(call.outbox.encode(call.dialect.greeting()) if has_room else None)
+        self._start(self._forward(attachment, _Envelope("closed" if has_room else "full", "", name)))
 
     async def _forward(self, attachment: _Attachment, last: _Envelope) -> None:
         """Sends all that is waiting as one batch, and `last` at the end. Events are lost while the broker is away."""

@@ -1,6 +1,7 @@
 """One file per endpoint: parse, call a pipeline, write the reply."""
 
 from gateway.routes import (
+    call_controls,
     chat,
     live,
     models,
@@ -26,6 +27,7 @@ _ENDPOINTS = (
     responses_stream,
     realtime,
     live,
+    call_controls,
     models,
     openapi,
     status,

@@ -42,7 +42,7 @@ async def connect(socket: WebSocket) -> None:
             session = await open_session(context, start.session)
             transport = WebSocketTransport(messages, client.transmit, Sender())
             call = Call(context, session, transport, partial(Live, start.session, start.event_id))
-            await stack.enter_async_context(socket.app.state.sidebands.hosting(call, session.id))
+            await stack.enter_async_context(socket.app.state.sidebands.hosting(call))
         except Exception as error:
             await client.refuse(error, "live", error_event, event_id(first))
             return
@@ -74,21 +74,15 @@ async def attach(socket: WebSocket, session_id: str) -> None:
     await calls.join(Socket(socket), session_id, Live.name, error_event)
 
 
-@post(f"{_SESSION}/hangup", status_code=200)
-async def hang_up(request: Request, session_id: str) -> None:
-    await calls.hang_up(request, session_id, "live")
-
-
 @websocket(f"{_SESSION}/fork")
 async def connect_fork(socket: WebSocket) -> None:
     await Socket(socket).refuse(live.not_served("fork", "forks"), "live", error_event)
 
 
-@post([f"{_SESSION}/{action}" for action in ("fork", "accept", "reject", "refer")], include_in_schema=False)
-async def refuse_action(request: Request) -> None:
+@post(f"{_SESSION}/fork", include_in_schema=False)
+async def refuse_fork(request: Request) -> None:
     authenticate(request)
-    action = request.url.path.rstrip("/").rpartition("/")[2]
-    raise live.not_served(action, "forks" if action == "fork" else "SIP calls")
+    raise live.not_served("fork", "forks")
 
 
 @get(f"{_SESSION}/content", include_in_schema=False)
@@ -97,4 +91,4 @@ async def refuse_recording(request: Request) -> None:
     raise live.not_served("content", "recordings of sessions")
 
 
-HANDLERS = [connect, create, attach, hang_up, connect_fork, refuse_action, refuse_recording]
+HANDLERS = [connect, create, attach, connect_fork, refuse_fork, refuse_recording]

@@ -3,12 +3,12 @@
 import time
 from contextlib import AsyncExitStack, aclosing
 
-from litestar import Request, WebSocket, post, websocket
+from litestar import WebSocket, websocket
 from litestar.connection import ASGIConnection
 from msgspec import structs
 
 from gateway.http import calls
-from gateway.http.auth import authenticate, authenticate_key_or_secret
+from gateway.http.auth import authenticate_key_or_secret
 from gateway.http.exchange import Exchange, endpoint
 from gateway.http.forms import read_form
 from gateway.http.middleware import record_of
@@ -27,12 +27,11 @@ from gateway.realtime.sessions import resolve
 from gateway.realtime.transports.webrtc import MAX_OFFER_BYTES
 from gateway.realtime.transports.websocket import WebSocketTransport
 from gateway.wire.common import Json, new_id
-from gateway.wire.decoding import convert, decode, missing, unsupported
+from gateway.wire.decoding import convert, decode, missing
 from gateway.wire.realtime import BetaSecretRequest, SecretRequest
 from gateway.wire.realtime_beta import downgrade_session, upgrade_settings
 
 _BETA_PROTOCOL = "openai-beta.realtime-v1"
-_CALL = "/v1/realtime/calls/{call_id:str}"
 
 
 @websocket("/v1/realtime")
@@ -82,17 +81,6 @@ async def _read_offer(exchange: Exchange, context: RequestContext) -> tuple[str,
     if not offer.strip():
         raise missing("sdp")
     return offer.decode(errors="replace"), settings
-
-
-@post(f"{_CALL}/hangup", status_code=200)
-async def hang_up(request: Request, call_id: str) -> None:
-    await calls.hang_up(request, call_id, "realtime")
-
-
-@post([f"{_CALL}/{action}" for action in ("accept", "reject", "refer")], include_in_schema=False)
-async def refuse_sip(request: Request) -> None:
-    authenticate(request)
-    raise unsupported(request.url.path.rstrip("/").rpartition("/")[2], "this server does not serve SIP calls")
 
 
 def _asked(connection: ASGIConnection) -> Json:
@@ -154,8 +142,6 @@ async def _issue(exchange: Exchange, context: RequestContext, request: SecretReq
 HANDLERS = [
     realtime,
     create_call,
-    hang_up,
-    refuse_sip,
     create_secret,
     create_beta_session,
     create_beta_transcription_session,

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from gateway.broker.redis import RedisBroker
 from gateway.errors import ApiError
+from gateway.storage.recordings import FolderRecordingStorage, RecordingStorage, RedisRecordingStorage
 
 T = TypeVar("T")
 
@@ -32,6 +33,9 @@ logger = logging.getLogger(__name__)
 class VoiceStorage(ABC):
     """A voice is a small record and its audio. Tenants and ids are the server's own, never a client's text."""
 
+    recordings: RecordingStorage
+    """Calls' recordings, which are kept beside the voices."""
+
     @abstractmethod
     async def records(self, tenant: str) -> dict[str, bytes]:
         """By id."""
@@ -50,7 +54,7 @@ class VoiceStorage(ABC):
 
 class RedisVoiceStorage(VoiceStorage):
     def __init__(self, broker: RedisBroker) -> None:
-        self._broker = broker
+        self._broker, self.recordings = broker, RedisRecordingStorage(broker)
 
     async def records(self, tenant: str) -> dict[str, bytes]:
         # A script's reply is a flat list in either version of Redis's protocol.
@@ -74,6 +78,7 @@ class FolderVoiceStorage(VoiceStorage):
         default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "omni-gateway")
         self._root = Path(os.path.expanduser(data_dir or default), "voices")
         self._adding = threading.Lock()
+        self.recordings = FolderRecordingStorage(self._root.with_name("recordings"))
 
     async def records(self, tenant: str) -> dict[str, bytes]:
         return await self._run(lambda: {path.stem: _read(path) for path in self._record_paths(tenant)})

@@ -18,7 +18,7 @@ Context = Annotated[str, Meta(max_length=4000)]
 _NOT_SERVED = {
     "decision": "decisions",
     "fixture": "audio fixtures",
-    "transport.": "SIP calls",
+    "transport.": "key presses that are sent to the caller",
     "video": "video inputs",
 }
 
@@ -163,6 +163,11 @@ class Offer(Struct):
     """The browser's offer."""
     type: Literal["webrtc"] = "webrtc"
     """The kind of transport."""
+
+
+class AcceptRequest(Struct):
+    session: LiveSettings
+    """The settings of the session that answers."""
 
 
 class CreateRequest(Struct):

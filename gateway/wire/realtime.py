@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct, defstruct
 
 from gateway.config import Limits
+from gateway.config.phone import SipUri
 from gateway.errors import ApiError
 from gateway.wire.common import Json, VoiceId
 from gateway.wire.decoding import convert, decode, missing
@@ -413,3 +414,16 @@ class BetaSecretRequest(_Frozen, frozen=True):
     client_secret: BetaExpiry = BetaExpiry()
     lock: list[Lock] = []
     max_calls: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+
+
+# Requests that control a SIP call.
+
+
+class RejectRequest(_Frozen, frozen=True):
+    status_code: Annotated[int, Meta(ge=400, le=699)] = 603
+    """The SIP status that the caller is sent."""
+
+
+class ReferRequest(_Frozen, frozen=True):
+    target_uri: SipUri
+    """Where the caller is transferred, such as `tel:+14155550123` or `sip:agent@example.com`."""

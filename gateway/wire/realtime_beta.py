@@ -23,7 +23,11 @@ _GA_FORMATS = {"pcm16": "audio/pcm", "g711_ulaw": "audio/pcmu", "g711_alaw": "au
 _GA_CONTENT = {"text": "output_text", "audio": "output_audio"}
 _BETA_FORMATS = {ga: beta for beta, ga in _GA_FORMATS.items()}
 _BETA_CONTENT = {ga: beta for beta, ga in _GA_CONTENT.items()}
-_NOT_IN_BETA = ("conversation.item.done", "input_audio_buffer.timeout_triggered")
+_NOT_IN_BETA = (
+    "conversation.item.done",
+    "input_audio_buffer.timeout_triggered",
+    "input_audio_buffer.dtmf_event_received",
+)
 
 
 def upgrade(event: Json) -> Json:

@@ -107,6 +107,7 @@ def random_command(rng, bench):
             commands.Configure(session(kind, rng.choice([VOICES, None]), **settings)),
             commands.Commit(),
             commands.ClearInput(),
+            commands.PressKey(rng.choice("1#")),
             commands.AddItem(MessageItem("user", ["Hi."]), rng.choice([None, "root", item_id])),
             commands.DeleteItem(item_id),
             commands.Truncate(item_id, rng.randrange(900)),

@@ -29,7 +29,8 @@ webrtc.allowed_networks = ["10.9.0.0/24"]
 """
 PREFERENCES = "media.navigator.streams.fake", "media.navigator.permission.disabled"
 # Makes one call as the docs do, asks for a reply, and reports once its sound has come. Through TURN, the server's own
-# addresses are taken out of its answer, as if a firewall hid them.
+# addresses are taken out of its answer, as if a firewall hid them, and it is not told
+# that the browser is Firefox.
 PAGE = """<script type="module">
 const report = (result) => fetch("/", { method: "POST", body: JSON.stringify(result) });
 const { setRemoteDescription, createDataChannel } = RTCPeerConnection.prototype;
@@ -38,6 +39,8 @@ for (const relayed of [false, true]) try {
     const hidden = relayed ? /a=candidate.* typ (host|srflx).*\\r\\n/g : /a=candidate.* typ relay.*\\r\\n/g;
     return setRemoteDescription.call(this, { type, sdp: sdp.replace(hidden, "") });
   };
+  const name = relayed ? "-" : "mozilla";
+  const fetch = (url, request) => window.fetch(url, { ...request, body: request.body.replace("mozilla", name) });
   let channel;
   RTCPeerConnection.prototype.createDataChannel = function (name) {
     return (channel = createDataChannel.call(this, name));

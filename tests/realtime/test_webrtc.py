@@ -238,8 +238,8 @@ def test_a_bad_offer_is_told_its_fault(fake):
         reply = post_offer(fake, bad)
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "sdp")
         assert cause in reply.json()["error"]["message"]
-    with pytest.raises(openai.BadRequestError, match="SIP"):
-        fake.client.realtime.calls.reject("rtc_1")
+    with dial_webrtc(fake) as phone, pytest.raises(openai.BadRequestError, match="SIP"):
+        fake.client.realtime.calls.reject(phone.call_id)
 
 
 @pytest.mark.parametrize("path", ["/v1/nothing", "/v1/models"])

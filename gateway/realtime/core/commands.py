@@ -11,7 +11,7 @@ from gateway.pipelines.speech.timing import WordEnd
 from gateway.realtime.core.items import Item
 from gateway.realtime.core.session import Session
 
-EndReason = Literal["close_requested", "expired", "remote_hangup", "connection_lost"]
+EndReason = Literal["close_requested", "expired", "remote_hangup", "connection_lost", "transferred"]
 
 
 class Command(Struct): ...
@@ -38,6 +38,10 @@ class Commit(Command): ...
 
 
 class ClearInput(Command): ...
+
+
+class PressKey(Command):
+    key: str
 
 
 class AddItem(Command):

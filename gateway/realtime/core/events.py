@@ -52,6 +52,16 @@ class InputCommitted(Event):
 class InputCleared(Event): ...
 
 
+class KeyPressed(Event):
+    key: str
+
+
+class KeysEntered(Event):
+    """The caller has stopped pressing keys, and the conversation has gained this text."""
+
+    text: str
+
+
 class TranscriptDelta(Event):
     item_id: str
     content_index: int

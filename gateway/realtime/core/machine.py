@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import cast
 
 from gateway.errors import ApiError
 from gateway.media.pcm import seconds_of
@@ -16,6 +17,9 @@ from gateway.realtime.core.session import Session
 MAX_OUT_OF_BAND = 8
 
 _MAX_QUEUED = 1000
+# Keys are entered by "#", or by a pause this long.
+_KEY_PAUSE_S = 2
+_MAX_KEYS = 64
 # A "yes" this near the end of a reply is an answer to it.
 _REPLY_ENDING_S = 0.3
 # These come many times a second, and do not change what a reply would be made from.
@@ -44,6 +48,8 @@ class Machine:
         """The latest response in the conversation, even if it has ended."""
         self._latest_was_queued = False
         self._queued: deque[commands.Respond] = deque(maxlen=_MAX_QUEUED)
+        self._keys, self._keys_at = "", cast(float | None, None)
+        """The keys pressed so far, and when they count as entered."""
         self._unanswered: Turn | None = None
         self._caller_speaks = self._answer_is_due = self._awaits_caller = False
         self._now = self._plays_until = self._idle_from = 0.0
@@ -51,7 +57,7 @@ class Machine:
     @property
     def wake_at(self) -> float | None:
         """When it next needs a `Tick`."""
-        return min((at for at in (self.listener.wake_at, self._idle_at) if at is not None), default=None)
+        return min((at for at in (self.listener.wake_at, self._idle_at, self._keys_at) if at is not None), default=None)
 
     def handle(self, command: commands.Command, now: float) -> None:
         """Raises an `ApiError`, having changed nothing, if the command is refused."""
@@ -94,8 +100,17 @@ class Machine:
                 self._listen(command)
             case commands.ClearInput() | commands.Recognized():
                 self._listen(command)
+            case commands.PressKey(key):
+                self._emit(events.KeyPressed(key))
+                self._keys, self._keys_at = self._keys + key, self._now + _KEY_PAUSE_S
+                if self.session.interrupts:
+                    self._stop_speaking("turn_detected")
+                if key == "#" or len(self._keys) >= _MAX_KEYS:
+                    self._enter_keys()
             case commands.Tick():
                 self._listen(command)
+                if self._keys_at is not None and self._keys_at <= self._now:
+                    self._enter_keys()
                 if (idle_at := self._idle_at) is not None and idle_at <= self._now:
                     self._awaits_caller = False
                     self._react(self.listener.time_out(self.session.idle_timeout_ms or 0, self._now))
@@ -140,7 +155,7 @@ class Machine:
     @property
     def _idle_at(self) -> float | None:
         timeout_ms = self.session.idle_timeout_ms
-        if timeout_ms is None or not self._awaits_caller or self._active or self._caller_speaks:
+        if timeout_ms is None or not self._awaits_caller or self._active or self._caller_speaks or self._keys:
             return None
         return max(self._plays_until, self.listener.spoke_at, self._idle_from) + timeout_ms / 1000
 
@@ -195,6 +210,12 @@ class Machine:
             self._answer_is_due = True
             self._start_what_is_due()
 
+    def _enter_keys(self) -> None:
+        text, self._keys, self._keys_at = f"I pressed these keys: {' '.join(self._keys)}", "", None
+        self.conversation.add(MessageItem("user", [text]), len(self.conversation.items), self.session)
+        self._emit(events.KeysEntered(text))
+        self._answer_is_due |= self.session.answers_turns
+
     def _review_queue(self, said: Utterance) -> None:
         """Lets the queue give way to the caller's words. If there were none, what they cut off goes on."""
         if said.has_words:
@@ -204,7 +225,7 @@ class Machine:
             self._queued.appendleft(commands.Resume(when_idle=True, gives_way=True))
 
     def _start_what_is_due(self) -> None:
-        while not (self._active or self._caller_speaks):
+        while not (self._active or self._caller_speaks or self._keys):
             if not self._answer_is_due and (not self._queued or self.conversation.transcribing):
                 return
             request = None if self._answer_is_due else self._queued.popleft()

@@ -1,5 +1,6 @@
 """The Realtime API as it is generally available."""
 
+import time
 from typing import Any
 
 import msgspec
@@ -88,6 +89,8 @@ class Ga:
             case events.ItemAdded(item, previous_id):
                 for step in ("added", "done"):
                     self._send(f"conversation.item.{step}", item=describe_item(item), previous_item_id=previous_id)
+            case events.KeyPressed(key):
+                self._send("input_audio_buffer.dtmf_event_received", event=key, received_at=int(time.time()))
             case events.ItemRetrieved(item):
                 self._send("conversation.item.retrieved", item=describe_item(item))
             case events.ItemTruncated(item_id, end_ms):

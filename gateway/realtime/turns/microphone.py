@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 from pywebrtc_audio import AudioProcessor
 
+from gateway.media.dtmf import KeypadDetector
 from gateway.media.pcm import OUTPUT_RATE, Resampler, to_pcm16
 from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 from gateway.realtime.core.commands import AppendAudio
@@ -26,6 +27,8 @@ class Microphone:
 
     def __init__(self, session: Session) -> None:
         self.muted = False
+        self.keys: deque[str] = deque()
+        """Those whose tones have been heard, for the call to take."""
         self._use_rate(_rate_for(session))
         self._decoder = InputDecoder(PCM, self._rate)
         self._restart_detection()
@@ -39,12 +42,17 @@ class Microphone:
         samples = self._decoder.push(data)
         if self.muted:
             samples = np.zeros_like(samples)
+        is_telephone = audio_format.type != PCM.type
         self.echo.catch_up(len(samples) / rate)
         wide, narrow, speech, start = [samples[:0]], [samples[:0]], [], 0
         while start < len(samples):
             # Short steps while there may be an echo, so that it is found at its start however the client divides it.
-            step = rate // 25 if self.echo.is_playing else len(samples)
-            wide.append(self._denoise(self.echo.push(samples[start : start + step]), session))
+            step = rate // 20 if self.echo.is_playing or is_telephone else len(samples)
+            piece = samples[start : start + step]
+            if is_telephone:
+                self.keys += (pressed := self._keypad.push(piece))
+                piece = np.zeros_like(piece) if pressed or self._keypad.hears_key else piece
+            wide.append(self._denoise(self.echo.push(piece), session))
             narrow.append(self._narrower.push(wide[-1]))
             speech += self._detect(narrow[-1], session)
             start += step
@@ -61,11 +69,12 @@ class Microphone:
 
     def _use_rate(self, rate: int) -> None:
         self._rate, self._narrower, self.echo = rate, Resampler(rate, RATE), EchoCanceller(rate)
+        self._keypad = KeypadDetector(rate)
         self._suppressors: dict[str, AudioProcessor] = {}
         self._noisy = np.zeros(0, np.float32)
 
     def _restart_detection(self) -> None:
-        self._vad, self._unjudged_samples = VoiceDetector(), 0
+        self._vad, self._unjudged_samples = VoiceDetector(skips_silence=True), 0
         self._recent: deque[bool] = deque(maxlen=_RECENT_FRAMES)
 
     def _denoise(self, samples: np.ndarray, session: Session) -> np.ndarray:

@@ -100,11 +100,11 @@ class Live:
             case events.Transcribed(utterance=said) if said.error:
                 self._send(error_event(said.error))
             case events.Transcribed(utterance=said) if said.has_words and said.transcript:
-                if isinstance(self._settings.delegation, live.ResponsesDelegation):
-                    self._backend.interrupted = True
-                    self._backend.add(responses.MessageItem("user", said.transcript))
-                    self._turn_is_waiting = True
-                    self._answer_turn()
+                self._give_backend(said.transcript)
+            case events.KeyPressed(key):
+                self._call.send({"type": "transport.dtmf.received", "event": key}, to_client=False)
+            case events.KeysEntered(text):
+                self._give_backend(text)
             case events.PlaybackChanged(change="started"):
                 self._spoken_ms = self._now_ms
             case events.WordsPlayed(item_id, words):
@@ -118,7 +118,10 @@ class Live:
                 self._cancel_acknowledgement()
                 if error and reason != "expired":
                     self._send(error_event(error))
-                usage = {"seconds": self._now_ms // 1000}
+                reason, usage = (
+                    "close_requested" if reason == "transferred" else reason,
+                    {"seconds": self._now_ms // 1000},
+                )
                 self._acknowledge("session.closed", reason=reason, session=self._described, usage=usage)
 
     @property
@@ -210,6 +213,12 @@ class Live:
         if not isinstance(self._settings.delegation, live.ResponsesDelegation):
             raise invalid("type", "this event needs a session whose `delegation` is of the type `responses`")
         return self._settings.delegation.responses
+
+    def _give_backend(self, turn: str) -> None:
+        if isinstance(self._settings.delegation, live.ResponsesDelegation):
+            self._backend.interrupted = self._turn_is_waiting = True
+            self._backend.add(responses.MessageItem("user", turn))
+            self._answer_turn()
 
     def _answer_turn(self) -> None:
         if self._turn_is_waiting and not self._backend.is_running:

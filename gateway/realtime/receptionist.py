@@ -1,0 +1,74 @@
+"""Answers the telephone with no app behind it: greets the caller, and lets the model transfer the call or hang up."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import msgspec
+
+from gateway.broker.messages import Tool
+from gateway.config.phone import SipUri
+from gateway.realtime.call import Call
+from gateway.realtime.core import commands, events
+from gateway.realtime.core.items import FunctionCall, FunctionOutput
+
+_HANG_UP = Tool("hang_up", "End the call, once the caller has said goodbye.", {"type": "object", "properties": {}})
+_TRANSFER = "transfer_call"
+
+
+class Script(msgspec.Struct):
+    """What `sip.session` can hold besides a session's settings."""
+
+    greeting: str = ""
+    transfers: dict[str, SipUri] | None = None
+    """Addresses by name. The model sees only the names."""
+
+    def tools(self) -> list[Tool]:
+        if not self.transfers:
+            return [] if self.transfers is None else [_HANG_UP]
+        target = {"to": {"type": "string", "enum": list(self.transfers)}}
+        parameters = {"type": "object", "properties": target, "required": ["to"], "additionalProperties": False}
+        return [Tool(_TRANSFER, "Put the caller through to someone else.", parameters, strict=True), _HANG_UP]
+
+
+class Receptionist:
+    """Observes a call. A tool acts once the words before it have been played, and not if the caller cuts them off."""
+
+    def __init__(self, call: Call, script: Script, transfer: Callable[[str], Awaitable[bool]]) -> None:
+        """`transfer` returns whether the call has gone to that address."""
+        self._call, self._script, self._transfer = call, script, transfer
+        self._pending: list[FunctionCall] = []
+
+    def observe(self, event: events.Event) -> None:
+        match event:
+            case events.Started() if self._script.greeting and self._call.session.takes_turns:
+                self._call.submit(commands.Say(self._script.greeting, when_idle=True))
+            case events.ResponseDone(response) if response.status == "completed":
+                names = [tool.name for tool in self._script.tools()]
+                self._pending += [
+                    each for each in response.output if isinstance(each, FunctionCall) and each.name in names
+                ]
+            case events.Interrupted():
+                while self._pending:
+                    self._answer(self._pending.pop(), "Not done, because the caller spoke.")
+            case events.AudioPlayed() if self._pending and not any(event.pcm) and self._is_silent():
+                self._call.context.start(self._act(self._pending[0]))
+                self._pending = []
+
+    def _is_silent(self) -> bool:
+        playback = self._call.machine.playback
+        return not (playback and playback.backlog_bytes)
+
+    async def _act(self, tool_call: FunctionCall) -> None:
+        if tool_call.name == _HANG_UP.name:
+            return self._call.end("close_requested")
+        target = None
+        with suppress(msgspec.MsgspecError):
+            name = msgspec.json.decode(tool_call.arguments, type=dict[str, str]).get("to", "")
+            target = (self._script.transfers or {}).get(name)
+        if not target or not await self._transfer(target):
+            self._answer(tool_call, "The transfer failed. Tell the caller.")
+            self._call.submit(commands.Respond(when_idle=True))
+        return None
+
+    def _answer(self, tool_call: FunctionCall, output: str) -> None:
+        self._call.submit(commands.AddItem(FunctionOutput(tool_call.call_id, output)))

@@ -1,0 +1,86 @@
+"""Where recordings of calls are kept until they expire: as Ogg Opus files, by tenant and by the call's id."""
+
+import asyncio
+import os
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+
+from gateway.broker.redis import RedisBroker
+
+
+class RecordingStorage(ABC):
+    """Tenants and ids must be the server's own, or be checked first."""
+
+    @abstractmethod
+    async def put(self, tenant: str, call_id: str, audio: bytes, lifetime_s: float) -> None: ...
+
+    @abstractmethod
+    async def get(self, tenant: str, call_id: str) -> bytes | None: ...
+
+    @abstractmethod
+    async def delete(self, tenant: str, call_id: str) -> bool: ...
+
+    async def delete_expired(self) -> None:  # noqa: B027
+        pass
+
+
+class RedisRecordingStorage(RecordingStorage):
+    def __init__(self, broker: RedisBroker) -> None:
+        self._broker = broker
+
+    async def put(self, tenant: str, call_id: str, audio: bytes, lifetime_s: float) -> None:
+        await self._broker.command("SET", _key(tenant, call_id), audio, "PX", max(1, round(1000 * lifetime_s)))
+
+    async def get(self, tenant: str, call_id: str) -> bytes | None:
+        return await self._broker.command("GET", _key(tenant, call_id))
+
+    async def delete(self, tenant: str, call_id: str) -> bool:
+        return bool(await self._broker.command("DEL", _key(tenant, call_id)))
+
+
+def _key(tenant: str, call_id: str) -> str:
+    return f"gateway:recordings:{tenant}:{call_id}"
+
+
+class FolderRecordingStorage(RecordingStorage):
+    """A file's name starts with the Unix time at which it expires."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    async def put(self, tenant: str, call_id: str, audio: bytes, lifetime_s: float) -> None:
+        def write() -> None:
+            (folder := self._root / f"tenant-{tenant}").mkdir(0o700, parents=True, exist_ok=True)
+            draft = folder / f"{round(time.time() + lifetime_s)}-{call_id}.draft"
+            draft.write_bytes(audio)
+            os.replace(draft, draft.with_suffix(".ogg"))
+
+        await asyncio.to_thread(write)
+
+    async def get(self, tenant: str, call_id: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            for path in await asyncio.to_thread(self._find, tenant, call_id):
+                return await asyncio.to_thread(path.read_bytes)
+        return None
+
+    async def delete(self, tenant: str, call_id: str) -> bool:
+        return await asyncio.to_thread(lambda: _delete(self._find(tenant, call_id)))
+
+    async def delete_expired(self) -> None:
+        await asyncio.to_thread(lambda: _delete(list(filter(_has_expired, self._root.glob("*/*-*")))))
+
+    def _find(self, tenant: str, call_id: str) -> list[Path]:
+        return [path for path in self._root.glob(f"tenant-{tenant}/*-{call_id}.ogg") if not _has_expired(path)]
+
+
+def _has_expired(path: Path) -> bool:
+    expiry = path.name.partition("-")[0]
+    return expiry.isdecimal() and int(expiry) <= time.time()
+
+
+def _delete(paths: list[Path]) -> bool:
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return bool(paths)
