@@ -68,12 +68,16 @@ def fuse_quantized(*linears: QuantizedLinear) -> QuantizedLinear:
 
 def fuse(*linears: nn.Linear) -> nn.Linear:
     """One layer whose output is those of `linears`, side by side."""
-    weight = torch.cat([linear.weight.detach() for linear in linears])
-    fused = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    fused.weight = nn.Parameter(weight, requires_grad=False)
-    if linears[0].bias is not None:
-        fused.bias = nn.Parameter(torch.cat([linear.bias.detach() for linear in linears]), requires_grad=False)
-    return fused
+    bias = None if linears[0].bias is None else torch.cat([linear.bias.detach() for linear in linears])
+    return linear_of(torch.cat([linear.weight.detach() for linear in linears]), bias)
+
+
+def linear_of(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    linear.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias, requires_grad=False)
+    return linear
 
 
 class _HalfLinear(nn.Module):

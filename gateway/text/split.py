@@ -58,7 +58,7 @@ class Opening(Enum):
     """How short the first pieces may be. For each: the words from which a clause mark ends it, and the most words."""
 
     WORDS = ((2, 7), (6, 14))
-    FEW_WORDS = ((2, 5), (2, 6), (3, 8), (4, 10), (6, 14))
+    FEW_WORDS = ((2, 5), (3, 8), (6, 14))
     CLAUSE = ((2, math.inf),)
     SENTENCE = ()
 

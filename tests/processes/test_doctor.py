@@ -1,5 +1,6 @@
 """`doctor`, with a hub of the test's own on loopback."""
 
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -93,7 +94,8 @@ def test_every_kind_of_trial_runs_and_a_model_that_talks_nonsense_fails(name, mo
     monkeypatch.setattr(real_weights, "_transcribe", lambda pcm: f"{len(pcm)} bytes")
     monkeypatch.setattr(real_weights, "_MAX_REPLY_TOKENS", 2)
     monkeypatch.setattr(real_weights, "_MAX_REPLY_FRAMES", 2)
-    loaded, *trials = real_weights._check_model(loader, "cpu")
+    loaded, *trials, speed = real_weights._check_model(loader, "cpu")
+    assert re.search(r"takes \d+\.\d ms", speed.text)
     assert loaded.status == "ok" and len(trials) == {"qwen3-omni": 4, "personaplex": 2}.get(name, 1)
     assert all(each.status == "FAIL" and "which lacks" in each.text for each in trials)
 

@@ -107,7 +107,7 @@ def test_a_slow_voice_opens_with_a_few_words():
     assert splitter.push(text[:32]) != []
     splitter.flush()
     lengths = [len(piece.spoken.split()) for piece in splitter.push(text) + splitter.flush()]
-    assert 2 <= lengths[0] <= 5 and lengths[1] <= 6 and len(lengths) <= 5
+    assert 2 <= lengths[0] <= 5 and lengths[1] <= 8 and len(lengths) == 3
 
 
 def test_bracket_that_is_no_link_holds_nothing_back_once_closed():

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from gateway.engine.int8.compiling import kernel
 from gateway.engine.int8.product import PANEL_OUTPUTS, Int8Linear, multiply_panel, round_rows
 from gateway.engine.int8.vectors import Vectors
+from gateway.engine.linear import linear_of
 
 # The transforms of so many tiles stay in the cache.
 _BLOCK_TILES = 16
@@ -24,7 +25,7 @@ class Int8Conv1d(nn.Module):
     def __init__(self, conv: nn.Conv1d) -> None:
         super().__init__()
         self._taps = conv.kernel_size[0]
-        self._product = Int8Linear(_linear(conv.weight.mT.flatten(1), conv.bias))
+        self._product = Int8Linear(linear_of(conv.weight.mT.flatten(1), conv.bias))
 
     def forward(self, signal: Tensor) -> Tensor:
         padded = pad(signal.mT, (0, 0, self._taps // 2, self._taps // 2))
@@ -40,7 +41,7 @@ class Int8Upsampling(nn.Module):
         self._stride = conv.stride[1]
         # A run of outputs reads the step before it by the kernel's second half, and its own by the first.
         halves = conv.weight[:, :, 0].unflatten(2, (2, -1)).flip(2).permute(3, 1, 2, 0)
-        self._product = Int8Linear(_linear(halves.flatten(2).flatten(0, 1), conv.bias.repeat(self._stride)))
+        self._product = Int8Linear(linear_of(halves.flatten(2).flatten(0, 1), conv.bias.repeat(self._stride)))
 
     def forward(self, signal: Tensor) -> Tensor:
         runs = self._product(pad(signal[:, :, 0].mT, (0, 0, 1, 1)).unfold(1, 2, 1).mT.flatten(2))
@@ -58,20 +59,12 @@ class TiledProducts(nn.Module):
     def __init__(self, forward: Tensor, weights: Tensor, inverse: Tensor, bias: Tensor) -> None:
         super().__init__()
         biases = pad(bias / inverse[0, 0], (0, (len(weights) - 1) * len(bias)))
-        self._product = Int8Linear(_linear(weights.flatten(0, 1), biases))
+        self._product = Int8Linear(linear_of(weights.flatten(0, 1), biases))
         self._transforms = forward.numpy(), inverse.numpy()
 
     def apply_to(self, padded: np.ndarray, tiles: int, dilation: int) -> np.ndarray:
         """Steps that are `dilation` apart make a signal of their own, which has that many tiles."""
         return _convolve(padded, tiles, dilation, *self._transforms, *self._product.arrays)
-
-
-def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    linear.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
-    if bias is not None:
-        linear.bias = nn.Parameter(bias, requires_grad=False)
-    return linear
 
 
 @kernel(parallel=True)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from gateway.engine.devices import upload
 from gateway.engine.graphs import CUDAGraphRunner, finish
 from gateway.engine.kernels import random_like
-from gateway.engine.linear import Precision, compact, compact_linears
+from gateway.engine.linear import Precision, compact, compact_linears, linear_of
 from gateway.engine.slots import PADDING_SLOT
 from gateway.runners.transcription.transcriber import WINDOW_S
 
@@ -92,7 +92,7 @@ class _Layer:
         del attention.relative_k_proj
         for name in ("pointwise_conv1", "pointwise_conv2"):
             pointwise = getattr(convolution, name)
-            setattr(convolution, name, _linear(pointwise.weight[:, :, 0], pointwise.bias))
+            setattr(convolution, name, linear_of(pointwise.weight[:, :, 0], pointwise.bias))
         # The batch norm is folded into the convolution before it.
         depthwise = convolution.depthwise_conv
         gain = norm.weight.float() * (norm.running_var.float() + norm.eps).rsqrt()
@@ -142,7 +142,7 @@ class Decoder:
         self.config, lstm = stock.config, stock.decoder.lstm
         self._embedding = stock.decoder.embedding.weight
         self._gates = [
-            compact(_linear(torch.cat([of_input, of_hidden], 1), input_bias + hidden_bias), precision)
+            compact(linear_of(torch.cat([of_input, of_hidden], 1), input_bias + hidden_bias), precision)
             for of_input, of_hidden, input_bias, hidden_bias in _lstm_weights(lstm)
         ]
         self._projector = compact(stock.decoder.decoder_projector, precision)
@@ -185,11 +185,3 @@ class Decoder:
 def _lstm_weights(lstm: nn.LSTM) -> list[list[Tensor]]:
     names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
     return [[getattr(lstm, f"{name}_l{layer}") for name in names] for layer in range(lstm.num_layers)]
-
-
-def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    linear.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
-    if bias is not None:
-        linear.bias = nn.Parameter(bias, requires_grad=False)
-    return linear
