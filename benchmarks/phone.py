@@ -65,8 +65,9 @@ def main() -> None:
                 phone.invite()
                 phone.rtp.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
                 phone.rtp.setblocking(False)
+            talk(phones, packets, 6)
             replies = server.metric("gateway_turn_latency_seconds_count")
-            talk(phones, packets, 3)
+            talk(phones, packets, 1)
             api.cpu_percent()
             # A packet is as late as it is behind the steady clock that its call's most punctual packet shows.
             delays = [times - 0.02 * np.arange(len(times)) for times in talk(phones, packets, MEASURED_S)]

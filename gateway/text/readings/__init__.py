@@ -4,6 +4,7 @@ The rules here serve every language. Numbers, months, units and currencies come 
 one file in `tables/`. A language with no table has only its numbers, prices and measures written out.
 """
 
+import threading
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -109,6 +110,7 @@ class _WeText:
 
 
 _LOADED: dict[tuple[str, str | None], _Rules | _WeText] = {}
+_loading = threading.Lock()
 
 
 def load_readings(language: str | None, region: str | None) -> _Rules | _WeText | None:
@@ -116,7 +118,10 @@ def load_readings(language: str | None, region: str | None) -> _Rules | _WeText 
     if not (key := _key(language, region)):
         return None
     if key not in _LOADED:
-        _LOADED[key] = _WeText(key[0]) if language in ("zh", "ja") else _Rules(Language(*key))
+        # Or the first requests after a start would each compile the same rules, side by side.
+        with _loading:
+            if key not in _LOADED:
+                _LOADED[key] = _WeText(key[0]) if language in ("zh", "ja") else _Rules(Language(*key))
     return _LOADED[key]
 
 
