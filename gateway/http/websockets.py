@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from litestar import WebSocket
 from litestar.exceptions import WebSocketDisconnect
@@ -22,6 +22,8 @@ ErrorEvent = Callable[[ApiError, str | None], Json]
 
 # Browsers cannot set headers on a WebSocket, so they offer their key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
+# A subprotocol's name cannot hold "/" or "=", so the playground offers its key percent-encoded.
+_ENCODED_KEY_PROTOCOL = "percent-encoded-api-key."
 _CLOSE_S = 1
 
 
@@ -36,7 +38,8 @@ class Socket:
     @property
     def key(self) -> str | None:
         offered = (name.removeprefix(_KEY_PROTOCOL) for name in self.subprotocols if name.startswith(_KEY_PROTOCOL))
-        return bearer_key(self.connection) or next(offered, None)
+        encoded = (name.partition(".")[2] for name in self.subprotocols if name.startswith(_ENCODED_KEY_PROTOCOL))
+        return bearer_key(self.connection) or next(offered, None) or next(map(unquote, encoded), None)
 
     async def accept(self) -> None:
         if self.record.status is None:

@@ -41,7 +41,7 @@ def check_recording(source: bytes | BinaryIO, *, max_seconds: float) -> None:
     with open_container(source, "audio") as container:
         stream = sound_tracks(container)[0]
         declared = declared_seconds(container, stream)
-        check_duration("recording", declared or 0, max_seconds)
+        check_duration("recording", declared or 0, max_seconds, is_whole=True)
         has_packets = False
         for seconds in elapsed_seconds(container, stream):
             has_packets = True

@@ -3,13 +3,11 @@
 from gateway.errors import MediaError
 
 
-def check_duration(noun: str, seconds: float, max_seconds: float) -> None:
-    # "At least", because whoever counts stops as soon as the limit is passed.
+def check_duration(noun: str, seconds: float, max_seconds: float, *, is_whole: bool = False) -> None:
+    """Whoever counts stops as soon as the limit is passed, so only a whole length is worth stating."""
     if seconds > max_seconds:
-        raise MediaError(
-            f"The {noun} is at least {seconds:,.2f} seconds long; the duration limit is {max_seconds:,g} seconds.",
-            "limit_exceeded",
-        )
+        length = f"{seconds:,.2f} seconds long" if is_whole else "too long"
+        raise MediaError(f"The {noun} is {length}; the duration limit is {max_seconds:,g} seconds.", "limit_exceeded")
 
 
 def check_dimensions(noun: str, width: int, height: int, *, max_pixels: int, max_aspect: float) -> None:

@@ -44,7 +44,7 @@ def check_video(data: bytes, *, max_seconds: float, max_pixels: int, max_aspect:
     with open_container(data, "video") as container:
         stream = _video_track(container)
         width, height = stream.codec_context.width, stream.codec_context.height
-        check_duration("video", declared_seconds(container, stream) or 0, max_seconds)
+        check_duration("video", declared_seconds(container, stream) or 0, max_seconds, is_whole=True)
         check_dimensions("video", width, height, max_pixels=max_pixels, max_aspect=max_aspect)
         # Decoding takes no time limit, so a header that understates the length has to be caught here.
         has_packets = False

@@ -6,7 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from gateway.errors import MediaError
-from gateway.media.audio import decode_audio
+from gateway.media.audio import check_recording, decode_audio
 from gateway.media.pcm import OUTPUT_RATE, to_pcm16
 
 # On import, pydub warns of a missing ffmpeg program, which raw PCM does not need, and of its own dated code.
@@ -28,6 +28,7 @@ _FADE_MS = 20
 
 def read_sample(source: bytes | BinaryIO) -> bytes:
     """From a recording in any format, as 24 kHz mono 16-bit PCM."""
+    check_recording(source, max_seconds=MAX_SAMPLE_S)
     return tidy_sample(np.concatenate([[], *decode_audio(source, max_seconds=MAX_SAMPLE_S, rate=OUTPUT_RATE)]))
 
 

@@ -1,21 +1,27 @@
 """The playground: its page, its files, and its overview of the fleet. Only `/` is part of the stable surface."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from litestar import Request, Response, get
 from litestar.exceptions import NotFoundException
 from litestar.params import FromPath, FromQuery
 
 from gateway.broker.admission import PRIORITIES, queue_name
-from gateway.broker.messages import Lease, ModelInfo
+from gateway.broker.messages import Audio, Done, Lease, ModelInfo
 from gateway.errors import ApiError
 from gateway.http.auth import authenticate
+from gateway.http.exchange import Exchange, endpoint
+from gateway.media.encode import CONTENT_TYPES
 from gateway.pipelines.context import RequestContext, Services
 from gateway.pipelines.registry import ModelRegistry
 from gateway.pipelines.retries import broker_unavailable
+from gateway.pipelines.speech.output import encoded
 from gateway.wire.common import Json
+from gateway.wire.decoding import convert
+from gateway.wire.speech import SpeechSettings
 
 _WEB = Path(__file__).parent.parent / "web"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -54,7 +60,7 @@ async def overview(request: Request, check_voices: FromQuery[bool] = False) -> J
     cascades = [name for name in registry.cascades() if registry.parts(name)["chat"] in models]
     workers = [_load(id, lease, models) for id, lease in sorted(services.dispatcher.leases.items())]
     return {
-        "models": [_abilities(services, name) for name in [*cascades, *models]],
+        "models": [_abilities(context, name) for name in [*cascades, *models]],
         "defaults": {tab: name for tab, name in _defaults(registry).items() if name in [*cascades, *models]},
         "workers": [worker for worker in workers if worker["models"]],
         "queues": {model: await _waiting(services, model) for model in models},
@@ -63,42 +69,63 @@ async def overview(request: Request, check_voices: FromQuery[bool] = False) -> J
     }
 
 
+@endpoint("/playground/encode", "playground_encode")
+async def encode(exchange: Exchange, context: RequestContext) -> None:
+    """Makes a file of the PCM that the page has played, so that a download is that take, and needs no second one."""
+    settings = convert(dict(exchange.request.query_params), SpeechSettings, from_text=True)
+
+    async def speech() -> AsyncGenerator[Audio | Done, None]:
+        async for piece in exchange.body():
+            yield Audio(piece)
+        yield Done()
+
+    with TemporaryFile() as file:
+        async for _ in encoded(context, speech(), settings, file):
+            pass
+        await exchange.reply_with_file(file, CONTENT_TYPES[settings.response_format])
+
+
 def _file(name: str) -> Response[bytes]:
     if name not in _FILES:
         raise NotFoundException
     return Response(_FILES[name], media_type=_TYPES[Path(name).suffix], headers=_HEADERS)
 
 
-def _abilities(services: Services, name: str) -> Json:
-    """What a model or cascade can do, as far as workers have announced it."""
-    registry = services.registry
-    models, parts = registry.models(), registry.parts(name)
+def _abilities(context: RequestContext, name: str) -> Json:
+    """What a model or cascade can do for this key, as far as workers have announced it."""
+    services, registry = context.services, context.services.registry
+    models = registry.models()
+    parts = {part: model for part, model in registry.parts(name).items() if context.may_use(model)}
     members = list(dict.fromkeys(parts.values())) or [name]
     infos = [info for member in members if (info := models.get(member))]
     lead = models.get(parts.get("chat", name))
     speaker = lead if lead and lead.voices else models.get(parts.get("speech", name))
+    transcriber = registry.parts(name).get("transcriber") or _defaults(registry)["transcribe"]
     return {
         "name": name,
         "task": lead.task if lead else "chat" if parts else None,
         "parts": members if parts else [],
         "awaited": [member for member in members if not registry.is_ready(member)],
-        "state": registry.state(name),
+        **{state: [each for each in members if registry.state(each) == state] for state in ("asleep", "loading")},
         "random_weights": any(info.random_weights for info in infos),
         "takes": sorted({kind for info in infos for kind in _takes(info)}),
         "voices": [voice.name for voice in speaker.voices] if speaker else [],
         "clones": bool(speaker and speaker.clones),
         "speakers": bool(lead and lead.voiceprints),
+        "transcribes_calls": transcriber in models and context.may_use(transcriber),
         "problem": " ".join(_problems(services, members)),
         "designs": bool(speaker and speaker.designs),
     }
 
 
 def _problems(services: Services, names: list[str]) -> Iterator[str]:
-    """Why those models that have a worker are not ready, such as an upstream server that is down."""
+    """Why those models that have had a worker are not ready, such as an upstream server that is down."""
     for name in names:
-        hosts = [lease.models[name] for lease in services.dispatcher.leases.values() if name in lease.models]
+        hosts = list(services.dispatcher.hosts(name).values())
         if hosts and all(host.problem for host in hosts):
             yield f"{name} is not ready: {hosts[0].problem}."
+        elif not hosts and services.registry.models().get(name):
+            yield f"The worker that ran {name} has stopped. Waiting for another."
 
 
 async def _custom_voices(context: RequestContext, check_audio: bool) -> Json:
@@ -146,4 +173,4 @@ async def _waiting(services: Services, model: str) -> dict[str, int]:
     return {priority: len(await services.broker.waiting(queue_name(model, priority))) for priority in PRIORITIES}
 
 
-HANDLERS = [page, page_file, overview]
+HANDLERS = [page, page_file, overview, encode]

@@ -1,6 +1,8 @@
 // Builds elements. Strings only ever become text nodes.
 
 const NEAR_END_PX = 48;
+// A browser may ask where to save a file before it reads it.
+const DOWNLOAD_MS = 600_000;
 
 export const $ = (id) => document.getElementById(id);
 
@@ -28,7 +30,7 @@ export function drawList(parent, items, draw) {
 export function onSubmit(form, action) {
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    action();
+    if (!isBusy(event.submitter)) action();
   });
 }
 
@@ -42,14 +44,26 @@ export async function reporting(notice, action) {
   }
 }
 
+const isBusy = (button) => button?.ariaDisabled === "true";
+
+/** The button is not really disabled meanwhile, or it would lose the focus. */
 export async function whileBusy(button, label, action) {
+  if (isBusy(button)) return;
   const idle = button.textContent;
-  Object.assign(button, { textContent: label, disabled: true });
+  Object.assign(button, { textContent: label, ariaDisabled: "true" });
   try {
     await action();
   } finally {
-    Object.assign(button, { textContent: idle, disabled: false });
+    Object.assign(button, { textContent: idle, ariaDisabled: null });
   }
+}
+
+/** Runs `redraw`. If that hides or disables the control that has the focus, the first of `heirs` that can takes it. */
+export function keepingFocus(heirs, redraw) {
+  const focused = document.activeElement;
+  const isUsable = (control) => control.checkVisibility() && !control.matches(":disabled");
+  redraw();
+  if (focused && !isUsable(focused)) heirs.find(isUsable)?.focus({ preventScroll: true });
 }
 
 /** Gives an <audio> element a new file, or none, and frees the old one. */
@@ -60,10 +74,11 @@ export function setAudio(audio, blob) {
   audio.load();
 }
 
-/** Gives a link a new file to download, or none, and frees the old one. */
-export function setDownload(link, file) {
-  URL.revokeObjectURL(link.href);
-  if (file) Object.assign(link, { href: URL.createObjectURL(file), download: file.name });
+/** Saves a file among the user's downloads. */
+export function download(blob, name = blob.name) {
+  const href = URL.createObjectURL(blob);
+  el("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
 }
 
 /** Keeps the end of a log in view, whatever makes it grow, until the reader scrolls up. */

@@ -26,6 +26,11 @@ let voicesCheckedAt = -Infinity;
 
 export const onOverview = (listener) => listeners.push(listener);
 
+export const isLocked = () => server.error?.status === 401;
+
+/** The views are hidden while a key is asked for, so whatever listens or plays in them has to stop. */
+export const onLocked = (listener) => onOverview(() => isLocked() && listener());
+
 /** The speech model that has an ability, "clones" or "designs". A ready one comes first. */
 export function speechModelThat(ability) {
   const able = server.models.filter((model) => model.task === "speech" && model[ability]);
@@ -45,7 +50,7 @@ export function checkVoiceName(typed) {
 }
 
 export async function watchServer() {
-  if (!document.hidden && server.error?.status !== 401) await refresh();
+  if (!document.hidden && !isLocked()) await refresh();
   setTimeout(watchServer, POLL_MS);
 }
 

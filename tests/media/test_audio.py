@@ -55,7 +55,7 @@ def test_every_kind_of_recording_gives_the_same_sound_and_meets_the_same_limit(k
     assert 0.24 < audio.std() < 0.37
     assert abs(audio.mean()) < 0.01
     for read in (check, decode):
-        with pytest.raises(MediaError, match=r"at least [\d.]+ seconds.*limit is 1.5 seconds") as caught:
+        with pytest.raises(MediaError, match=r"(too|[\d.]+ seconds) long.*limit is 1.5 seconds") as caught:
             read(data, 1.5)
         assert caught.value.code == "limit_exceeded"
 

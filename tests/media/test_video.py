@@ -57,7 +57,7 @@ def test_too_many_frames_are_spread_over_the_whole_clip(kind):
 def test_limits_name_both_numbers(kind):
     check(six_seconds(kind), max_seconds=6.3, max_pixels=128 * 32, max_aspect=4)
     for limit, message in [
-        ({"max_seconds": 5}, r"at least [\d.]+ seconds.*limit is 5 seconds"),
+        ({"max_seconds": 5}, r"(too|[\d.]+ seconds) long.*limit is 5 seconds"),
         ({"max_pixels": 4000}, r"4,096 pixels.*limit is 4,000"),
         ({"max_aspect": 3}, r"4:1.*limit is 3:1"),
     ]:

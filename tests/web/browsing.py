@@ -1,5 +1,6 @@
 """A tab of the playground that records what it sends, and everything that it should not do."""
 
+import base64
 import json
 import re
 from contextlib import contextmanager
@@ -26,6 +27,23 @@ STAY_ON_LOOPBACK = [
     "--no-proxy-server",
     f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+
+OWN_MICROPHONE = """
+    navigator.mediaDevices.getUserMedia = async () => {
+        const context = new AudioContext({ sampleRate: 48000 });
+        const microphone = context.createMediaStreamDestination();
+        const quiet = new ConstantSourceNode(context, { offset: 0 });
+        quiet.connect(microphone);
+        quiet.start();
+        window.say = async (file) => {
+            const bytes = Uint8Array.from(atob(file), (each) => each.charCodeAt(0));
+            const source = new AudioBufferSourceNode(context, { buffer: await context.decodeAudioData(bytes.buffer) });
+            source.connect(microphone);
+            source.start();
+            await new Promise((resolve) => (source.onended = resolve));
+        };
+        return microphone.stream;
+    };"""
 
 
 def question(times=1):
@@ -66,6 +84,24 @@ class Tab:
         """What the microphone plays, once, each time that it is opened."""
         self._microphone.write_bytes(recording(samples, rate=48_000))
 
+    def speak_on_cue(self):
+        """The microphone is silent, but for what `say` is given."""
+        self.page.add_init_script(OWN_MICROPHONE)
+
+    def say(self, samples):
+        """Returns when it has been said."""
+        self.page.evaluate("file => say(file)", base64.b64encode(recording(samples, rate=48_000)).decode())
+
+    def be_patient(self):
+        """A call neither gives up on WebRTC nor hangs up early, however busy the machine is."""
+
+        def without_limits(route):
+            limits = r"(GATHER|ROUTE|HANDSHAKES|LEAVING)_MS = [\d_]+"
+            reply = route.fetch()
+            route.fulfill(response=reply, body=re.sub(limits, r"\1_MS = 600_000", reply.text()))
+
+        self.page.route(re.compile(r"/call/(links|call)\.js"), without_limits)
+
     def lack_webrtc(self):
         """Only a WebSocket's events are recorded in `sent` and `received`."""
         self.page.add_init_script("delete window.RTCPeerConnection")
@@ -87,12 +123,25 @@ class Tab:
         self.field(label).and_(self["input, textarea"]).fill(text)
         self.page.keyboard.press("Enter")
 
+    def show(self, view):
+        self.page.get_by_role("tab", name=view).click()
+
+    def upload(self, form, name, content):
+        self[f"#{form}-file"].set_input_files({"name": name, "mimeType": "", "buffer": content})
+
+    def download(self, button):
+        """The name and the content of the file that a button saves."""
+        with self.page.expect_download() as download:
+            self.button(button).click()
+        return download.value.suggested_filename, download.value.path().read_bytes()
+
     def allow_error(self, pattern):
         """Chromium logs every request that fails."""
         self._expected.append(pattern)
 
     def check(self):
-        assert [error for error in self._errors if not any(re.search(each, error) for each in self._expected)] == []
+        errors = [error for error in self._errors if not any(re.search(each, error) for each in self._expected)]
+        assert not errors, errors
         hosts = {urlsplit(url.removeprefix("blob:")).hostname for url in self._urls if not url.startswith("data:")}
         assert hosts <= {"127.0.0.1", PLAIN_HOST}
 

@@ -12,6 +12,8 @@ STUDIO = f"""{FAKES}
 access.hosts = ["{PLAIN_HOST}"]
 models.echo = {{ family = "tests.realtime.echo" }}
 models.cloner = {{ family = "tests.fakes", task = "speech", info = {{ clones = true, random_weights = true }} }}
+models.diarizer = {{ family = "tests.fakes", task = "transcription", info = {{ voiceprints = true }} }}
+models.sleeper = {{ family = "tests.fakes", task = "speech", idle_s = 600 }}
 models.designer = {{ family = "tests.fakes", task = "speech", info = {{ designs = true }} }}
 """
 
@@ -20,10 +22,9 @@ expect.set_options(timeout=PATIENCE_MS)
 
 @pytest.fixture(scope="package")
 def studio():
-    """The fakes, with models that clone voices, design them, and hold full-duplex calls."""
-    with serve(
-        "--model", "fake-speech", "fake-ears", "fake-chat", "echo", "cloner", "designer", config=STUDIO
-    ) as server:
+    """The fakes, with models that clone voices, design them, tell speakers apart, sleep, and hold full-duplex calls."""
+    more = "echo", "cloner", "designer", "diarizer", "sleeper"
+    with serve("--model", "fake-speech", "fake-ears", "fake-chat", *more, config=STUDIO) as server:
         yield server
 
 

@@ -1,20 +1,21 @@
 """The Call tab, with a wav file as the microphone."""
 
 import re
+import signal
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from tests.fakes import WORD_S
-from tests.media.samples import silence
+from tests.media.samples import speech
 from tests.realtime.referee import of
 from tests.servers import wait_until
-from tests.web.browsing import MARKUP, PLAIN_HOST, milliseconds, question
+from tests.web.browsing import MARKUP, PLAIN_HOST, QUESTION, milliseconds, question
 
 LONG = " ".join(f"word{index}" for index in range(120))
-# In the same click, since a second one could come after the microphone's first word.
-MUTE_AT_START = """start => start.addEventListener("click", () => document.getElementById("call-mute").click())"""
+# It outlasts any wait of a test.
+VERY_LONG = " ".join(f"word{index}" for index in range(1000))
 COUNT_PLAYED = """() => {
     const { start } = AudioBufferSourceNode.prototype;
     window.playedS = 0;
@@ -26,10 +27,12 @@ COUNT_PLAYED = """() => {
 
 
 def test_a_spoken_question_is_transcribed_answered_and_timed(tab, starter):
-    # The file plays from when the microphone opens, and the page hears it only once its worklet has loaded.
-    tab.will_hear(np.concatenate([silence(2), question()]))
+    tab.speak_on_cue()
+    tab.be_patient()
     tab.open(starter.url)
     tab.button("Start call").click()
+    expect(tab["#call-state"]).to_have_text("Listening")
+    tab.say(question())
     expect(tab[".user .bubble"]).to_contain_text(re.compile("capital of France", re.IGNORECASE))
     expect(tab[".assistant .timing"]).to_be_visible()
     expect(tab[".assistant .bubble"]).to_contain_text(re.compile(r"\w"))
@@ -42,53 +45,69 @@ def test_a_spoken_question_is_transcribed_answered_and_timed(tab, starter):
     expect(tab["#call-form"]).to_be_in_viewport(ratio=1)
 
 
-def test_over_webrtc_the_server_cuts_a_reply_that_is_spoken_over(tab, fake):
-    tab.will_hear(question(times=20))
-    tab.open(fake.url)
-    tab.button("Start call").evaluate(MUTE_AT_START)
-    tab.button("Start call").click()
-    expect(tab["#call-state"]).to_have_text("Muted")
-    tab.enter("Type a turn", LONG)
-    reply = tab[".assistant"].filter(has_text="word99")
-    expect(tab["#call-state"]).to_have_text("Speaking")
-    expect(reply).to_be_visible()
-    tab.button("Unmute").click()
-    expect(reply.locator("del")).to_contain_text("word99")
+def expect_only_heard_words(reply):
     expect(reply).to_contain_text("Interrupted")
+    expect(reply.locator("del")).to_contain_text("word")
+    heard = reply.locator(".bubble span").inner_text().split()
+    assert heard == VERY_LONG.split()[: len(heard)]
+    assert reply.locator("del").inner_text().split()[0] == f"word{len(heard)}"
+
+
+def test_over_webrtc_the_server_cuts_a_reply_that_is_spoken_over(tab, fake):
+    tab.speak_on_cue()
+    tab.be_patient()
+    tab.open(fake.url)
+    tab.button("Start call").click()
+    expect(tab["#call-state"]).to_have_text("Listening")
+    tab.enter("Type a turn", VERY_LONG)
+    reply = tab[".assistant"].filter(has_text="word99")
+    expect(reply).to_be_visible()
+    expect(tab["#call-state"]).to_have_text("Speaking")
+    tab.say(question())
+    expect_only_heard_words(reply)
     expect(tab["#call-transport"]).to_have_text("WebRTC")
 
 
-def test_where_udp_does_not_get_through_the_call_falls_back_to_a_websocket(tab, fake):
-    def without_candidates(route):
-        reply = route.fetch()
-        route.fulfill(response=reply, body=re.sub(r"a=candidate.*\n", "", reply.text()))
-
-    tab.page.route("**/v1/realtime/calls", without_candidates)
+def test_over_webrtc_a_server_that_falls_behind_is_shown_and_counted_in_the_wait(tab, fake):
+    tab.speak_on_cue()
+    tab.be_patient()
+    tab.allow_error("status of 503")
     tab.open(fake.url)
-    tab.button("Start call").click()
-    tab.enter("Type a turn", "Hello.")
-    expect(tab[".assistant .bubble"]).to_have_text("Hello.")
-    expect(tab["#call-transport"]).to_have_text("WebSocket")
-    expect(tab["#call-error"]).to_be_empty()
+    tab.field("Noise reduction").select_option("far_field")
+    with tab.page.expect_request("**/calls") as offer:
+        tab.button("Start call").click()
+    assert "a=candidate:" in offer.value.post_data and '"noise_reduction":{"type":"far_field"}' in offer.value.post_data
+    expect(tab["#call-advice"]).to_have_text("Go ahead and speak.")
+    tab.page.evaluate("() => { const begin = window.say; window.say = (file) => void begin(file); }")
+    tab.say(np.tile(speech(QUESTION), 2))
+    expect(tab["#call-state"]).to_have_text("Hearing you")
+    fake.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(tab["#call-trouble"]).to_contain_text(re.compile(r"The server fell \d+ s behind"))
+    finally:
+        fake.process.send_signal(signal.SIGCONT)
+    expect(tab[".stages dt"].first).to_have_text("End of turn")
+    assert milliseconds(tab[".stages dd"].first.inner_text()) > 2000
+    wait_until(lambda: fake.http.get("/ready").is_success)
 
 
 def test_speaking_over_a_reply_stops_it_and_keeps_only_what_was_heard(tab, fake):
-    tab.will_hear(question(times=20))
+    tab.speak_on_cue()
     tab.lack_webrtc()
     tab.open(fake.url)
     tab.page.evaluate(COUNT_PLAYED)
-    tab.button("Start call").evaluate(MUTE_AT_START)
     tab.button("Start call").click()
+    tab.button("Mute").click()
     expect(tab["#call-state"]).to_have_text("Muted")
     tab.enter("Type a turn", LONG)
     reply = tab[".assistant"].filter(has_text="word119")
     expect(reply).to_be_visible()
     wait_until(lambda: tab.page.evaluate("window.playedS") >= 2 * WORD_S)
     tab.button("Unmute").click()
+    tab.say(question())
 
     expect(reply.locator("del")).to_contain_text("word119")
     expect(reply).to_contain_text("Interrupted")
-    # The microphone goes on, and may interrupt later replies too.
     cut = of(tab.sent, "conversation.item.truncate")[0]
     heard = reply.locator(".bubble span").inner_text().split()
     assert heard and heard == LONG.split()[: len(heard)]
@@ -99,6 +118,7 @@ def test_speaking_over_a_reply_stops_it_and_keeps_only_what_was_heard(tab, fake)
 @pytest.mark.parametrize("transport", ["WebRTC", "WebSocket"])
 def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake, transport):
     tab.page.context.clear_permissions()
+    tab.be_patient()
     if transport == "WebSocket":
         tab.lack_webrtc()
     tab.open(fake.url)
@@ -107,9 +127,9 @@ def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake
     tab.enter("Type a turn", "[endless] [slow] One. Two.")
     expect(tab[".assistant .timing"]).to_be_visible()
     expect(tab["#call-transport"]).to_have_text(transport)
-    tab.enter("Type a turn", MARKUP)
-    expect(tab[".user .bubble"].last).to_have_text(MARKUP)
-    expect(tab[".assistant .bubble"].last).to_have_text(MARKUP)
+    tab.enter("Type a turn", f"Say {MARKUP}")
+    expect(tab[".user .bubble"].last).to_have_text(f"Say {MARKUP}")
+    expect(tab[".assistant .bubble"].last).to_have_text(f"Say {MARKUP}")
     expect(tab["#call-latency"]).to_contain_text("Median of 2 typed turns")
     tab.enter("Type a turn", "[refuse]")
     expect(tab["#call-error"]).to_have_text("The fake model refuses.")
@@ -131,10 +151,11 @@ def test_a_duplex_model_speaks_on_while_the_caller_does(tab, studio):
     expect(tab[".user .bubble"].filter(has_text="w0").first).to_be_visible()
     expect(tab.field("Type a turn")).to_be_disabled()
     assert of(tab.received, "audio.delta") and not of(tab.received, "error")
-    assert {event["type"] for event in tab.sent} == {"input_audio_buffer.append"}
+    assert {event["type"] for event in tab.sent} == {"session.update", "input_audio_buffer.append"}
 
 
 def test_a_call_that_is_refused_says_why(tab, studio):
+    tab.allow_error("status of 404")
     tab.open(studio.url)
     tab["#call-model"].select_option("echo")
     tab.field("Instructions").fill("[refuse]")

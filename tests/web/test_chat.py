@@ -45,6 +45,10 @@ def test_a_reply_can_be_spoken_and_stopped(tab, fake):
     tab.button("Stop").click()
     expect(tab[".assistant"].nth(1)).to_contain_text("Stopped")
     expect(tab["#chat-error"]).to_be_empty()
+    expect(tab["#chat-text"]).to_be_focused()
+    expect(tab["#chat-code"]).to_contain_text("On and on.")
+    tab.button("New chat").click()
+    expect(tab["#chat-code"]).to_be_hidden()
 
 
 def test_a_message_that_is_refused_is_given_back(tab, fake):

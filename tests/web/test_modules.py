@@ -15,7 +15,10 @@ TIMING = """async () => {
     turns.transcribed({ item_id: "earlier" }, 11_650);
     const timings = [turns.replied(11_800, 70), duplex.replied(11_550, 70), duplex.replied(11_900, 70)];
     duplex.sentAudio(20, 0.1, 12_000);
-    return [...timings, duplex.replied(12_010, 70)];
+    const track = new Stopwatch(false, 500);
+    for (const now of [20_000, 21_000, 24_400]) track.sentAudio(20, 0.1, now);
+    track.speechStopped({ item_id: "late", audio_end_ms: 0 }, 24_500, true);
+    return [...timings, duplex.replied(12_010, 70), track.replied(24_600)];
 }"""
 RESAMPLING = """async ([rate, cuts]) => {
     const { Resampler } = await import("/playground/files/audio/resampler.js");
@@ -33,9 +36,10 @@ def stages(timing):
 
 def test_a_turn_is_timed_from_the_end_of_speech(tab, fake):
     tab.open(fake.url)
-    turn, duplex, unprompted, overlapping = tab.page.evaluate(TIMING)
+    turn, duplex, unprompted, overlapping, late = tab.page.evaluate(TIMING)
     assert stages(turn) == {"pause": 550, "transcript": 50, "reply": 200, "playback": 70} and turn["totalMs"] == 870
     assert stages(duplex) == {"reply": 550, "playback": 70}
+    assert stages(late) == {"pause": 3500, "reply": 100}
     assert unprompted is None and overlapping == {"overlaps": True}
 
 

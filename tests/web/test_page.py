@@ -1,15 +1,20 @@
 """The page as a whole: its files, keys, the fleet's state, and the keyboard."""
 
+import re
+import signal
+
 from playwright.sync_api import expect
 
 from gateway.config.keys import digest
 from tests.fakes import FAKES
-from tests.servers import launch
+from tests.servers import launch, serve
 
+FITS = "document.documentElement.scrollWidth <= innerWidth"
 # Not a valid subprotocol name.
 KEY = "c2VjcmV0/key=="
 KEYED = f"""{FAKES}
 keys.narrow = {{ sha256 = "{digest("narrow")}", tenant = "narrow", models = ["fake-speech"] }}
+keys.typist = {{ sha256 = "{digest("typist/(1)")}", tenant = "t", models = ["fake-chat"], requests_per_minute = 2 }}
 """
 
 
@@ -22,45 +27,109 @@ def test_only_the_pages_own_files_are_served_and_under_a_strict_policy(fake):
         assert fake.http.get(f"/playground/files/{name}").json()["error"]["code"] == "unknown_url"
 
 
+def give_key(tab, key):
+    tab.page.get_by_label("API key").fill(key)
+    tab.button("Continue").click()
+
+
+def change_key(tab, key):
+    tab.button("Change key").click()
+    give_key(tab, key)
+    expect(tab["#key-form"]).to_be_hidden()
+
+
+def call_and_type(tab, text):
+    tab.button("Start call").click()
+    tab.enter("Type a turn", text)
+    expect(tab[".assistant .bubble"]).to_contain_text(text)
+
+
+def without_candidates(route):
+    reply = route.fetch()
+    route.fulfill(response=reply, body=re.sub(r"a=candidate.*\n", "", reply.text()))
+
+
 def test_the_page_asks_for_a_key_and_follows_the_server_from_loading_to_gone(tab, redis_server):
     tab.allow_error("status of 401|net::ERR_")
+    tab.page.set_viewport_size({"width": 360, "height": 640})
     options = {"config": KEYED, "env": {"GATEWAY_API_KEYS": KEY}}
     with launch("api", "--port", 0, "--redis", redis_server.url, **options) as api:
         assert api.http.get("/playground/overview").status_code == 401
         tab.open(api.url)
-        tab.page.get_by_label("API key").fill("wrong")
-        tab.button("Continue").click()
-        expect(tab["#key-error"]).to_have_text("The server does not know that key.")
-        tab.page.get_by_label("API key").fill(KEY)
-        tab.button("Continue").click()
+        for key, error in (("  ", "Type or paste"), ("sk–1", "U+2013"), ("wrong", "does not know that key")):
+            give_key(tab, key)
+            expect(tab["#key-error"]).to_contain_text(error)
+        give_key(tab, f"\u200b{KEY}\u00a0")
         expect(tab["#health"]).to_have_text("Waiting for 3 models")
         expect(tab["#call-note"]).to_contain_text("Waiting for a worker to load fake-speech")
         expect(tab.button("Start call")).to_be_disabled()
 
-        with launch(
-            "worker", "--redis", redis_server.url, "--model", "fake-speech", "fake-ears", "fake-chat", **options
-        ):
+        models = "fake-speech", "fake-ears", "fake-chat"
+        with launch("worker", "--redis", redis_server.url, "--model", *models, **options) as worker:
             expect(tab["#health"]).to_have_text("Ready")
-            narrow = api.http.get("/playground/overview", headers={"authorization": "Bearer narrow"})
-            assert "fake-speech" in narrow.text and "fake-ears" not in narrow.text
-            for key, note in (("narrow", "This API key may not use any chat model."), (KEY, "")):
-                tab.button("Change key").click()
-                tab.page.get_by_label("API key").fill(key)
-                tab.button("Continue").click()
-                expect(tab["#key-form"]).to_be_hidden()
-                expect(tab["#call-note"]).to_have_text(note)
-            tab.button("Start call").click()
-            tab.enter("Type a turn", "Hello.")
-            expect(tab[".assistant .bubble"]).to_have_text("Hello.")
+            expect(tab[".load"]).to_have_count(3)
+            call_and_type(tab, "Hello.")
+            expect(tab["#call-state"]).to_have_text("Listening")
+            assert all(tab[line].bounding_box()["height"] < 30 for line in ("h1", "#call-state"))
+            assert tab.page.evaluate(FITS)
+
+            change_key(tab, "narrow")
+            expect(tab["#microphone-on"]).to_be_hidden()
+            expect(tab["#call-state"]).to_have_text("Not in a call")
+            expect(tab["#call-note"]).to_have_text("This API key may not use any chat model.")
+            expect(tab[".load"]).to_have_count(1)
+
+            change_key(tab, KEY)
+            call_and_type(tab, "[endless]")
+            worker.process.kill()
+            expect(tab["#call-trouble"]).to_contain_text("The worker that ran fake-chat has stopped.")
+            expect(tab["#health"]).to_have_text("3 models down")
+            expect(tab["#workers-models .state"]).to_have_text(["Down"] * 4)
             api.process.kill()
             expect(tab["#call-error"]).to_have_text("The connection to the server was lost.")
     expect(tab["#server-error"]).to_contain_text("The server cannot be reached.")
     tab.button("Start call").click()
     expect(tab["#call-error"]).to_have_text("The server cannot be reached.")
-    expect(tab[".assistant .bubble"]).to_have_text("Hello.")
-    tab.page.get_by_role("tab", name="Workers").click()
+    expect(tab["#call-microphone"]).to_be_empty()
+    expect(tab["#microphone-on"]).to_be_hidden()
+    expect(tab[".assistant .bubble"]).to_contain_text("[endless]")
+    tab.show("Workers")
     expect(tab["#workers-models .state"]).to_have_text(["Offline"] * 4)
     expect(tab[".load"]).to_have_count(0)
+
+
+def test_a_limited_key_gets_the_call_that_it_can_have_and_a_revoked_one_ends_its_call(tab):
+    tab.allow_error("status of 401")
+    with serve(config=KEYED) as server:
+        tab.page.route("**/v1/realtime/calls", without_candidates)
+        tab.open(server.url)
+        give_key(tab, "typist/(1)")
+        expect(tab["#call-advice"]).to_have_text("This API key may not use a transcriber, so you can only type.")
+        call_and_type(tab, "Within two requests.")
+        expect(tab["#call-transport"]).to_have_text("WebSocket")
+        expect(tab["#call-error"]).to_be_empty()
+
+        (server.folder / "config.toml").write_text(KEYED.replace(digest("typist/(1)"), digest("another")))
+        server.process.send_signal(signal.SIGHUP)
+        expect(tab["#key-form"]).to_be_visible()
+        expect(tab["#call-state"]).to_have_text("Not in a call")
+        tab.page.goto("about:blank")
+
+
+def test_a_reply_whose_sound_stops_coming_is_not_shown_as_speaking(tab, fake):
+    tab.be_patient()
+    tab.open(fake.url)
+    call_and_type(tab, "[endless] [slow] One. Two.")
+    expect(tab["#call-state"]).to_have_text("Speaking")
+    workers = [child for child in fake.children() if "redis" not in child.name()]
+    try:
+        for worker in workers:
+            worker.suspend()
+        expect(tab["#call-state"]).to_have_text(re.compile("Thinking|Waiting for a model"))
+    finally:
+        for worker in workers:
+            worker.resume()
+    expect(tab["#call-state"]).to_have_text("Speaking")
 
 
 def test_workers_show_their_load_and_models_their_abilities(tab, studio):
@@ -70,6 +139,17 @@ def test_workers_show_their_load_and_models_their_abilities(tab, studio):
         expect(tab[".load"].filter(has_text="designer")).to_contain_text("1 of 16 jobs")
     cloner = tab["#workers-models li"].filter(has_text="cloner")
     expect(cloner.locator("span, p")).to_have_text(["Random weights", "Speech · clones voices", "0 queued", "Ready"])
+
+
+def test_a_model_that_is_asleep_says_so_until_it_is_used(tab, studio):
+    tab.open(studio.url, "speech")
+    tab["#speech-model"].select_option("sleeper")
+    state = tab["#workers-models li"].filter(has_text="sleeper").locator(".state")
+    expect(tab["#speech-note"]).to_contain_text("Asleep: sleeper.")
+    expect(state).to_have_text("Asleep")
+    tab.button("Speak").click()
+    expect(tab["#speech-note"]).to_be_empty()
+    expect(state).to_have_text("Ready")
 
 
 def test_every_view_is_reached_by_keyboard_labelled_and_fits_a_phone(tab, studio):
@@ -83,4 +163,9 @@ def test_every_view_is_reached_by_keyboard_labelled_and_fits_a_phone(tab, studio
         tree = tab.page.get_by_role("tabpanel", name=name).aria_snapshot()
         roles = {line.split()[1].rstrip(":") for line in tree.splitlines() if '"' not in line}
         assert not roles & {"button", "checkbox", "combobox", "progressbar", "slider", "textbox"}, tree
-        assert tab.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert tab.page.evaluate(FITS)
+    tab.page.get_by_role("link", name="API docs").click()
+    expect(tab["#SpeechRequest"]).to_contain_text("8000, 16000, 22050, 24000, 32000, 44100, 48000")
+    for shown in ("audio_sample form required", "intent query", "Authorization: Bearer KEY", "text.append"):
+        expect(tab["body"]).to_contain_text(shown)
+    assert tab.page.evaluate(FITS)

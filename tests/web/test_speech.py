@@ -2,11 +2,13 @@
 
 import re
 import wave
+from io import BytesIO
 
+import av
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.media.samples import browser_webm, silence, speech
+from tests.media.samples import browser_webm, recording, silence, speech
 from tests.servers import wait_until
 from tests.web.browsing import MARKUP, QUESTION, question
 
@@ -28,21 +30,25 @@ def test_speech_plays_as_it_streams_and_downloads_as_the_api_made_it(tab, studio
     tab.button("Stop").click()
     wait_until(lambda: studio.metric("gateway_requests_total", endpoint="speech", outcome="cancelled"))
 
-    with tab.page.expect_download() as partial:
-        tab.page.get_by_role("link", name="Download").click()
-    with wave.open(str(partial.value.path())) as file:
+    expect(tab["#speech-cut"]).to_contain_text("Incomplete")
+    expect(tab.button("Speak")).to_be_focused()
+    with wave.open(BytesIO(tab.download("Download")[1])) as file:
         assert file.getnframes() > 0
 
     tab.field("Text").fill("One two three.")
-    with tab.page.expect_request("**/speech") as sent, tab.page.expect_download() as download:
+    tab.field("Format").select_option("mp3")
+    with tab.page.expect_request("**/speech") as sent:
         tab.button("Speak").click()
-        expect(tab["#speech-code"]).to_be_visible()
-        tab.page.get_by_role("link", name="Download").click()
+    expect(tab["#speech-rate"]).to_contain_text("×")
+    expect(tab["#speech-cut"]).to_be_empty()
+    name, content = tab.download("Download")
+    with av.open(BytesIO(content)) as container:
+        assert (name, container.format.name) == ("speech.mp3", "mp3")
     asked = sent.value.post_data_json
     assert (asked["model"], asked["voice"]) == ("fake-speech", "bob")
     direct = studio.http.post("/v1/audio/speech", json=asked | {"stream_format": "audio", "word_times": False}).content
-    with wave.open(str(download.value.path())) as file:
-        assert file.getframerate() == 24_000 and file.readframes(file.getnframes()) == direct
+    tab.field("Format").select_option("pcm")
+    assert tab.download("Download") == ("speech.pcm", direct)
 
     tab.allow_error("status of 400")
     tab.field("Text").fill("[refuse]")
@@ -73,6 +79,9 @@ def test_voices_are_recorded_uploaded_designed_tried_and_deleted(tab, studio):
     tab.allow_error("status of 400")
     upload(tab, "Uploaded", silence(2))
     expect(tab["#clone-error"]).to_contain_text("silent")
+    tab.upload("clone", "long.wav", recording(silence(60)))
+    tab.button("Save voice").click()
+    expect(tab["#clone-error"]).to_contain_text("is 60.00 seconds long; the duration limit is 30")
     upload(tab, "Uploaded", question())
     expect(tab["#voices-list li"]).to_have_count(3)
     ids = {voice["name"]: voice["id"] for voice in studio.http.get("/v1/audio/voices").json()["data"]}

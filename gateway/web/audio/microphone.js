@@ -1,5 +1,6 @@
 // The microphone, as pieces of PCM.
 
+import { UNREACHABLE } from "../api.js";
 import { $ } from "../dom.js";
 import { RATE } from "./pcm.js";
 
@@ -39,7 +40,10 @@ export async function openMicrophone({ onPiece, onLost, signal }) {
     context.close();
   });
   track.addEventListener("ended", () => onLost("The microphone was disconnected."));
-  await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+  await context.audioWorklet.addModule(new URL("capture.js", import.meta.url)).catch(() => {
+    signal.throwIfAborted();
+    throw new Error(UNREACHABLE);
+  });
   signal.throwIfAborted();
 
   const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };

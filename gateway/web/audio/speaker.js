@@ -1,6 +1,7 @@
 // Asks the server for speech, and plays it as it streams.
 
-import { requestEvents } from "../api.js";
+import { CUT_OFF, requestEvents } from "../api.js";
+import { onLocked } from "../overview.js";
 import { fromBase64, lengthMs } from "./pcm.js";
 import { Player } from "./player.js";
 
@@ -14,6 +15,7 @@ export class Speaker {
   constructor(onChange) {
     this.#onChange = onChange;
     this.#player = new Player(onChange);
+    onLocked(() => this.stop());
   }
 
   get state() {
@@ -25,7 +27,7 @@ export class Speaker {
   }
 
   /** Replaces whatever is being said. Returns when all the audio has arrived. */
-  async say(fields, onPiece, onWords) {
+  async say(fields, onPiece, onEvent) {
     this.stop();
     this.#receivedS = 0;
     this.#player.wake();
@@ -34,14 +36,17 @@ export class Speaker {
     // Unlike plain audio, events can say why a stream failed part of the way through.
     const json = { ...fields, response_format: "pcm", stream_format: "sse" };
     try {
-      for await (const { audio, words } of requestEvents("v1/audio/speech", { json, signal: request.signal })) {
-        if (words) onWords(words);
-        if (!audio) continue;
-        const piece = fromBase64(audio);
+      let done = false;
+      for await (const event of requestEvents("v1/audio/speech", { json, signal: request.signal })) {
+        if (event.type === "speech.audio.done") done = true;
+        onEvent?.(event);
+        if (!event.audio) continue;
+        const piece = fromBase64(event.audio);
         this.#receivedS += lengthMs(piece) / 1000;
         this.#player.play(piece);
         onPiece?.(piece);
       }
+      if (!done) throw new Error(CUT_OFF);
     } finally {
       if (this.#request === request) this.#request = null;
       this.#onChange();

@@ -1,13 +1,16 @@
 // One realtime call: its link, the microphone, playback and barge-in. It tells its `view` what to show.
 
-import { requestJson } from "../api.js";
+import { UNREACHABLE } from "../api.js";
 import { openMicrophone } from "../audio/microphone.js";
 import { fromBase64, lengthMs, loudness, toBase64 } from "../audio/pcm.js";
-import { RtcLink, SocketLink } from "./links.js";
+import { NoRoute, RtcLink, SocketLink } from "./links.js";
 import { Stopwatch } from "./stopwatch.js";
 
 // How long hanging up waits to learn which words were heard.
-const LEAVING_MS = 5000;
+const LEAVING_MS = 10_000;
+
+/** Each try counts against a key's rate, so WebRTC is not tried again where its packets did not get through. */
+let triesWebRtc = "RTCPeerConnection" in window;
 
 export class Call {
   #view;
@@ -31,8 +34,10 @@ export class Call {
   /** By reply, how much audio has been played or is queued. */
   #audioMs = new Map();
 
-  constructor(duplex, player, view) {
+  /** A call that does not `listen` is by keyboard alone. */
+  constructor({ duplex, listens }, player, view) {
     this.duplex = duplex;
+    this.listens = listens;
     this.#player = player;
     this.#view = view;
   }
@@ -58,9 +63,17 @@ export class Call {
     if (this.#microphone) this.#microphone.enabled = !muted;
   }
 
+  /** How much later than it should the server is finding the end of the caller's speech. */
+  get behindMs() {
+    return this.#stopwatch?.behindMs(performance.now(), this.#hearing) ?? 0;
+  }
+
   get state() {
     if (!this.connected) return this.#phase;
-    if (this.#playing || this.#player.playing) return "Speaking";
+    if (this.#leaving) return "Hanging up…";
+    // Over WebRTC, a reply counts as playing even while the server waits for more of it.
+    const hasRunDry = this.#thinking && this.#link.isSilent;
+    if ((this.#playing && !hasRunDry) || this.#player.playing) return "Speaking";
     if (this.#hearing) return "Hearing you";
     if (this.#thinking) return "Thinking";
     if (!this.hasMicrophone) return "Type to talk";
@@ -70,7 +83,7 @@ export class Call {
   async start(session) {
     const { signal } = this.#over;
     try {
-      await this.#listen(signal);
+      if (this.listens) await this.#listen(signal);
       this.#phase = "Connecting…";
       this.#view.changed();
       await this.#connect({ ...session, report_timings: true }, signal);
@@ -96,6 +109,7 @@ export class Call {
     this.#send("output_audio_buffer.clear");
     this.#interrupt();
     setTimeout(() => this.hangUp(), LEAVING_MS);
+    this.#view.changed();
   }
 
   hangUp() {
@@ -112,10 +126,10 @@ export class Call {
       this.hangUp();
     };
     try {
-      this.#microphone = await openMicrophone({ onPiece: (piece) => this.#sendAudio(piece), onLost, signal });
+      this.#microphone = await openMicrophone({ onPiece: (piece) => this.#hear(piece), onLost, signal });
       this.#microphone.enabled = !this.#muted;
     } catch (error) {
-      if (this.duplex || signal.aborted) throw error;
+      if (this.duplex || signal.aborted || error.message === UNREACHABLE) throw error;
       this.#view.noMicrophone(error.message);
     }
   }
@@ -123,17 +137,20 @@ export class Call {
   /** Over WebRTC, unless the browser lacks it or its packets do not get through. */
   async #connect(session, signal) {
     const onClose = () => {
-      if (!this.#refused) this.#view.error("The connection to the server was lost.");
+      if (!this.#refused) this.#view.error(this.connected ? "The connection to the server was lost." : UNREACHABLE);
       this.hangUp();
     };
-    const handlers = { onEvent: (event) => this.#receive(event), onClose, signal };
-    try {
-      this.#link = new RtcLink();
-      await this.#link.connect(session, this.#microphone, handlers);
-    } catch {
-      const secret = await requestJson("v1/realtime/client_secrets", { json: { session }, signal });
-      this.#link = new SocketLink(secret.value, handlers);
+    const handlers = { onEvent: (event) => this.#receive(event), onChange: this.#view.changed, onClose, signal };
+    if (triesWebRtc) {
+      try {
+        this.#link = new RtcLink();
+        return await this.#link.connect(session, this.#microphone, handlers);
+      } catch (error) {
+        signal.throwIfAborted();
+        triesWebRtc = !(error instanceof NoRoute);
+      }
     }
+    this.#link = new SocketLink(session, handlers);
   }
 
   #send(type, fields) {
@@ -141,17 +158,18 @@ export class Call {
   }
 
   /** Muting sends silence, so that a turn which is under way still ends. */
-  #sendAudio(piece) {
+  #hear(piece) {
     if (this.muted) piece.fill(0);
-    if (!this.connected) {
-      // A duplex model hears only in real time.
-      if (!this.duplex) this.#early.push(piece);
-      return;
-    }
+    if (this.connected) this.#sendAudio(piece);
+    // A duplex model hears only in real time.
+    else if (!this.duplex) this.#early.push(piece);
+  }
+
+  #sendAudio(piece) {
     const level = loudness(piece);
     if (!this.#link.playsAudio) this.#send("input_audio_buffer.append", { audio: toBase64(piece) });
     this.#stopwatch.sentAudio(lengthMs(piece), level, performance.now());
-    this.#view.level(level);
+    this.#view.heard(piece, level);
   }
 
   #receive(event) {
@@ -160,8 +178,9 @@ export class Call {
     this.#refused = event.type === "error";
     this.#view.event(event);
     switch (event.type) {
-      case "session.created":
+      case this.#link.openingEvent:
         this.#stopwatch = new Stopwatch(this.duplex, event.session.audio.input.turn_detection.silence_duration_ms);
+        this.#view.connected();
         for (const piece of this.#early.splice(0)) this.#sendAudio(piece);
         break;
       case "input_audio_buffer.speech_started":
@@ -178,6 +197,7 @@ export class Call {
         break;
       case "output_audio_buffer.started":
         this.#playing = true;
+        this.#link.expectSound();
         this.#advance(this.#latestReply, 0, now, this.#link.playbackMs);
         break;
       case "output_audio_buffer.stopped":
@@ -214,6 +234,7 @@ export class Call {
         break;
       case "error":
         this.#view.error(event.error.message);
+        if (!this.connected) this.hangUp();
         break;
     }
     this.#view.changed();

@@ -12,6 +12,11 @@ export class Transcript {
     this.#log = log;
   }
 
+  /** What the caller has said or typed. */
+  get turns() {
+    return [...this.#messages.values()].filter(({ role, text }) => role === "user" && text).map(({ text }) => text);
+  }
+
   note(itemId, content) {
     this.#messages.get(itemId)?.note(content);
   }

@@ -9,6 +9,7 @@ export class Message {
 
   /** Screen readers wait for `finish`, rather than read each word as it comes. */
   constructor(log, role, media = []) {
+    this.role = role;
     this.element = el(
       "div",
       { className: `message ${role}`, ariaBusy: "true" },

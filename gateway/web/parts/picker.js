@@ -58,7 +58,12 @@ export class Picker {
 export function noteOn(model) {
   if (model.problem) return model.problem;
   if (model.awaited.length) return waitingFor(model.awaited);
-  return model.random_weights ? `${model.name} runs on random weights, so its output is meaningless.` : "";
+  const notes = [
+    model.loading.length && `Loading ${model.loading.join(", ")}.`,
+    model.asleep.length && `Asleep: ${model.asleep.join(", ")}. The first reply will take longer.`,
+    model.random_weights && `${model.name} runs on random weights, so its output is meaningless.`,
+  ];
+  return notes.filter(Boolean).join(" ");
 }
 
 const waitingFor = (names) => `Waiting for a worker to load ${names.join(", ")}.`;

@@ -3,16 +3,19 @@
 import { openMicrophone } from "../audio/microphone.js";
 import { lengthMs, wavFile } from "../audio/pcm.js";
 import { $, reporting, setAudio, setText } from "../dom.js";
+import { onLocked } from "../overview.js";
 
 export class Recorder {
   file = null;
   #form;
   #longestMs;
+  #onChange;
   #recording = null;
 
   /** Drives the elements `FORM-record`, `-upload`, `-file`, `-audio`, `-state`, `-clock` and `-error`. */
-  constructor(form, longestMs) {
+  constructor(form, longestMs, onChange) {
     this.#form = form;
+    this.#onChange = onChange;
     this.#longestMs = longestMs;
     const toggle = () => (this.#recording ? this.stop() : this.#record());
     this.#part("record").addEventListener("click", () => reporting(this.#part("error"), toggle));
@@ -22,9 +25,13 @@ export class Recorder {
       this.choose(target.files[0] ?? this.file);
       target.value = "";
     });
+    // The server reads more formats than a browser does.
+    this.#part("audio").addEventListener("error", ({ target }) => (target.hidden = true));
+    onLocked(() => this.stop());
   }
 
   choose(file) {
+    if (file !== this.file) this.#onChange?.();
     this.file = file;
     setAudio(this.#part("audio"), file);
     this.#part("audio").hidden = !file;
@@ -39,6 +46,13 @@ export class Recorder {
     this.#recording = null;
     Object.assign(this.#part("record"), { textContent: "Record", className: "" });
     this.#part("clock").textContent = "";
+  }
+
+  async playFrom(startS) {
+    const audio = Object.assign(this.#part("audio"), { currentTime: startS });
+    await audio.play().catch((error) => {
+      throw error.name === "NotSupportedError" ? new Error(`This browser cannot play ${this.file.name}.`) : error;
+    });
   }
 
   #part(name) {

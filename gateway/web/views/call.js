@@ -1,40 +1,71 @@
 // The Call tab.
 
 import { insecureOrigin } from "../audio/microphone.js";
+import { wavFile } from "../audio/pcm.js";
 import { Player } from "../audio/player.js";
 import { Call } from "../call/call.js";
 import { showLatency, showServerTimings, summary } from "../call/latency.js";
 import { Transcript } from "../call/transcript.js";
-import { $, followEnd, onSubmit, setText } from "../dom.js";
-import { literal, showCode } from "../parts/code.js";
+import { hideCode } from "../code/panel.js";
+import { showCallSample, showDuplexSample } from "../code/samples.js";
+import { $, followEnd, keepingFocus, onSubmit, setText } from "../dom.js";
+import { onLocked, server } from "../overview.js";
 import { Picker } from "../parts/picker.js";
+
+// Less than this is the ordinary delay of a network, or a word that ended softly.
+const BEHIND_MS = 1500;
+// A duplex call's code replays the microphone's first 30 s.
+const SAMPLE_PIECES = 1500;
 
 const picker = new Picker("call", ["chat", "duplex"], draw);
 const player = new Player(draw);
 let call = null;
 
-function start() {
+const listens = (model) => model.transcribes_calls || model.takes.includes("audio");
+
+function chosenSession() {
   const { model, voice } = picker;
-  const session = {
+  const noise = $("call-noise").value;
+  const input = {
+    transcription: model.transcribes_calls ? {} : undefined,
+    noise_reduction: noise ? { type: noise } : undefined,
+  };
+  return {
     type: "realtime",
     model: model.name,
     instructions: $("call-instructions").value.trim() || undefined,
-    audio: { input: { transcription: {} }, output: { voice } },
+    output_modalities: voice || model.task === "duplex" ? undefined : ["text"],
+    audio: { input, output: { voice } },
   };
+}
+
+function start() {
+  const [session, duplex] = [chosenSession(), picker.model.task === "duplex"];
+  const opening = [];
   const transcript = new Transcript($("call-log"));
   const timings = [];
   const interrupted = new Set();
   $("call-error").textContent = "";
   $("call-microphone").textContent = "";
   player.wake();
-  call = new Call(model.task === "duplex", player, {
+  call = new Call({ duplex, listens: listens(picker.model) }, player, {
     changed: draw,
-    level: showLevel,
+    // The last call stays on the page until there is a new one.
+    connected() {
+      $("call-log").replaceChildren();
+      showLatency([]);
+      showServerTimings(null);
+      hideCode("call");
+    },
+    heard(piece, level) {
+      if (duplex && opening.length < SAMPLE_PIECES) opening.push(piece);
+      showLevel(level);
+      showTrouble();
+    },
     event(event) {
-      // The last call stays on the page until there is a new one.
-      if (event.type === "session.created") begin(session);
       if (event.type === "response.created") $("call-error").textContent = "";
       transcript.handle(event);
+      if (event.type === "response.done" && !duplex) showCallSample(session, transcript.turns);
     },
     error: (message) => setText($("call-error"), message),
     noMicrophone: (reason) => setText($("call-microphone"), `${reason} You can still type.`),
@@ -52,6 +83,8 @@ function start() {
     ended() {
       call = null;
       transcript.close();
+      if (opening.length) showDuplexSample(session, wavFile(opening, "microphone.wav"));
+      $("call-microphone").textContent = insecureOrigin;
       showLevel(0);
       draw();
     },
@@ -60,32 +93,41 @@ function start() {
   draw();
 }
 
-function begin(session) {
-  $("call-log").replaceChildren();
-  showLatency([]);
-  showServerTimings(null);
-  showCode("call", [
-    `with client.realtime.connect(model=${literal(session.model)}) as call:`,
-    `    call.session.update(session=${literal(session)})`,
-    "    # Send the microphone as 24 kHz PCM, with call.input_audio_buffer.append.",
-    "    for event in call:",
-    "        print(event.type)",
-  ]);
-}
-
 function draw() {
-  setText($("call-state"), call?.state ?? "Not in a call");
+  const { model } = picker;
+  const lacksWorker = call?.state === "Thinking" && (model?.awaited.length || model?.loading.length);
+  setText($("call-state"), lacksWorker ? "Waiting for a model" : (call?.state ?? "Not in a call"));
   setText($("call-transport"), call?.transport ?? "");
   setText($("call-toggle"), call ? "Hang up" : "Start call");
-  $("call-toggle").className = call ? "danger" : "primary";
-  $("call-toggle").disabled = !call && !picker.model;
-  $("call-level").classList.toggle("live", Boolean(call?.connected));
-  $("call-mute").hidden = !call?.hasMicrophone;
   setText($("call-mute"), call?.muted ? "Unmute" : "Mute");
+  setText($("call-advice"), advice(model));
+  $("call-toggle").className = call ? "danger" : "primary";
   $("call-mute").className = call?.muted ? "warn" : "";
-  $("call-settings").disabled = Boolean(call);
-  $("call-typing").disabled = !call?.connected || call.duplex;
-  $("call-text").placeholder = picker.model?.task === "duplex" ? "This model takes no text" : "Or type a turn";
+  $("call-level").classList.toggle("live", Boolean(call?.connected));
+  $("call-text").placeholder = model?.task === "duplex" ? "This model takes no text" : "Or type a turn";
+  keepingFocus([$("call-toggle")], () => {
+    $("call-toggle").disabled = !call && !model;
+    $("call-mute").hidden = !call?.hasMicrophone;
+    $("call-settings").disabled = Boolean(call);
+    $("call-typing").disabled = !call?.connected || call.duplex;
+  });
+  showTrouble();
+}
+
+function advice(model) {
+  if (model && !listens(model)) {
+    const why = server.limited ? "This API key may not use a transcriber" : "No transcriber is served here";
+    return `${why}, so you can only type.`;
+  }
+  if (!call) return "Start a call and speak. You can talk over a reply to interrupt it.";
+  if (!call.connected) return "";
+  return call.hasMicrophone ? "Go ahead and speak." : "Type a turn below.";
+}
+
+function showTrouble() {
+  const behindMs = call?.behindMs ?? 0;
+  const behind = behindMs > BEHIND_MS && `The server fell ${Math.round(behindMs / 1000)} s behind in this turn.`;
+  setText($("call-trouble"), (call && picker.model?.problem) || behind || "");
 }
 
 function showLevel(loudness) {
@@ -105,6 +147,7 @@ onSubmit($("call-form"), () => {
   call.type(text);
 });
 $("call-microphone").textContent = insecureOrigin;
+onLocked(() => call?.hangUp());
 followEnd($("call-log"));
 showLatency([]);
 draw();

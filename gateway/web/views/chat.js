@@ -3,7 +3,10 @@
 import { requestEvents } from "../api.js";
 import { fromBase64 } from "../audio/pcm.js";
 import { Player } from "../audio/player.js";
-import { $, duration, followEnd, onSubmit, reporting, setText } from "../dom.js";
+import { hideCode } from "../code/panel.js";
+import { randomSeed, showChatSample } from "../code/samples.js";
+import { $, duration, followEnd, keepingFocus, onSubmit, reporting, setText } from "../dom.js";
+import { onLocked } from "../overview.js";
 import {
   attachedFiles,
   contentPart,
@@ -12,7 +15,6 @@ import {
   setAttached,
   takeAsRecording,
 } from "../parts/attachments.js";
-import { invocation, literal, Raw, showCode } from "../parts/code.js";
 import { Message } from "../parts/message.js";
 import { Picker } from "../parts/picker.js";
 
@@ -56,7 +58,6 @@ async function send() {
   try {
     await ask();
     answer.finish();
-    showRequest(settings, [...turns, asked]);
   } catch (error) {
     if (answer.text) {
       answer.finish();
@@ -68,6 +69,7 @@ async function send() {
     }
     throw error;
   } finally {
+    if (asked && turns === history) showChatSample(settings, [...turns, asked], sources);
     if (asked) turns.push(asked, { role: "assistant", content: answer.text });
     request = null;
     draw();
@@ -79,22 +81,10 @@ function fileAtFault(error, messages) {
   return sources.get(messages[message]?.content[part]);
 }
 
-function showRequest(settings, messages) {
-  const written = (part) => {
-    if (!sources.has(part)) return part;
-    const data = `base64.b64encode(open(${literal(sources.get(part).name)}, "rb").read()).decode()`;
-    if (part.type === "input_audio") return { ...part, input_audio: { data: new Raw(data), format: "wav" } };
-    return { ...part, [part.type]: { url: new Raw(`"data:;base64," + ${data}`) } };
-  };
-  const shown = messages.map(({ role, content }) => ({ role, content: content.map?.(written) ?? content }));
-  const call = invocation("chat.completions.create", { ...settings, messages: shown });
-  showCode("chat", [`stream = ${call}`, "for chunk in stream:", "    print(chunk.choices[0].delta)"], ["base64"]);
-}
-
 function chosenSettings() {
   const spoken = $("chat-spoken").checked && picker.voice;
   const audio = spoken ? { modalities: ["text", "audio"], audio: { voice: picker.voice, format: "pcm16" } } : {};
-  return { model: picker.model.name, temperature: TEMPERATURE, stream: true, ...audio };
+  return { model: picker.model.name, temperature: TEMPERATURE, seed: randomSeed(), stream: true, ...audio };
 }
 
 async function stream(json, signal, answer) {
@@ -127,7 +117,6 @@ function takeBack(question, files) {
 function stop() {
   request?.abort();
   player.stop();
-  $("chat-text").focus();
 }
 
 function draw() {
@@ -135,9 +124,11 @@ function draw() {
   const takes = ["text", ...(model?.takes ?? []).map((kind) => KINDS[kind])];
   setText($("chat-takes"), model ? `Takes ${new Intl.ListFormat("en-GB").format(takes)}.` : "");
   $("chat-spoken").disabled = !model?.voices.length;
-  $("chat-send").disabled = !model;
-  $("chat-send").hidden = Boolean(request);
-  $("chat-stop").hidden = !request && !player.playing;
+  keepingFocus([$("chat-text")], () => {
+    $("chat-send").disabled = !model;
+    $("chat-send").hidden = Boolean(request);
+    $("chat-stop").hidden = !request && !player.playing;
+  });
 }
 
 onSubmit($("chat-form"), () => reporting($("chat-error"), send));
@@ -153,6 +144,9 @@ $("chat-clear").addEventListener("click", () => {
   freePreviews($("chat-log"));
   $("chat-log").replaceChildren();
   $("chat-error").textContent = "";
+  hideCode("chat");
+  $("chat-text").focus();
 });
+onLocked(stop);
 followEnd($("chat-log"));
 draw();

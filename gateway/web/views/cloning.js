@@ -1,9 +1,9 @@
 // The Voices tab's form for a recorded or uploaded sample.
 
-import { request } from "../api.js";
+import { form, request } from "../api.js";
+import { showVoiceSample } from "../code/samples.js";
 import { $, onSubmit, reporting, whileBusy } from "../dom.js";
 import { checkVoiceName, refresh } from "../overview.js";
-import { invocation, opened, showCode } from "../parts/code.js";
 import { Recorder } from "../parts/recorder.js";
 
 // Just within the server's limit.
@@ -16,16 +16,13 @@ async function save() {
   recorder.stop();
   const [name, sample] = [checkVoiceName($("clone-name").value), recorder.file];
   if (!sample) throw new Error("Record or upload a sample first.");
-  const form = new FormData();
-  form.set("name", name);
-  form.set("consent", CONSENT);
-  form.set("audio_sample", sample);
-  await whileBusy($("clone-save"), "Saving…", () => request("v1/audio/voices", { form }));
+  const fields = { name, consent: CONSENT, audio_sample: sample };
+  await whileBusy($("clone-save"), "Saving…", () => request("v1/audio/voices", { body: form(fields) }));
   $("clone-form").reset();
   recorder.choose(null);
   $("clone-saved").textContent = `Saved ${name}.`;
   $("clone-saved").scrollIntoView({ block: "nearest" });
-  showCode("voices", [invocation("audio.voices.create", { name, consent: CONSENT, audio_sample: opened(sample) })]);
+  showVoiceSample(fields);
   await refresh();
 }
 

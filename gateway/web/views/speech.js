@@ -3,68 +3,85 @@
 import { request } from "../api.js";
 import { lengthMs, wavFile } from "../audio/pcm.js";
 import { Speaker } from "../audio/speaker.js";
-import { $, duration, el, onSubmit, reporting, setAudio, setDownload, setText } from "../dom.js";
-import { invocation, literal, showCode } from "../parts/code.js";
+import { randomSeed, showSpeechSample } from "../code/samples.js";
+import { $, download, duration, el, keepingFocus, onSubmit, reporting, setAudio, setText, whileBusy } from "../dom.js";
 import { Picker } from "../parts/picker.js";
 
 const STATES = { idle: "", waiting: "Waiting for audio…", playing: "Playing" };
 
 const picker = new Picker("speech", ["speech"], draw);
 const speaker = new Speaker(draw);
-/** The latest text, as code points, with its audio and the times of its words so far. */
+/** The latest take that has made a sound: its request, its text as code points, and what has come of it so far. */
 let latest = null;
 let marked = null;
 let frame = 0;
 
 async function speak() {
   const { model, voice } = picker;
-  const [input, format] = [$("speech-text").value, $("speech-format").value];
+  const input = $("speech-text").value;
   if (!input.trim()) throw new Error("Type some text first.");
   const instructions = (model.designs && $("speech-instructions").value.trim()) || undefined;
-  const speed = $("speech-speed").valueAsNumber;
-  const fields = { model: model.name, voice, input, instructions, speed };
-  // With one seed, the file in another format is the speech that was played.
-  const seed = Math.floor(Math.random() * 2 ** 31);
-  const mine = (latest = { text: [...input], pieces: [], words: [], ms: 0 });
-  for (const figure of ["first", "length", "rate"]) $(`speech-${figure}`).textContent = "–";
+  const [speed, subtitles] = [$("speech-speed").valueAsNumber, $("speech-subtitles").value || undefined];
+  const fields = { model: model.name, voice, input, instructions, speed, seed: randomSeed(), subtitles };
+  const take = { fields, text: [...input], pieces: [], words: [], ms: 0, subtitles: null };
 
   const started = performance.now();
   const onPiece = (piece) => {
-    if (!mine.pieces.length) {
-      $("speech-first").textContent = duration(performance.now() - started);
-      offer(null);
-    }
-    mine.pieces.push(piece);
-    mine.ms += lengthMs(piece);
-    $("speech-length").textContent = duration(mine.ms);
+    if (!take.pieces.length) begin(take, performance.now() - started);
+    take.pieces.push(piece);
+    take.ms += lengthMs(piece);
+    $("speech-length").textContent = duration(take.ms);
+  };
+  const onEvent = ({ type, words, format, text }) => {
+    if (words) take.words.push(...words);
+    if (type === "speech.subtitles.done") take.subtitles = new File([text], `speech.${format}`);
   };
   try {
-    await speaker.say({ ...fields, seed, word_times: true }, onPiece, (words) => mine.words.push(...words));
+    await speaker.say({ ...fields, word_times: true }, onPiece, onEvent);
+    $("speech-rate").textContent = `${(take.ms / (performance.now() - started)).toFixed(1)}×`;
+  } catch (error) {
+    if (latest === take) $("speech-cut").textContent = "Incomplete: this is only the start of the text.";
+    throw error;
   } finally {
-    // What came before a stop or a failure is kept too.
-    if (latest === mine && mine.pieces.length) offer(wavFile(mine.pieces, "speech.wav"));
+    if (latest === take) offer(take);
   }
-  $("speech-rate").textContent = `${(mine.ms / (performance.now() - started)).toFixed(1)}×`;
-  const [name, asked] = [`speech.${format}`, { ...fields, response_format: format }];
-  const call = invocation("audio.speech.create", asked);
-  showCode("speech", [`speech = ${call}`, `speech.write_to_file(${literal(name)})`]);
-  if (format === "wav") return;
-  const file = await (await request("v1/audio/speech", { json: { ...asked, seed, stream: false } })).blob();
-  if (latest === mine) setDownload($("speech-download"), new File([file], name));
 }
 
-function offer(file) {
-  setAudio($("speech-audio"), file);
-  setDownload($("speech-download"), file);
-  $("speech-result").hidden = !file;
+function begin(take, afterMs) {
+  latest = take;
+  $("speech-first").textContent = duration(afterMs);
+  $("speech-rate").textContent = "–";
+  $("speech-cut").textContent = "";
+  $("speech-result").hidden = true;
+  setAudio($("speech-audio"), null);
+  showSample();
 }
+
+function offer({ pieces, subtitles }) {
+  setAudio($("speech-audio"), wavFile(pieces, "speech.wav"));
+  setText($("speech-download-subtitles"), `Download ${subtitles?.name ?? ""}`);
+  $("speech-download-subtitles").hidden = !subtitles;
+  $("speech-result").hidden = false;
+}
+
+/** The take that was played, in the format that is chosen now. */
+async function save() {
+  const [{ pieces }, format] = [latest, $("speech-format").value];
+  if (format === "wav") return download(wavFile(pieces, "speech.wav"));
+  await whileBusy($("speech-download"), `Making the ${format}…`, async () => {
+    const reply = await request(`playground/encode?response_format=${format}`, { body: new Blob(pieces) });
+    download(await reply.blob(), `speech.${format}`);
+  });
+}
+
+const showSample = () => latest && showSpeechSample(latest.fields, $("speech-format").value);
 
 /** Marks the word that is being heard, live or in a replay, for as long as either plays. */
 function highlight() {
   cancelAnimationFrame(frame);
   const audio = $("speech-audio");
   const atS = speaker.state === "playing" ? speaker.playedS : audio.paused ? null : audio.currentTime;
-  const word = (atS !== null && latest.words.findLast(({ start }) => start <= atS)) || null;
+  const word = (atS !== null && latest?.words.findLast(({ start }) => start <= atS)) || null;
   if (atS !== null) frame = requestAnimationFrame(highlight);
   if (word === marked) return;
   marked = word;
@@ -76,17 +93,19 @@ function highlight() {
 
 function draw() {
   setText($("speech-state"), STATES[speaker.state]);
-  $("speech-speak").disabled = !picker.model;
-  $("speech-stop").disabled = speaker.state === "idle";
+  keepingFocus([$("speech-speak")], () => {
+    $("speech-speak").disabled = !picker.model;
+    $("speech-stop").disabled = speaker.state === "idle";
+  });
   $("speech-design").hidden = !picker.model?.designs;
   highlight();
 }
 
 onSubmit($("speech-form"), () => reporting($("speech-error"), speak));
-$("speech-stop").addEventListener("click", () => {
-  speaker.stop();
-  $("speech-speak").focus();
-});
+$("speech-stop").addEventListener("click", () => speaker.stop());
+$("speech-download").addEventListener("click", () => reporting($("speech-error"), save));
+$("speech-download-subtitles").addEventListener("click", () => download(latest.subtitles));
+$("speech-format").addEventListener("change", showSample);
 $("speech-audio").addEventListener("play", () => speaker.stop());
 $("speech-speed").addEventListener("input", ({ target }) => setText($("speech-speed-value"), `${target.value}×`));
 draw();

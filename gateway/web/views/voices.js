@@ -2,12 +2,13 @@
 
 import { request } from "../api.js";
 import { Speaker } from "../audio/speaker.js";
+import { showVoiceSample } from "../code/samples.js";
 import { $, drawList, el, onSubmit, reporting, setText, whileBusy } from "../dom.js";
 import { checkVoiceName, onOverview, refresh, server, speechModelThat, unknownModels } from "../overview.js";
-import { invocation, showCode } from "../parts/code.js";
 import { noteOn } from "../parts/picker.js";
 
 const TRIAL = "Hello. This is how I sound when I read a sentence aloud.";
+const NOT_ALLOWED = "This API key may not use any model that speaks in a custom voice.";
 
 const speaker = new Speaker(drawTrial);
 let tried = null;
@@ -17,11 +18,11 @@ onOverview(() => {
   // A model that is still loading may turn out to have the ability.
   const allKnown = !unknownModels().length;
   const noDesigner = allKnown && !speechModelThat("designs");
-  $("voices-no-cloner").hidden = !allKnown || Boolean(cloner);
-  $("voices-no-designer").hidden = !noDesigner;
+  $("voices-no-cloner").hidden = !allKnown || Boolean(cloner) || server.limited;
+  $("voices-no-designer").hidden = !noDesigner || server.limited;
   $("design-save").hidden = noDesigner;
   for (const field of [$("design-name"), $("design-prompt")]) field.disabled = noDesigner;
-  setText($("voices-note"), cloner ? noteOn(cloner) : "");
+  setText($("voices-note"), cloner ? noteOn(cloner) : server.limited ? NOT_ALLOWED : "");
   // The option replaces what is served, so the command names today's models too.
   const served = server.models.filter((model) => !model.parts.length).map((model) => model.name);
   for (const code of $("voices").querySelectorAll("[data-adds]")) {
@@ -80,7 +81,7 @@ async function design() {
   $("design-form").reset();
   $("design-saved").textContent = `Saved ${json.name}.`;
   $("design-saved").scrollIntoView({ block: "nearest" });
-  showCode("voices", [invocation("audio.voices.create", json)]);
+  showVoiceSample(json);
   await refresh();
 }
 

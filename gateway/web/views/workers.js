@@ -1,7 +1,7 @@
 // The Workers tab.
 
+import { showModelsSample } from "../code/samples.js";
 import { $, drawList, el } from "../dom.js";
-import { showCode } from "../parts/code.js";
 import { onOverview, server } from "../overview.js";
 
 const TASKS = { speech: "Speech", transcription: "Transcription", chat: "Chat", duplex: "Full-duplex calls" };
@@ -9,12 +9,12 @@ const RESTING = { asleep: "Asleep", loading: "Loading" };
 
 onOverview(() => {
   drawList($("workers-list"), server.error ? [] : server.workers, workerCard);
-  $("workers-none").hidden = Boolean(server.error);
+  $("workers-none").hidden = Boolean(server.error) || server.models.some((model) => model.problem);
   const models = server.models.map((model) => ({ ...model, queue: server.queues[model.name], state: stateOf(model) }));
   drawList($("workers-models"), models, modelRow);
 });
 
-showCode("workers", ["for model in client.models.list():", "    print(model.id)"]);
+showModelsSample();
 
 function workerCard({ id, device, models }) {
   const loads = models.map(({ name, jobs, max_jobs, state }) =>
@@ -30,11 +30,12 @@ function workerCard({ id, device, models }) {
   return el("div", { className: "card fields" }, heading, el("div", { className: "loads" }, ...loads));
 }
 
-function stateOf({ awaited, problem, state }) {
+function stateOf({ awaited, problem, asleep, loading }) {
   if (server.error) return { tone: "bad", text: "Offline" };
   if (problem) return { tone: "bad", text: "Down" };
-  if (state in RESTING) return { tone: "good", text: RESTING[state] };
-  return awaited.length ? { tone: "warn", text: "No worker yet" } : { tone: "good", text: "Ready" };
+  if (awaited.length) return { tone: "warn", text: "No worker yet" };
+  if (loading.length) return { tone: "warn", text: RESTING.loading };
+  return asleep.length ? { tone: "idle", text: RESTING.asleep } : { tone: "good", text: "Ready" };
 }
 
 function modelRow(model) {
