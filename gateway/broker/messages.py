@@ -371,9 +371,13 @@ class ModelInfo(_Plain):
     languages: dict[str, str] = {}
     """A transcriber's languages: English names by code."""
     translates: bool = True
+    prompts: bool = True
+    """Whether a transcriber takes a prompt or keywords."""
     voiceprints: bool = False
     """Whether a transcriber heeds `Transcribe.voiceprints`."""
     random_weights: bool = False
+    path: Literal["tuned", "general", "upstream"] = "tuned"
+    """What runs it: code that is written for its family, transformers' own, or another server."""
     native_speed: bool = False
     """Whether the model heeds `Speak.speed`. Other models' audio is stretched afterwards."""
     speeds: tuple[float, float] = (0.25, 4.0)

@@ -25,6 +25,7 @@ CATALOGUE = {
     "smollm2": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-135M-Instruct", "text chat", "Apache-2.0"),
     "smollm2-360m": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-360M-Instruct", "text chat", "Apache-2.0"),
     "smollm2-1.7b": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "chat with tools", "Apache-2.0"),
+    "granite": CatalogueEntry("causal_lm", "ibm-granite/granite-4.0-350m", "chat with tools", "Apache-2.0"),
     "smolvlm": CatalogueEntry("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", "image and video chat", "Apache-2.0"),
     "vibevoice": CatalogueEntry("vibevoice", "microsoft/VibeVoice-1.5B", "speech in cloned voices", "MIT"),
     "vibevoice-7b": CatalogueEntry("vibevoice", "vibevoice/VibeVoice-7B", "speech in cloned voices", "MIT"),
@@ -48,6 +49,11 @@ FAMILY_OF_MODEL_TYPE = {
     "llama": "causal_lm",
     "qwen2": "causal_lm",
     "qwen3": "causal_lm",
+    "qwen3_moe": "causal_lm",
+    "mistral": "causal_lm",
+    "granite": "causal_lm",
+    "granitemoehybrid": "causal_lm",
+    "gemma3_text": "causal_lm",
     "idefics3": "smolvlm",
     "minicpmv4_6": "minicpm_v",
     "qwen3_omni_moe": "qwen3_omni",
@@ -55,6 +61,9 @@ FAMILY_OF_MODEL_TYPE = {
     "moss_tts_delay": "moss",
 }
 """For a hub id or a folder, by the `model_type` in its config.json."""
+
+GENERAL_FAMILY = "general"
+"""For any other."""
 
 REMOTE_FAMILY = "upstream"
 """The family whose models are other servers."""

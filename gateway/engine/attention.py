@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -37,9 +37,19 @@ class AttentionGroup:
     past: Tensor
     count: int
     dtype: torch.dtype
+    window: int | None = None
+    """How many places a token sees at most, its own included."""
+
+    def within(self, window: int) -> "AttentionGroup":
+        """The same rows with a sliding window, and only the pages that it reaches."""
+        first = (self.past + 1 - window).clamp_min(0) // PAGE_TOKENS
+        width = min(self.table.shape[1], pages_for(window + self.count) + 1)
+        columns = (first[:, None] + torch.arange(width, device=first.device)).clamp_max(self.table.shape[1] - 1)
+        return replace(self, table=self.table.gather(1, columns), past=self.past - first * PAGE_TOKENS, window=window)
 
     def attend(self, queries: Tensor, layer: Tensor, scale: float) -> Tensor:
-        if runs_kernels(layer) and PAGED_ATTENTION.is_usable and (self.count == 1 or has_tensor_cores(layer)):
+        has_kernel = not self.window and runs_kernels(layer) and PAGED_ATTENTION.is_usable
+        if has_kernel and (self.count == 1 or has_tensor_cores(layer)):
             variant = queries.shape[1:], queries.stride()[1:], layer.shape[1:], layer.dtype
             return PAGED_ATTENTION(variant, "any", queries, layer, self.table, self.past, scale)
         return self.attend_gathered(queries, layer, scale)
@@ -69,7 +79,10 @@ class AttentionGroup:
     def _mask(self) -> Tensor:
         device = self.table.device
         last_seen = self.past[:, None, None, None] + torch.arange(self.count, device=device)[:, None]
-        unseen = torch.arange(self.table.shape[1] * PAGE_TOKENS, device=device) > last_seen
+        places = torch.arange(self.table.shape[1] * PAGE_TOKENS, device=device)
+        unseen = places > last_seen
+        if self.window:
+            unseen |= places <= last_seen - self.window
         return torch.zeros_like(unseen, dtype=self.dtype).masked_fill_(unseen, -torch.inf)
 
 
@@ -127,6 +140,9 @@ class AttentionMetadata:
     def one_token_each(cls, pool: KVPool, places: Tensor, table: Tensor, past: Tensor) -> "AttentionMetadata":
         """From tensors alone, so that it can be captured. A row of zeros is padding."""
         return cls(pool, places, [AttentionGroup(slice(None), table, past, 1, pool.dtype)])
+
+    def within(self, window: int | None) -> "AttentionMetadata":
+        return replace(self, groups=[group.within(window) for group in self.groups]) if window else self
 
     def attend(self, layer_index: int, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
         """Stores `keys_values`, the key heads followed by the value heads. All are (tokens, heads, head size)."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gateway.engine.hub import UPSTREAM_ADVICE
 from gateway.engine.quantization import QuantizedWeight
 from gateway.errors import SetupError
 
@@ -21,7 +22,7 @@ def group_size(config: Any) -> int | None:
     if found != ("awq", 4, "gemm") or not settings.get("zero_point", True) or size % 32:
         raise SetupError(
             f"The checkpoint is quantised with {found[0]}, in a form that is not supported. Use one in AWQ's 4-bit "
-            'GEMM format, or the original with precision = "int8" or "int4".'
+            'GEMM format, or the original with precision = "int8" or "int4". ' + UPSTREAM_ADVICE
         )
     return size
 

@@ -18,6 +18,7 @@ from gateway.errors import SetupError
 
 CHECKPOINT = ("config.json", "*.safetensors")
 ACCESSORIES = ("*.json", "*.txt", "*.jinja", "*.model")
+UPSTREAM_ADVICE = 'A chat model that another server can run may be added with family = "upstream".'
 
 _checked: set[str] = set()
 
@@ -37,6 +38,8 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
     """
     if (folder := Path(source).expanduser()).is_dir():
         return folder
+    if source.startswith(("/", "./", "../", "~")):
+        raise SetupError(f"There is no folder {source}.")
     patterns = [*required, *optional]
     skipped = None if any("/" in pattern for pattern in patterns) else ["*/*"]
 
@@ -46,7 +49,7 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
         )
         folder = Path(str(found))
         if missing := [pattern for pattern in required if not any(folder.glob(pattern))]:
-            raise LocalEntryNotFoundError(f"it has no file {missing[0]}")
+            raise LocalEntryNotFoundError(f"it has {no_file_message(missing[0])}")
         return folder
 
     try:
@@ -85,6 +88,13 @@ def _is_known_whole(source: str, folder: Path) -> bool:
         path.resolve().unlink()
         path.unlink(missing_ok=True)
     return not cut_short
+
+
+def no_file_message(pattern: str) -> str:
+    if pattern != "*.safetensors":
+        return f"no file {pattern}."
+    formats = "Weights must be in that format, or in a GGUF file that is named as OWNER/REPOSITORY/FILE.gguf."
+    return f"no file {pattern}. {formats} {UPSTREAM_ADVICE}"
 
 
 def gated_message(source: str) -> str:

@@ -24,7 +24,7 @@ from transformers.initialization import no_init_weights
 
 from gateway.engine import awq
 from gateway.engine.cache import cached, file_versions
-from gateway.engine.hub import ACCESSORIES, CHECKPOINT, locate
+from gateway.engine.hub import ACCESSORIES, CHECKPOINT, locate, no_file_message
 from gateway.engine.quantization import QuantizedLinear, QuantizedWeight, Rules, choose_schemes, quantize
 from gateway.errors import SetupError
 
@@ -205,7 +205,7 @@ class _Stored(NamedTuple):
 
 def _require(folder: Path, patterns: Sequence[str]) -> None:
     if missing := [pattern for pattern in patterns if not any(folder.glob(pattern))]:
-        raise SetupError(f"The checkpoint in {folder} has no file {missing[0]}.")
+        raise SetupError(f"The checkpoint in {folder} has {no_file_message(missing[0])}")
 
 
 @contextmanager

@@ -48,7 +48,7 @@ def decoder_rules(precision: str, layers: str) -> Rules:
     if precision not in ("int8", "int4"):
         return {}
     return {
-        rf"{layers}\..*(v_proj|down_proj|linear_out)\.": INT8,
+        rf"{layers}\..*(v_proj|down_proj|linear_out|output_linear)\.": INT8,
         rf"{layers}\.": INT4 if precision == "int4" else INT8,
     }
 

@@ -1,4 +1,4 @@
-"""Text chat with any Llama, Qwen2 or Qwen3 checkpoint that has a chat template."""
+"""Text chat with any Llama, Qwen2, Qwen3, Mistral, Granite or Gemma 3 checkpoint that has a chat template."""
 
 import logging
 from functools import partial
@@ -7,18 +7,20 @@ from typing import Any
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from gateway.config.catalogue import CATALOGUE
+from gateway.engine.backbones import check_supported
 from gateway.engine.hub import locate
-from gateway.engine.loader import Size
+from gateway.engine.loader import Checkpoint, Size
 from gateway.engine.memory import MemoryNeeds
+from gateway.errors import SetupError
 from gateway.runners.base import ModelSpec
 from gateway.runners.chat.language_model import DenseParts, LanguageModel
-from gateway.runners.chat.loading import ChatLoader, download
+from gateway.runners.chat.loading import ChatLoader, download, has_experts
 from gateway.runners.chat.options import ChatOptions, kv_shape
 from gateway.runners.chat.rounding import PASSAGE, exact_logits, perplexity_cost
 from gateway.runners.chat.runner import ChatRunner
 from gateway.runners.chat.tokenizer import ChatTokenizer
 
-__all__ = ["download", "load", "memory_needs"]
+__all__ = ["download", "load", "memory_needs", "serves"]
 
 SMOLLM2_SIZES = {
     "tiny": {
@@ -46,6 +48,22 @@ MAX_PERPLEXITY_COST = 0.03
 _MEASURED = {CATALOGUE[name].source for name in ("smollm2", "smollm2-360m", "smollm2-1.7b")}
 
 logger = logging.getLogger(__name__)
+
+
+def serves(source: str) -> bool:
+    return _is_tuned(Checkpoint(source).read(AutoConfig.from_pretrained, lambda _: None))
+
+
+def _is_tuned(config: Any) -> bool:
+    try:
+        check_supported(config)
+    except (SetupError, AttributeError, TypeError):
+        return False
+    if config.model_type == "granitemoehybrid":  # Some have Mamba layers, experts or no rotation.
+        is_attention = all("attention" in kind and kind != "linear_attention" for kind in config.layer_types)
+        return is_attention and not config.num_local_experts and config.position_embedding_type == "rope"
+    unusual = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
+    return getattr(config, "norm_topk_prob", True) and not any(getattr(config, name, None) for name in unusual)
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
@@ -87,12 +105,18 @@ def _load(spec: ModelSpec, options: ChatOptions, is_trial: bool) -> ChatRunner |
 def _preferred_options(spec: ModelSpec) -> ChatOptions:
     options = spec.read_options(ChatOptions)
     if options.precision == "auto" and spec.device == "cpu" and spec.random_weights != "tiny":
-        options.precision = "int8"
+        config = Checkpoint(spec.source, spec.random_weights).read(
+            AutoConfig.from_pretrained, partial(random_config, source=spec.source)
+        )
+        options.precision = "auto" if has_experts(config) else "int8"
     return options
 
 
 def _loader(spec: ModelSpec, options: ChatOptions) -> ChatLoader:
-    return ChatLoader(spec, options, AutoModelForCausalLM, partial(random_config, source=spec.source))
+    loader = ChatLoader(spec, options, AutoModelForCausalLM, partial(random_config, source=spec.source))
+    if not _is_tuned(loader.config):
+        raise SetupError(f'{spec.name} has layers or a rope type that this family lacks. Set family = "general".')
+    return loader
 
 
 def random_config(size: Size, source: str) -> Any:

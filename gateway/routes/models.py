@@ -64,7 +64,7 @@ def _described(registry: ModelRegistry, name: str) -> dict[str, Any]:
         "state": registry.state(name),
         "random_weights": any(info and info.random_weights for info in infos),
     }
-    return described | ({"parts": parts} if parts else {})
+    return described | ({"parts": parts} if parts else {"path": infos[0] and infos[0].path})
 
 
 HANDLERS = [list_models, get_model, list_speech_models]

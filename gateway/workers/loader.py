@@ -16,8 +16,16 @@ import msgspec
 
 from gateway.broker.messages import ModelInfo
 from gateway.config import ASSISTANT, Config, IdleTime, complete
-from gateway.config.catalogue import CATALOGUE, FAMILY_OF_MODEL_TYPE, OPENAI_VOICES, PIPER_VOICE, REMOTE_FAMILY
-from gateway.engine.hub import locate
+from gateway.config.catalogue import (
+    CATALOGUE,
+    FAMILY_OF_MODEL_TYPE,
+    GENERAL_FAMILY,
+    OPENAI_VOICES,
+    PIPER_VOICE,
+    REMOTE_FAMILY,
+)
+from gateway.engine.conversion import as_checkpoint
+from gateway.engine.hub import UPSTREAM_ADVICE, locate
 from gateway.engine.memory import MemoryNeeds
 from gateway.errors import SetupError
 from gateway.runners.base import ModelSpec, Runner
@@ -27,6 +35,7 @@ from gateway.workers.gpus import GpuSurvey
 
 RandomWeights = Literal["tiny", "full"] | None
 
+_READ_TRANSFORMERS_CHECKPOINTS = (GENERAL_FAMILY, "causal_lm", "smolvlm", "whisper", "parakeet", "minicpm_v")
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +44,7 @@ class _Common(msgspec.Struct):
     """The keys that any model's table may have. The rest are its family's."""
 
     source: str | None = None
+    base: str | None = None
     family: str | None = None
     device: str | None = None
     voice_aliases: dict[str, str] = {}
@@ -99,17 +109,40 @@ class ModelLoader:
         started = time.monotonic()
         logger.info("Loading %s on %s.", self.name, device)
         with nothing_private():
-            model: Runner[Any] = self._family().load(self._spec(device, random_weights))
+            family = self._family()
+            model: Runner[Any] = family.load(self._spec(device, random_weights))
         model.info.voice_aliases = self._voice_aliases(model.info)
+        is_general = family.__name__ == f"gateway.models.{GENERAL_FAMILY}"
+        model.info.path = "upstream" if self.is_remote else "general" if is_general else "tuned"
         note = " Its weights are RANDOM, so its output is meaningless." if model.info.random_weights else ""
-        logger.info("Loaded %s in %.1f s.%s", self.name, time.monotonic() - started, note)
+        logger.info(
+            "Loaded %s in %.1f s, on the %s path.%s", self.name, time.monotonic() - started, model.info.path, note
+        )
         return model
 
     def _spec(self, device: str, random_weights: RandomWeights) -> ModelSpec:
-        return ModelSpec(self.name, self.source, device, random_weights, self.options)
+        return ModelSpec(
+            self.name, self.source if random_weights else self._checkpoint(), device, random_weights, self.options
+        )
+
+    def _checkpoint(self) -> str:
+        """A GGUF file or an adapter is converted first, unless its family is one that reads other files."""
+        is_listed = any(entry.source == self.source for entry in CATALOGUE.values())
+        if is_listed or self.common.family not in (None, *_READ_TRANSFORMERS_CHECKPOINTS):
+            if self.common.base:
+                raise SetupError(f"Model {self.name!r} is not an adapter, so it takes no `base`.")
+            return self.source
+        base = self.common.base
+        return as_checkpoint(self.source, CATALOGUE[base].source if base in CATALOGUE else base)
 
     def _family(self) -> ModuleType:
-        family = self.common.family or self._detect_family()
+        """A tuned family may have `serves(source)`, to leave to the general one a variant that it would get wrong."""
+        family = self._import(self.common.family or self._detect_family())
+        if self.common.family or not hasattr(family, "serves") or family.serves(self._checkpoint()):
+            return family
+        return self._import(GENERAL_FAMILY)
+
+    def _import(self, family: str) -> ModuleType:
         module = family if "." in family.strip(".") else f"gateway.models.{family}"
         gc.disable()  # Importing torch and transformers makes a million objects, and no garbage.
         try:
@@ -121,20 +154,19 @@ class ModelLoader:
         finally:
             gc.enable()
         if found is None or not hasattr(found, "load"):
-            families = ", ".join(sorted({REMOTE_FAMILY, *(entry.family for entry in CATALOGUE.values())}))
+            families = ", ".join(
+                sorted({REMOTE_FAMILY, GENERAL_FAMILY, *(entry.family for entry in CATALOGUE.values())})
+            )
             raise SetupError(f"Model {self.name!r} names the family {family!r}. The families are: {families}.")
         return found
 
     def _detect_family(self) -> str:
-        source = self.source
+        config = locate(self._checkpoint(), ["config.json"], []) / "config.json"
         try:
-            model_type = json.loads((locate(source, ["config.json"], []) / "config.json").read_bytes())["model_type"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SetupError(f"Cannot read `model_type` from the config.json of {source}: {error!r}") from None
-        if model_type not in FAMILY_OF_MODEL_TYPE:
-            known = ", ".join(FAMILY_OF_MODEL_TYPE)
-            raise SetupError(f"{source} is a {model_type!r} model. The supported types are: {known}.")
-        return FAMILY_OF_MODEL_TYPE[model_type]
+            return FAMILY_OF_MODEL_TYPE.get(json.loads(config.read_bytes())["model_type"], GENERAL_FAMILY)
+        except (OSError, ValueError, KeyError, TypeError):
+            message = f"The config.json of {self.source} names no `model_type`, so it is not one of transformers'."
+            raise SetupError(f"{message} {UPSTREAM_ADVICE}") from None
 
     def _voice_aliases(self, info: ModelInfo) -> dict[str, str]:
         """OpenAI's names are dealt out over the English voices of their gender, unless the configuration says."""

@@ -47,7 +47,7 @@ async def answer_transcription(connection: Connection, request: ListenerRequest,
     request.model = model.name
     context.check_model(model.name)
     language = context.services.registry.language_code(model, settings.language)
-    keywords = [*settings.transcript_terms, *settings.transcript_names]
+    keywords = [*settings.transcript_terms, *settings.transcript_names] if model.info.prompts else []
     task = Transcribe(b"", language, with_keywords("", keywords), stream=True, keywords=keywords)
     wake(context, [model.name])
     with SpooledTemporaryFile(_MEMORY_BYTES) as spooled:

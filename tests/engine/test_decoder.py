@@ -101,13 +101,8 @@ def test_a_replay_pads_with_zeros_whatever_ran_before(device):
         assert replay(torch.ones(rows, device=device)).tolist() == [1 + rows] * rows
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope type"),
-    ],
-)
-def test_attention_that_the_pool_cannot_give_is_refused(settings, cause):
-    with pytest.raises(SetupError, match=cause):
-        DenseBackbone(tiny("qwen2", **settings), "float32")
+def test_a_rope_that_changes_with_the_length_is_refused():
+    with pytest.raises(SetupError, match="rope type"):
+        DenseBackbone(
+            tiny("qwen2", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "float32"
+        )

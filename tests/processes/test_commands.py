@@ -103,8 +103,8 @@ def test_a_bad_configuration_stops_the_start_and_names_the_cause(config, cause):
 
 
 def test_a_worker_that_cannot_start_stops_serve(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert "'bert' model" in failure_of("serve", "--port", 0, "--model", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "novel"}')
+    assert "the type 'novel'" in failure_of("serve", "--port", 0, "--model", tmp_path)
 
 
 def test_a_port_in_use_is_reported():

@@ -1,4 +1,4 @@
-"""A whole Llama, Qwen2 or Qwen3 backbone on the CPU kernels, with no call to torch between its layers."""
+"""A whole backbone of Llama's kind on the CPU kernels, with no call to torch between its layers."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gateway.engine.attention import AttentionMetadata
-from gateway.engine.backbones import check_supported
+from gateway.engine.backbones import Multipliers, check_supported, mlp_linears, mlp_of
 from gateway.engine.int8.attention import attend, store
 from gateway.engine.int8.int4_product import Int4Linear
 from gateway.engine.int8.product import Int8Linear
@@ -27,11 +27,13 @@ class Int8Backbone:
         check_supported(model.config)
         self._layers = [_Layer(model.layers.pop(0), input_power) for _ in range(len(model.layers))]
         self._rotary = model.rotary_emb
-        self._norm = _norm(model.norm)
+        multipliers, (gain, epsilon) = Multipliers.of(model.config), _norm(model.norm)
+        self._embedding_scale, self._norm = np.float32(multipliers.embedding), (gain * multipliers.logits, epsilon)
 
     def __call__(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         cos, sin = (each[0].numpy() for each in self._rotary(embeddings, positions[None]))
-        hidden, places, numbers = embeddings.numpy().copy(), metadata.places.numpy(), torch.arange(len(embeddings))
+        hidden = embeddings.numpy() * self._embedding_scale
+        places, numbers = metadata.places.numpy(), torch.arange(len(embeddings))
         groups = [
             (numbers[each.tokens].view(-1, each.count).numpy(), each.table.numpy(), each.past.numpy())
             for each in metadata.groups
@@ -43,19 +45,22 @@ class Int8Backbone:
 
 class _Layer:
     def __init__(self, stock: Any, input_power: Mapping[nn.Module, Tensor]) -> None:
-        def product(*linears: nn.Linear) -> Callable[[np.ndarray], np.ndarray]:
+        def product(*linears: nn.Linear, scale: float = 1) -> Callable[[np.ndarray], np.ndarray]:
             joined, power = fuse(*linears).float(), input_power.get(linears[0])
+            for weight in joined.parameters() if scale != 1 else ():
+                weight.mul_(scale)
             for each in linears:
                 del each.weight
             return (Int8Linear(joined) if power is None else Int4Linear(joined, power)).apply_to
 
-        attention, mlp = stock.self_attn, stock.mlp
+        attention, (gate_up, down) = stock.self_attn, mlp_linears(mlp_of(stock))
+        branch = Multipliers.of(attention.config).branch
         self._heads, self._kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
         self._head_size, self._scale = attention.head_dim, attention.scaling
         self._attention_norm, self._mlp_norm = _norm(stock.input_layernorm), _norm(stock.post_attention_layernorm)
         self._head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
-        self._qkv, self._out = product(attention.q_proj, attention.k_proj, attention.v_proj), product(attention.o_proj)
-        self._gate_up, self._down = product(mlp.gate_proj, mlp.up_proj), product(mlp.down_proj)
+        self._qkv, self._gate_up = product(attention.q_proj, attention.k_proj, attention.v_proj), product(*gate_up)
+        self._out, self._down = product(attention.o_proj, scale=branch), product(down, scale=branch)
 
     def add_to(
         self,

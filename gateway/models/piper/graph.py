@@ -5,28 +5,13 @@ The cuts are found by the graph's structure, because the names of its nodes depe
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-
-class UnknownGraphError(Exception):
-    """The graph is not VITS as Piper exports it."""
-
-
-@dataclass(frozen=True)
-class StageGraph:
-    """Maps "signal", of shape (1, channels, 1, time), to another. It may also take "mask" and "speaker"."""
-
-    model: bytes
-    context: int
-    """How many inputs to either side an output depends on."""
-    upsampling: int
-    multiplications: int
-    """For each step of the input."""
+from gateway.models.piper.runtime import StageGraph, UnknownGraphError
 
 
 class VitsGraph:

@@ -1,13 +1,13 @@
 """onnxruntime sessions, and the streaming of a signal through convolutional ones."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import onnxruntime
 
 from gateway.config.cpus import usable_cpus
-from gateway.models.piper.graph import StageGraph
 
 # The windows are too small to keep more than four threads busy.
 THREADS = min(4, usable_cpus())
@@ -20,6 +20,22 @@ onnxruntime.create_and_register_allocator(
     ),
     None,
 )
+
+
+class UnknownGraphError(Exception):
+    """The graph is not VITS as Piper exports it."""
+
+
+@dataclass(frozen=True)
+class StageGraph:
+    """Maps "signal", of shape (1, channels, 1, time), to another. It may also take "mask" and "speaker"."""
+
+    model: bytes
+    context: int
+    """How many inputs to either side an output depends on."""
+    upsampling: int
+    multiplications: int
+    """For each step of the input."""
 
 
 def open_session(model: bytes, threads: int = THREADS) -> onnxruntime.InferenceSession:

@@ -7,12 +7,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import onnx
 from piper import PiperConfig
 
 from gateway.engine.cache import cached, file_versions
-from gateway.models.piper.graph import StageGraph, UnknownGraphError, VitsGraph
-from gateway.models.piper.runtime import Stage, StageStream, open_session
+from gateway.models.piper.runtime import Stage, StageGraph, StageStream, UnknownGraphError, open_session
 from gateway.runners.sentence.runner import Utterance
 
 logger = logging.getLogger(__name__)
@@ -32,6 +30,11 @@ _NOTHING = np.zeros(0, np.float32)
 
 def load_vits(path: Path, config: PiperConfig) -> "StagedVits | WholeVits":
     def cut() -> tuple[bytes, list[StageGraph]]:
+        # Slow to import, and needed only for a voice's first load.
+        import onnx
+
+        from gateway.models.piper.graph import VitsGraph
+
         graph = VitsGraph(onnx.load(path))
         return graph.encoder(), graph.stages()
 

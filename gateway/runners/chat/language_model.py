@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gateway.engine.backbones import DenseBackbone
+from gateway.config.catalogue import FAMILY_OF_MODEL_TYPE
+from gateway.engine.backbones import DenseBackbone, GemmaBackbone, sliding_windows
 from gateway.engine.batch import embed_tokens, last_rows, splice_features, token_positions
 from gateway.engine.decoder import Backbone, PagedDecoder
 from gateway.engine.devices import upload
@@ -14,7 +15,7 @@ from gateway.engine.linear import Precision, compact, compute_dtype
 from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
 from gateway.errors import SetupError
-from gateway.runners.chat.options import DENSE_TYPES, ChatLimits, ChatOptions, kv_shape, runs_on_int8_kernels
+from gateway.runners.chat.options import ChatLimits, ChatOptions, kv_shape, runs_on_int8_kernels
 from gateway.runners.chat.rounding import input_power
 from gateway.runners.chat.sequence import ChatSequence
 
@@ -31,7 +32,7 @@ def take_ends(model: Any, head: nn.Linear, precision: Precision) -> tuple[Tensor
 
 
 class DenseParts(NamedTuple):
-    """A Llama, Qwen2 or Qwen3 in the form in which it runs."""
+    """A text model in the form in which it runs."""
 
     embedding: Tensor
     backbone: Backbone
@@ -40,8 +41,8 @@ class DenseParts(NamedTuple):
     @classmethod
     def take(cls, model: Any, head: nn.Linear, precision: Precision, passage: list[int]) -> "DenseParts":
         """Takes apart `model`, which may still be in its checkpoint's type. `int4` is fitted to `passage`."""
-        if model.config.model_type not in DENSE_TYPES:
-            raise SetupError(f"The text model is a {model.config.model_type!r}, and not a Llama, Qwen2 or Qwen3.")
+        if FAMILY_OF_MODEL_TYPE.get(model.config.model_type) != "causal_lm":
+            raise SetupError(f'The text model is a {model.config.model_type!r}, which needs family = "general".')
         device = model.embed_tokens.weight.device
         backbone: Backbone
         if runs_on_int8_kernels(model.config, precision, device):
@@ -50,7 +51,8 @@ class DenseParts(NamedTuple):
             backbone = Int8Backbone(model, input_power(model, passage) if precision == "int4" else {})
             precision = "int8"
         else:
-            backbone = DenseBackbone(model, precision, compute_dtype(device, precision, quantizes=True))
+            kind = GemmaBackbone if model.config.model_type == "gemma3_text" else DenseBackbone
+            backbone = kind(model, precision, compute_dtype(device, precision, quantizes=True))
         embedding, project = take_ends(model, head, precision)
         return cls(embedding, backbone, project)
 
@@ -72,6 +74,8 @@ class LanguageModel:
         shape: KVShape,
         limits: ChatLimits,
         dtype: torch.dtype | None = None,
+        *,
+        has_windows: bool = False,
     ) -> None:
         """`dtype` is the activations' type, if it is not the KV cache's."""
         self.dtype = dtype or shape.dtype
@@ -79,7 +83,8 @@ class LanguageModel:
         self.device = embedding.device
         self.vocab_size = len(embedding)
         self.pool = KVPool(shape, limits.kv_bytes, self.device)
-        self.decoder = PagedDecoder(backbone, self.pool, captures_prompts=not self.is_recurrent)
+        # A sliding layer copies a window for each row of a graph, where each token of a prompt would be a row.
+        self.decoder = PagedDecoder(backbone, self.pool, captures_prompts=not (self.is_recurrent or has_windows))
         self.head = head
         self.embedding = embedding
 
@@ -88,7 +93,8 @@ class LanguageModel:
         device = parts.embedding.device
         shape = kv_shape(config, options.precision, device)
         limits = ChatLimits.choose(options, shape, config.max_position_embeddings, device)
-        return cls(*parts, shape, limits, compute_dtype(device, options.precision, quantizes=True))
+        dtype = compute_dtype(device, options.precision, quantizes=True)
+        return cls(*parts, shape, limits, dtype, has_windows=any(sliding_windows(config)))
 
     def capture(self, example: ChatSequence) -> None:
         """From now on, steps are replayed where they can be. The example gives the shapes of the inputs."""

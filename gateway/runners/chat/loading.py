@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from gateway.engine import awq
+from gateway.engine.backbones import sliding_windows
 from gateway.engine.linear import compute_dtype, layer_rules
 from gateway.engine.loader import Checkpoint, Part, Size, empty_model, transformers_key_map
 from gateway.engine.memory import MB, KVCacheNeeds, MemoryNeeds, allocate, weight_bytes
@@ -34,6 +35,11 @@ def download(spec: ModelSpec) -> None:
         ChatTokenizer.load(checkpoint, config)
 
 
+def has_experts(config: Any) -> bool:
+    """On a CPU, only `int4` and `bfloat16` make experts smaller."""
+    return bool(config.model_type == "qwen3_moe")
+
+
 class ChatLoader:
     """Holds the transformers model, which has no weights until `load`."""
 
@@ -45,7 +51,7 @@ class ChatLoader:
         self._name, self._options, self._device = spec.name, options, torch.device(spec.device)
         self._dtype = compute_dtype(self._device, options.precision, quantizes=True)
         # On a CPU the weights may stay in their checkpoint's type, for the caller to convert a layer at a time.
-        is_compacted = self._device.type == "cpu" and options.is_compacted
+        is_compacted = self._device.type == "cpu" and options.is_compacted and not has_experts(self.config)
         self._weight_dtype = (self.config.dtype or torch.float32) if is_compacted else self._dtype
         self._stock = empty_model(architecture, self.config)
         self.rules = layer_rules(self._device, options.precision, _TEXT_LAYERS)
@@ -60,6 +66,9 @@ class ChatLoader:
         """`state_bytes` is what each job has besides its pages. The jobs share one pool of pages."""
         options, text = self._options, self.config.get_text_config()
         job_bytes = state_bytes + _LOGIT_COPIES * text.vocab_size * torch.float32.itemsize
+        if window := max(filter(None, sliding_windows(text)), default=0):
+            shape = kv_shape(text, options.precision, self._device)
+            job_bytes += window * shape.token_bytes // shape.layers
         least_bytes = job_bytes + int(getattr(options, "feature_cache_mb", 0) * MB)
         if self._device.type != "cpu":
             widest = max(text.intermediate_size, 2 * text.hidden_size) * self._dtype.itemsize

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
+from gateway.engine.backbones import sliding_windows
 from gateway.engine.linear import Precision, compute_dtype
 from gateway.engine.memory import MB
 from gateway.engine.pages import PAGE_TOKENS, KVShape, pages_for
@@ -14,7 +15,7 @@ from gateway.errors import SetupError
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 LEAST_CONTEXT_TOKENS = 2048
-DENSE_TYPES = ("llama", "qwen2", "qwen3")
+_INT8_TYPES = ("llama", "qwen2", "qwen3", "mistral", "granite", "granitemoehybrid")
 
 
 class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,9 +48,10 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 def runs_on_int8_kernels(config: Any, precision: Precision, device: torch.device) -> bool:
     """Whether all of a text model's layers do. Otherwise `int8` or `int4` on a CPU is for its products alone."""
-    if precision not in ("int8", "int4") or device.type != "cpu" or config.model_type not in DENSE_TYPES:
+    if precision not in ("int8", "int4") or device.type != "cpu" or config.model_type not in _INT8_TYPES:
         return False
-    return config.hidden_act == "silu" and KVShape.of(config, torch.float32).head_size % PAGE_TOKENS == 0
+    is_plain = config.hidden_act == "silu" and not any(sliding_windows(config))
+    return is_plain and KVShape.of(config, torch.float32).head_size % PAGE_TOKENS == 0
 
 
 def kv_shape(config: Any, precision: Precision, device: torch.device) -> KVShape:

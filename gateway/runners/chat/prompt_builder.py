@@ -74,7 +74,7 @@ class PromptBuilder:
         if task.drop_oldest and (unsized is None or unsized.tokens(-1) > room):
             unsized = self._unsized(self._latest_turns(task, room))
         if unsized is None:
-            raise self._too_long(f"more than {context} tokens")
+            raise self.too_long(f"more than {context} tokens")
         self._check_length(unsized.tokens(-1), unsized)
         unsized.shrink_to(room)
         prompt, scales = Prompt(), iter(unsized.scales)
@@ -89,9 +89,9 @@ class PromptBuilder:
     def _check_length(self, needed: int, unsized: _UnsizedPrompt) -> None:
         if needed >= self._context_tokens:
             scaled = ", with their media at the smallest size" if unsized.scales else ""
-            raise self._too_long(f"{needed} tokens{scaled}")
+            raise self.too_long(f"{needed} tokens{scaled}")
 
-    def _too_long(self, amount: str) -> TaskError:
+    def too_long(self, amount: str) -> TaskError:
         message = (
             f"This model's maximum context length is {self._context_tokens} tokens. However, your messages resulted in "
             f"{amount}, which leaves no room for a reply."

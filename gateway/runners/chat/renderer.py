@@ -21,7 +21,7 @@ class PromptRenderer:
     """Safe to use from several threads at once."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._template = ChatTemplate(tokenizer)
+        self.template = ChatTemplate(tokenizer)
         self._encoder = TextEncoder(tokenizer)
 
     def encode(self, text: str, special: bool) -> list[int]:
@@ -31,8 +31,8 @@ class PromptRenderer:
     def render(self, task: Chat) -> list[list[int] | Media]:
         """Runs of tokens, with each file in place of the template's placeholder, up to the start of the reply."""
         text = self._text(task)
-        if self._template.placeholder:
-            text = text.replace(self._template.placeholder, self._encoder.gap)
+        if self.template.placeholder:
+            text = text.replace(self.template.placeholder, self._encoder.gap)
         ids = self._encoder.with_controls(text)
         media = [part for message in task.messages for part in message.parts if isinstance(part, Media)]
         if ids.count(GAP_ID) != len(media):
@@ -49,7 +49,7 @@ class PromptRenderer:
     def _text(self, task: Chat) -> str:
         if not task.messages:
             raise TaskError("There must be at least one message.", "invalid_value", "messages")
-        template, messages, tools = self._template, task.messages, callable_tools(task)
+        template, messages, tools = self.template, task.messages, callable_tools(task)
         if not template.takes_tools:
             messages = _with_calls_as_text(messages)
             if tools:
@@ -86,18 +86,18 @@ class PromptRenderer:
         return turn
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        arguments = self._template.call_format.replayed(_parsed(call))
+        arguments = self.template.call_format.replayed(_parsed(call))
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _content(self, parts: list[str | Media]) -> str | list[dict[str, str]]:
         texts = [self._encoder.escape(part) if isinstance(part, str) else self._encoder.gap for part in parts]
         has_media = any(isinstance(part, Media) for part in parts)
-        if not self._template.takes_parts or (len(parts) < 2 and not has_media):
+        if not self.template.takes_parts or (len(parts) < 2 and not has_media):
             return "\n".join(texts)
         # Any kind of file can pass as an image, since its placeholder is only used to find its place.
         return [
             {"type": "image"}
-            if isinstance(part, Media) and self._template.placeholder
+            if isinstance(part, Media) and self.template.placeholder
             else {"type": "text", "text": text}
             for part, text in zip(parts, texts, strict=True)
         ]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div, linear
 
+from gateway.engine.backbones import Multipliers
 from gateway.engine.decoder import Backbone, PagedDecoder
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVPool, KVShape
 
@@ -18,7 +19,7 @@ PASSAGE = (
 
 @torch.no_grad()
 def exact_logits(model: Any, head: nn.Linear, tokens: list[int]) -> Tensor:
-    return linear(_exact_hidden(model, tokens), head.weight.float())
+    return linear(_exact_hidden(model, tokens), head.weight.float()) * Multipliers.of(model.config).logits
 
 
 def input_power(model: Any, tokens: list[int]) -> dict[nn.Module, Tensor]:

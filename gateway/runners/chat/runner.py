@@ -1,6 +1,7 @@
 """Steps any number of chat jobs together: some encode a file, some read their prompt, the rest write a token."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -14,6 +15,17 @@ from gateway.runners.chat.multimodal import MultiModalProcessor
 from gateway.runners.chat.prompt_builder import Prompt, PromptBuilder
 from gateway.runners.chat.sequence import ChatSequence
 from gateway.runners.chat.tokenizer import ChatTokenizer
+
+
+def checked_chat(task: Task, vocab_size: int, sampling_defaults: dict[str, Any]) -> Chat:
+    """The task, with the checkpoint's own defaults for the settings that the request left out."""
+    if not isinstance(task, Chat):
+        raise TaskError("This model only chats.", "unsupported_task", "model")
+    if unknown := [token for token in task.sampling.logit_bias if not 0 <= token < vocab_size]:
+        message = f"logit_bias names token {unknown[0]}, and this model's tokens are 0 to {vocab_size - 1}."
+        raise TaskError(message, "invalid_value", "logit_bias")
+    defaults = {name: value for name, value in sampling_defaults.items() if name in task.sampling.unset}
+    return replace(task, sampling=replace(task.sampling, **defaults))
 
 
 class ChatRunner(Runner[ChatSequence]):
@@ -47,14 +59,7 @@ class ChatRunner(Runner[ChatSequence]):
         return [self._example()]
 
     def prepare(self, task: Task, tenant: str) -> ChatSequence:
-        if not isinstance(task, Chat):
-            raise TaskError("This model only chats.", "unsupported_task", "model")
-        size = self.network.vocab_size
-        if unknown := [token for token in task.sampling.logit_bias if not 0 <= token < size]:
-            message = f"logit_bias names token {unknown[0]}, and this model's tokens are 0 to {size - 1}."
-            raise TaskError(message, "invalid_value", "logit_bias")
-        defaults = {name: value for name, value in self._sampling_defaults.items() if name in task.sampling.unset}
-        task = replace(task, sampling=replace(task.sampling, **defaults))
+        task = checked_chat(task, self.network.vocab_size, self._sampling_defaults)
         prompt = self._prompt_builder.build(task, tenant)
         if task.prompt_only:
             task.sampling.max_tokens = 1

@@ -24,35 +24,35 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self._tokenizer = tokenizer
         self._takes_strings = True
-        self._takes_strings = _FIRST in self._probe([{"role": "user", "content": _FIRST}])
+        self._takes_strings = _FIRST in self.probe([{"role": "user", "content": _FIRST}])
 
         first, second = ({"type": "text", "text": text} for text in (_FIRST, _SECOND))
-        parts = self._probe([{"role": "user", "content": [first, {"type": "image"}, second]}])
+        parts = self.probe([{"role": "user", "content": [first, {"type": "image"}, second]}])
         # A template that expects a string may print the list instead.
         self.takes_parts = _SECOND in parts and "'type'" not in parts
         self.placeholder = parts.partition(_FIRST)[2].partition(_SECOND)[0].strip() if self.takes_parts else ""
         """What an image is rendered as, if anything."""
 
         system = {"role": "system", "content": _FIRST}
-        self.takes_system = _FIRST in self._probe([system, _USER])
-        self.takes_later_system = _FIRST in self._probe([_USER, _ASSISTANT, system, _USER])
+        self.takes_system = _FIRST in self.probe([system, _USER])
+        self.takes_later_system = _FIRST in self.probe([_USER, _ASSISTANT, system, _USER])
 
         call = {"id": "123456789", "type": "function", "function": {"name": _FIRST, "arguments": {"a": 1}}}
         caller = {"role": "assistant", "content": "", "tool_calls": [call]}
         result = {"role": "tool", "content": "Done", "tool_call_id": call["id"]}
-        calls = self._probe([_USER, caller, result], [declaration(Tool(_SECOND))])
+        calls = self.probe([_USER, caller, result], [declaration(Tool(_SECOND))])
         own = [form for form in _FORMATS if form.write(_FIRST, {"a": 1}) in calls and _SECOND in calls]
         self.takes_tools = bool(own)
         """False too for a template whose calls are in a format that is not read here."""
         self.call_format = own[0] if own else HERMES
 
-        greeting = self._probe([{"role": "assistant", "content": _FIRST}, _USER], [declaration(Tool(_SECOND))])
-        question = self._probe([{"role": "user", "content": _FIRST}, _USER], [declaration(Tool(_SECOND))])
+        greeting = self.probe([{"role": "assistant", "content": _FIRST}, _USER], [declaration(Tool(_SECOND))])
+        question = self.probe([{"role": "user", "content": _FIRST}, _USER], [declaration(Tool(_SECOND))])
         self.lists_tools_in_first_turn = self.takes_tools and greeting == question
         """Llama's do, and take that turn for a user's, whoever spoke it."""
 
         self.opens_thought = {
-            think: self._probe([_USER], think=think).rstrip().endswith(THINK) for think in (False, True)
+            think: self.probe([_USER], think=think).rstrip().endswith(THINK) for think in (False, True)
         }
         """Whether the reply begins inside a thought, by whether thinking was asked for."""
 
@@ -68,7 +68,7 @@ class ChatTemplate:
             raise TaskError(message, "invalid_value", "messages") from None
         return text
 
-    def _probe(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, think: bool = False) -> str:
+    def probe(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, think: bool = False) -> str:
         try:
             return self.render(turns, tools, think)
         except TaskError:
