@@ -18,7 +18,7 @@ from gateway.config.presets import PRESETS
 from gateway.errors import SetupError
 from gateway.text.table import format_table
 
-_MODEL_HELP = "a name from `omni-gateway models`, a hub id or a folder"
+_MODEL_HELP = "a name from `omni-gateway models`, a hub id, a folder or a GGUF file"
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
