@@ -44,7 +44,7 @@ def each(work: Callable[[Any], Any], given: Iterable[Any]) -> list[Any]:
 
 def echo(server: Server) -> None:
     """Each call has two replies by Piper, the second spoken over. Its first reply is the hardest: the room is new."""
-    texts = [text for _, text in clips("en", 2 * ECHO_CALLS)]
+    texts = [text for _, text in clips("en", 2 * ECHO_CALLS)] * 2
     callers = [
         at_speech_level(samples)[: 2 * RATE] for language in ("fr", "it", "ru") for samples, _ in clips(language, 20)
     ]
