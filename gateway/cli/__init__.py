@@ -54,6 +54,11 @@ def _parser() -> argparse.ArgumentParser:
     hold_model = commands.add_parser("hold-model")
     hold_model.set_defaults(command=_hold_model)
     hold_model.add_argument("device")
+    # `serve` starts this for each API process after the first.
+    more_api = commands.add_parser("more-api")
+    more_api.set_defaults(command=_more_api)
+    for name, kind in (("folder", Path), ("number", int), ("socket", int)):
+        more_api.add_argument(name, type=kind)
 
     for command in (serve, api):
         command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
@@ -91,6 +96,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="for custom voices; or GATEWAY_DATA_DIR; default: omni-gateway in $XDG_DATA_HOME or ~/.local/share",
     )
+    meaning = "for more calls at once; each takes about 250 MB; default: 1"
+    serve.add_argument("--api-processes", type=int, choices=range(1, 257), default=1, metavar="N", help=meaning)
     worker.add_argument("--tag", default="", help=argparse.SUPPRESS)
     worker.add_argument("--metrics-port", type=_port, metavar="P", help="serve Prometheus metrics on all addresses")
     pull.add_argument("model", nargs="*", metavar="M", help=f"{_MODEL_HELP}; by default, what `serve` would load")
@@ -146,6 +153,15 @@ def _api(arguments: argparse.Namespace) -> None:
 
     reload = asyncio.Event()
     run_to_exit(run, reload)
+
+
+def _more_api(arguments: argparse.Namespace) -> None:
+    import socket
+
+    from gateway.cli.more_apis import follow
+
+    listener, url = socket.socket(fileno=arguments.socket), os.environ["GATEWAY_REDIS_URL"]
+    run_to_exit(lambda _: follow(arguments.folder, arguments.number, listener, url))
 
 
 def _worker(arguments: argparse.Namespace) -> None:

@@ -22,10 +22,14 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def child(
-    name: str, command: Callable[[], Sequence[str]], has_worked: Callable[[], bool], environment: dict[str, str]
+    name: str,
+    command: Callable[[], Sequence[str]],
+    has_worked: Callable[[], bool],
+    environment: dict[str, str],
+    shared_fds: Sequence[int] = (),
 ) -> AsyncIterator[None]:
     """Keeps `command` running. One that dies before it `has_worked` would only die again, so that is an error."""
-    process = _spawn(command(), environment)
+    process = _spawn(command(), environment, shared_fds)
 
     async def restart() -> None:
         nonlocal process
@@ -43,7 +47,7 @@ async def child(
             logger.error("%s %s, and restarts in %g s.", name, ending, delay_s)
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
-            process = _spawn(command(), environment)
+            process = _spawn(command(), environment, shared_fds)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -61,10 +65,11 @@ async def child(
             process.wait()
 
 
-def _spawn(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+def _spawn(command: Sequence[str], environment: dict[str, str], shared_fds: Sequence[int]) -> subprocess.Popen[bytes]:
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     return subprocess.Popen(
         command,
+        pass_fds=shared_fds,
         env={**os.environ, **environment},
         stdin=subprocess.DEVNULL,
         # Out of reach of the terminal's Ctrl-C, so that the parent decides the order in which things stop.

@@ -21,6 +21,7 @@ from gateway.broker.redis import RedisBroker
 from gateway.cli.children import child
 from gateway.cli.listeners import LISTENERS
 from gateway.cli.local_workers import LocalWorkers
+from gateway.cli.more_apis import MoreApis, more_apis
 from gateway.cli.reloading import reload_when_asked, reloadable
 from gateway.cli.selection import Selection, select
 from gateway.config.keys import read_keys
@@ -46,6 +47,7 @@ class Supervisor:
         self._survey = survey
         self._selection = selection
         self._was_ready = False
+        self._others: MoreApis | None = None
 
     async def run(self, listener: socket.socket, drain: asyncio.Event, reload: asyncio.Event) -> None:
         arguments = self._arguments
@@ -55,8 +57,15 @@ class Supervisor:
             services = Services(self._selection.config, broker, FolderVoiceStorage(arguments.data_dir))
             api = ApiServer(services, ROUTES, listener, LISTENERS)
             workers = LocalWorkers(group, services.dispatcher, redis_url, arguments.random_weights)
+            if arguments.api_processes > 1:
+                if not redis_url:
+                    raise SetupError("--api-processes needs redis-server 7 or valkey-server on PATH, or --redis.")
+                more = more_apis(api, arguments.api_processes, listener, redis_url, arguments.data_dir)
+                self._others = await stack.enter_async_context(more)
+            drained = group.create_task(self._others.drain_when(drain) if self._others else asyncio.sleep(0))
             manager = group.create_task(self._manage(api, workers, url_of(listener), reload))
             await api.run(drain)
+            await drained
             manager.cancel()
             workers.stop()
 
@@ -79,6 +88,8 @@ class Supervisor:
         except SetupError:
             workers.stop(started)
             raise
+        if self._others:
+            await self._others.use(selection.config)
         workers.retire_others(selection, under_way)
 
     def _config_file(self) -> bytes:

@@ -31,6 +31,7 @@ class App:
             openapi_config=None,
             logging_config=None,
         )
+        self.state = self._routes.state
         self.use(services)
 
     def use(self, services: Services) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from gateway.errors import ApiError
 from gateway.http.auth import authenticate_key
 from gateway.http.exchange import Exchange
+from gateway.http.middleware import record_of
 from gateway.http.websockets import ErrorEvent, Socket
 from gateway.ids import new_id
 from gateway.pipelines.context import RequestContext
@@ -44,7 +45,8 @@ async def answering(
     try:
         answer = await transport.answer(offer, server[0] if server else "127.0.0.1")
         call = Call(context, session, transport, dialect)
-        call.id = call_id
+        # Or a backend that keeps its connection would put all its calls on one API process.
+        call.id, record_of(exchange.request.scope).reply_headers["connection"] = call_id, "close"
         async with state.sidebands.hosting(call):
             yield answer
             with state.connections.watch(context, call.fail):

@@ -75,6 +75,7 @@ class ApiServer:
         self._listener = listener
         self._retired: frozenset[str] = frozenset()
         self._app = App(services, routes, on_loopback=ip_address(listener.getsockname()[0]).is_loopback)
+        self.state = self._app.state
         self._server = DrainingServer(
             uvicorn.Config(
                 self._app,

@@ -5,7 +5,8 @@ import os
 from contextlib import suppress
 
 from litestar import Request, Response, get
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from litestar.datastructures import State
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry
 
 from gateway.broker.admission import PRIORITIES, queue_name
 from gateway.broker.base import BrokerError
@@ -14,6 +15,8 @@ from gateway.http.auth import authenticate, bearer_key
 from gateway.pipelines.context import Services
 from gateway.pipelines.retries import broker_unavailable
 from gateway.telemetry.metrics import exposition
+
+_SHARE_EVERY_S = 2
 
 
 @get("/health")
@@ -34,12 +37,30 @@ async def ready(request: Request) -> dict[str, object]:
 async def metrics(request: Request) -> Response[bytes]:
     services: Services = request.app.state.services
     visible_keys = _visible_keys(request)
+    if shared := request.app.state.get("shared_metrics"):
+        texts = {str(number): text for number, key in enumerate(shared) if (text := await services.broker.get(key))}
+        text = await asyncio.to_thread(exposition, CollectorRegistry(), texts, visible_keys, "process")
+    else:
+        text = await _own_metrics(services, visible_keys)
+    return Response(text, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+async def share_metrics(state: State, group: str, number: int, count: int) -> None:
+    """For one of several processes behind one socket. A scrape may reach any of them, so each reports them all."""
+    state.shared_metrics = [f"metrics:{group}:{each}" for each in range(count)]
+    while True:
+        with suppress(BrokerError):
+            text = await _own_metrics(state.services, None)
+            await state.services.broker.put(state.shared_metrics[number], text, 10 * _SHARE_EVERY_S)
+        await asyncio.sleep(_SHARE_EVERY_S)
+
+
+async def _own_metrics(services: Services, visible_keys: list[str] | None) -> bytes:
     _measure_fleet(services)
     if services.dispatcher.connected:
         with suppress(BrokerError):
             await _measure_queues(services)
-    text = await asyncio.to_thread(exposition, services.metrics.registry, _worker_metrics(services), visible_keys)
-    return Response(text, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+    return await asyncio.to_thread(exposition, services.metrics.registry, _worker_metrics(services), visible_keys)
 
 
 def _visible_keys(request: Request) -> list[str] | None:

@@ -94,20 +94,22 @@ class _Merged:
         return self._families
 
 
-def exposition(registry: CollectorRegistry, workers: dict[str, bytes], keys: Collection[str] | None) -> bytes:
-    """The registry's text, with each worker's own text folded in under a `worker` label.
+def exposition(
+    registry: CollectorRegistry, others: dict[str, bytes], keys: Collection[str] | None, label: str = "worker"
+) -> bytes:
+    """The registry's text, with the text of each other process folded in under `label`.
 
     Of the series that name an API key, it has those of `keys`, or all if that is None.
     """
     families = {family.name: family for family in registry.collect()}
-    if keys is not None:
-        for family in families.values():
-            family.samples = [each for each in family.samples if "key" not in each.labels or each.labels["key"] in keys]
-    for worker, text in workers.items():
+    for name, text in others.items():
         for family in text_string_to_metric_families(text.decode()):
             if family.name.endswith("_created"):
                 continue
-            samples = [sample._replace(labels={**sample.labels, "worker": worker}) for sample in family.samples]
+            samples = [sample._replace(labels={**sample.labels, label: name}) for sample in family.samples]
             family.samples = []
             families.setdefault(family.name, family).samples.extend(samples)
+    if keys is not None:
+        for family in families.values():
+            family.samples = [each for each in family.samples if "key" not in each.labels or each.labels["key"] in keys]
     return generate_latest(_Merged(families.values()))
