@@ -21,7 +21,7 @@ from tests.realtime.phone import RATE, dial, quiet, voice
 from tests.realtime.referee import of, words_of
 from tests.realtime.room import keypad, music
 from tests.realtime.test_webrtc import sideband
-from tests.servers import launch, wait_until
+from tests.servers import launch, serve, wait_until
 
 
 def mu_law(pcm):
@@ -134,6 +134,18 @@ def test_a_transfer_that_fails_is_told_to_the_caller(shop, app):
         is_silent(phone.rtp, 0.001)
         wait_until(lambda: len(set(phone.rtp.recv(2000)[12:])) > 5)
     assert "failed" in wait_until(lambda: app.ended()["tool_calls"])[0]["output"]
+
+
+def test_the_model_hangs_up():
+    session = 'transfers = {}\naudio.input.transcription.prompt = "say:Bye [call]"'
+    with (
+        serve(config=f'{FAKES}\nsip.listen = "127.0.0.1:0"\n[sip.session]\n{session}') as server,
+        caller(server) as phone,
+    ):
+        phone.invite()
+        say(phone, voice() + quiet(1))
+        phone.reply(phone.until("BYE"))
+        wait_until(lambda: server.metric("gateway_live_calls") == 0)
 
 
 def test_keys_come_as_events_as_info_and_as_tones_and_one_press_counts_once(office, app):

@@ -20,7 +20,7 @@ from gateway.realtime.sideband import MAX_SIDEBANDS
 from gateway.realtime.transports.ice import bind_address, may_probe
 from gateway.realtime.transports.webrtc import WebRtcTransport
 from tests.fakes import FAKES, WORD_S, pitch_hz
-from tests.media.samples import jfk
+from tests.media import human
 from tests.realtime.phone import RATE, WEATHER, Phone, message, socket_url, voice
 from tests.realtime.referee import kinds, of, words_of
 from tests.realtime.rtc import dial_webrtc, rtc_client
@@ -100,8 +100,9 @@ def test_a_spoken_turn_is_answered_on_the_media_track(fake):
 def test_human_speech_is_understood_though_a_twentieth_of_its_packets_are_lost(starter):
     heard = {"transcription": {"language": "en"}, "turn_detection": {"create_response": False}}
     with dial_webrtc(starter, {"audio": {"input": heard}}, loss=0.05) as phone:
-        phone.socket.say(to_pcm16(Resampler(16_000, RATE).push(jfk()[5 * 16_000 : 8 * 16_000])))
-        assert "your country can do for you" in phone.until("transcription.completed")[-1]["transcript"]
+        samples, text = next(clip for clip in human.sentences("en") if 2.5 < len(clip[0]) / 16_000 < 4)
+        phone.socket.say(to_pcm16(Resampler(16_000, RATE).push(samples)))
+        assert human.word_errors(text, phone.until("transcription.completed")[-1]["transcript"])[0] <= 1
 
 
 def test_a_bare_offer_with_a_client_secret_gets_the_secrets_session(guarded):
