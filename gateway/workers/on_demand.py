@@ -171,9 +171,7 @@ class OnDemandRunner(Runner[_Slot]):
     def close(self) -> None:
         if self._loading_ahead:
             self._loading_ahead.cancel()
-        if self.process:
-            self.process.kill()
-            self.process = None
+        self.unload("it is no longer served")
 
     def _change(self, slot: _Slot, method: str, *arguments: object) -> Any:
         self._may_have_changed = True
