@@ -34,7 +34,7 @@ def vibevoice(trial: Trial) -> None:
     targets = "Real-time factor 0.055; 10 times as fast as transformers", "60 ms", "256, within 40 GB"
     row, factor = rows(trial, targets, 256, frames, frame_s, first_bytes, lambda streams: weights + streams * state)
 
-    stock, control_ids = vibevoice_family.load_stock(trial.spec), Vocabulary.made_up("tiny").control_ids
+    stock, control_ids = vibevoice_family.load_stock(trial.spec), Vocabulary.for_random_weights("tiny").control_ids
 
     def speak_stock(frames: int) -> None:
         generate(stock, control_ids, [0] * PROMPT_TOKENS, frames).audio[0].cpu()

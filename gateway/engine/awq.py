@@ -28,7 +28,7 @@ def group_size(config: Any) -> int | None:
 
 
 def stored_parts(layer: str, shape: torch.Size, group: int) -> dict[str, tuple[int, ...]]:
-    """The names and shapes of what stands for one linear layer's weight, in the order that `unpack` takes them."""
+    """The names and shapes of the tensors that store a linear layer's weight, in the order that `unpack` takes them."""
     outputs, inputs = shape
     return {
         f"{layer}.qweight": (inputs, outputs // 8),
@@ -38,6 +38,8 @@ def stored_parts(layer: str, shape: torch.Size, group: int) -> dict[str, tuple[i
 
 
 def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> QuantizedWeight:
+    """Converts one layer's AWQ tensors to the engine's own 4-bit layout."""
+
     def by_output(packed: Tensor) -> Tensor:
         return torch.stack([(packed >> shift & 15).to(torch.uint8) for shift in _SHIFTS], 2).flatten(1).T
 

@@ -28,14 +28,14 @@ def check_supported(config: Any) -> None:
 
 
 def sliding_windows(config: Any) -> list[int | None]:
-    """Each layer's, or None for one that sees the whole context."""
+    """Each layer's sliding window, or None for one that sees the whole context."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 class Multipliers(NamedTuple):
-    """Granite scales its embeddings, the output of each branch, and its logits."""
+    """The constants by which Granite scales its embeddings, each branch's output and its logits. 1 in other models."""
 
     embedding: float
     branch: float
@@ -64,7 +64,7 @@ def _scaled(hidden: Tensor, factor: float) -> Tensor:
 
 
 def _ids(positions: Tensor) -> Tensor:
-    """As transformers takes them: (batch, tokens), or (axes, batch, tokens) if they have several axes."""
+    """Position ids as transformers takes them: (batch, tokens), or (axes, batch, tokens) if they have several axes."""
     return positions.movedim(0, -1).unsqueeze(-2)
 
 
@@ -91,7 +91,10 @@ class DenseBackbone:
         metadata: AttentionMetadata,
         visit: Callable[[int, Tensor, Tensor], None] | None = None,
     ) -> Tensor:
-        """`visit` is given each layer's index, and two tensors whose sum is its output. It may change the second."""
+        """Runs the layers, and returns the normed hidden states.
+
+        `visit` is given each layer's index, and two tensors whose sum is its output. It may change the second.
+        """
         cos, signed_sin = _angles(self._rotary, embeddings, positions)
         hidden, scale = _scaled(embeddings, self._multipliers.embedding), self._multipliers.branch
         normed = rms_norm(hidden, self._gains[0], self._epsilon)
@@ -135,19 +138,19 @@ class GemmaBackbone:
 
 @fused
 def _angles(rotary: Any, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosines, and the sines with their first half negated."""
+    """For rotary embedding: the cosines, and the sines with their first half negated."""
     cos, sin = (each[0, :, None] for each in rotary(embeddings, _ids(positions)))
     size = sin.shape[-1]
     return cos, torch.where(torch.arange(size, device=sin.device) < size // 2, -sin, sin)
 
 
 def _gain(norm: Any) -> Tensor:
-    """Gemma stores how far each is from 1."""
+    """An RMS norm's weights. Gemma stores how far each is from 1."""
     return norm.weight.detach() + type(norm).__name__.startswith("Gemma")
 
 
 def joined(precision: Precision, *linears: Any) -> Callable[[Tensor], Tensor]:
-    """Their outputs side by side, from one product for each run of layers whose weights are stored alike."""
+    """Fuses linear layers: their outputs side by side, from one product for each run whose weights are stored alike."""
     runs = groupby(linears, lambda each: isinstance(each, QuantizedLinear) and (each.weight.bits, each.weight.group))
     products = [(fuse_quantized(*run) if scheme else compact(fuse(*run), precision)).forward for scheme, run in runs]
     if len(products) == 1:
@@ -156,6 +159,7 @@ def joined(precision: Precision, *linears: Any) -> Callable[[Tensor], Tensor]:
 
 
 def fused_mlp(stock: Any, precision: Precision) -> Callable[[Tensor], Tensor]:
+    """A transformers MLP or mixture of experts as a function, with its gate and up projections fused."""
     if hasattr(stock, "shared_expert"):
         experts, shared, share = (
             Experts(stock),
@@ -180,6 +184,8 @@ def fused_mlp(stock: Any, precision: Precision) -> Callable[[Tensor], Tensor]:
 
 
 class _DenseLayer:
+    """One decoder layer's attention and MLP, with fused projections."""
+
     def __init__(self, stock: Any, precision: Precision) -> None:
         attention = stock.self_attn
         self._index, self._head_size, self._scale = attention.layer_idx, attention.head_dim, attention.scaling

@@ -20,9 +20,10 @@ _PAUSED_AFTER_STEPS = 32
 
 
 class Sequence(BlockTable):
-    """A row whose content is known, so that it can be shared and recomputed.
+    """A job's tokens and their KV pages.
 
-    Each of `tokens` is a 64-bit number that identifies the input at its position. The owner only appends to them.
+    Its content is known, so the pages can be shared and recomputed. Each of `tokens` is a 64-bit number that identifies
+    the input at its position. The owner only appends to them.
     """
 
     shared_tokens: float = math.inf
@@ -38,6 +39,7 @@ class Sequence(BlockTable):
 
     @property
     def pending(self) -> int:
+        """How many tokens have yet to be computed."""
         return len(self.tokens) - self.length
 
     def features(self) -> Iterable[tuple[list[int], Tensor | None]]:
@@ -45,7 +47,7 @@ class Sequence(BlockTable):
         return ()
 
     def page_key(self, index: int) -> bytes:
-        """Identifies the tenant and everything up to the end of that page."""
+        """The prefix cache's key for a page: a hash of the tenant and of everything up to the page's end."""
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * PAGE_TOKENS
             content = array("q", self.tokens[start : start + PAGE_TOKENS]).tobytes()
@@ -53,7 +55,10 @@ class Sequence(BlockTable):
         return self._keys[index + 1]
 
     def next_shareable_key(self) -> bytes | None:
-        """None at the last token's page: that token must be computed, for its output."""
+        """The key under which to look for the next page in the prefix cache.
+
+        None at the last token's page: that token must be computed, for its output.
+        """
         index = self.length // PAGE_TOKENS
         is_shareable = (index + 1) * PAGE_TOKENS <= min(len(self.tokens) - 1, self.shared_tokens)
         return self.page_key(index) if is_shareable else None
@@ -63,6 +68,8 @@ AnySequence = TypeVar("AnySequence", bound=Sequence)
 
 
 class Batcher:
+    """Continuous batching: picks each step's tokens, reuses cached prefixes, and preempts when pages run short."""
+
     def __init__(self, pool: KVPool, prefill_tokens: int) -> None:
         self._pool = pool
         self._prefill_tokens = prefill_tokens
@@ -71,6 +78,7 @@ class Batcher:
         self._last_offered: dict[Sequence, int] = {}  # Oldest first.
 
     def admit(self, sequence: Sequence) -> bool:
+        """Reserves pages for a new sequence's prompt. False if there are too few."""
         self._reuse_prefix(sequence)
         if not self._pool.reserve(sequence, len(sequence.tokens)):
             self._pool.free(sequence)
@@ -90,7 +98,7 @@ class Batcher:
         housed = {each for each, step in self._last_offered.items() if step == self._step and self._make_room(each)}
         ready = [each for each in offered if each in housed]
         decoding = {each: 1 for each in ready if each.pending == 1}
-        return decoding | self._share_prefill(_without_twins(each for each in ready if each.pending > 1))
+        return decoding | self._share_prefill(_without_duplicate_pages(each for each in ready if each.pending > 1))
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Records that `count` more tokens were computed."""
@@ -111,6 +119,10 @@ class Batcher:
             sequence.cached_tokens += sequence.length - before
 
     def _make_room(self, sequence: Sequence) -> bool:
+        """Reserves pages for the sequence's tokens, preempting paused and younger ones if need be.
+
+        False if it cannot.
+        """
         self._reuse_prefix(sequence)
         if self._pool.reserve(sequence, len(sequence.tokens)):
             return True
@@ -129,7 +141,10 @@ class Batcher:
         return False
 
     def _share_prefill(self, sequences: list[AnySequence]) -> dict[AnySequence, int]:
-        """Short prompts go first, so that none waits behind a long one, but the most urgent always gets a part."""
+        """Divides a step's budget of prompt tokens among the sequences.
+
+        Short prompts go first, so that none waits behind a long one, but the most urgent always gets a part.
+        """
         counts = {each: min(each.pending, max(1, self._prefill_tokens // 4)) for each in sequences[:1]}
         left = self._prefill_tokens - sum(counts.values())
         for sequence in sorted(sequences, key=lambda each: each.pending):
@@ -139,8 +154,8 @@ class Batcher:
         return counts
 
 
-def _without_twins(sequences: Iterable[AnySequence]) -> list[AnySequence]:
-    """Of those about to compute the same page, only the first. The others adopt it afterwards."""
+def _without_duplicate_pages(sequences: Iterable[AnySequence]) -> list[AnySequence]:
+    """Of sequences about to compute the same page, only the first. The others adopt it afterwards."""
     firsts: dict[bytes | Sequence, AnySequence] = {}
     for sequence in sequences:
         firsts.setdefault(sequence.next_shareable_key() or sequence, sequence)

@@ -61,7 +61,7 @@ def cached(name: object, inputs: object, make: Callable[[], Made]) -> Made:
 
 
 def file_versions(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """As `inputs`: what changes when any of the files does."""
+    """Each file's name, size and times, as `inputs` to `cached`: they change when any of the files does."""
     return [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
 
 
@@ -71,6 +71,7 @@ def _digest(value: object) -> bytes:
 
 @cache
 def _code_version() -> bytes:
+    """A hash of the code and libraries that make cached files, so that an upgrade makes them again."""
     package = Path(__file__).parents[1]
     files = sorted(file for part in ("engine", "models", "runners") for file in (package / part).rglob("*.py"))
     libraries = [version(name) for name in ("torch", "transformers", "numpy")]
@@ -78,6 +79,7 @@ def _code_version() -> bytes:
 
 
 def _read(path: Path, fingerprint: bytes) -> Any:
+    """Maps a cache file and unpickles it. Raises if it is out of date, or another user's."""
     with path.open("rb") as file:
         # A pickle can run code, so another user's is never opened.
         if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid not in (0, os.getuid()):
@@ -92,6 +94,7 @@ def _read(path: Path, fingerprint: bytes) -> Any:
 
 
 def _write(path: Path, fingerprint: bytes, made: object) -> None:
+    """Writes a cache file atomically, and deletes those that have long been unused."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for other in path.parent.glob("*.converted"):
         with suppress(OSError):
@@ -127,6 +130,7 @@ class _Pickler(pickle.Pickler):
         return self._written[id(value)][1]
 
     def _write(self, value: Any) -> tuple[Any, ...]:
+        """Appends an array's bytes to the file, and returns what is needed to map it back."""
         import torch
 
         # A copy has no gaps, and keeps the order of the axes in memory.
@@ -139,15 +143,17 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads what `_Pickler` wrote, with the arrays as views of the mapped file."""
+
     def __init__(self, mapped: mmap.mmap, start: int) -> None:
         super().__init__(io.BytesIO(mapped[start:]))
         self._mapped = mapped
         self._read: dict[int, Any] = {}
 
-    def persistent_load(self, place: tuple[Any, ...]) -> Any:
+    def persistent_load(self, location: tuple[Any, ...]) -> Any:
         import torch
 
-        start, kind, dtype, shape, strides, device = place
+        start, kind, dtype, shape, strides, device = location
         if start not in self._read:
             flat = torch.frombuffer(self._mapped, dtype=dtype, count=shape.numel(), offset=start)
             tensor = flat.as_strided(shape, strides).to(device)

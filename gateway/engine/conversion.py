@@ -53,13 +53,16 @@ def as_checkpoint(source: str, base: str | None = None) -> str:
 
 
 def _lacks_weights(source: str) -> bool:
-    """False for a repository on the hub, whose weights may be yet to download."""
+    """Whether `source` is a folder without a model's weights.
+
+    False for a repository on the hub, whose weights may be yet to download.
+    """
     folder = Path(source).expanduser()
     return folder.is_dir() and not any(folder.glob("model*.safetensors"))
 
 
 def _gguf_file(source: str) -> Path | None:
-    """A path, or `owner/repository/file.gguf` on the hub."""
+    """The GGUF file that `source` names, if it names one: a path, or `owner/repository/file.gguf` on the hub."""
     path = Path(source).expanduser()
     if path.is_file():
         with path.open("rb") as file:
@@ -79,6 +82,7 @@ def _gguf_file(source: str) -> Path | None:
 
 
 def _base_of(source: str, adapter: Path, base: str | None) -> Path:
+    """The folder of the model that a LoRA adapter was trained on."""
     try:
         base = base or json.loads((adapter / _ADAPTER).read_bytes())["base_model_name_or_path"]
         return locate(as_checkpoint(base))
@@ -90,6 +94,7 @@ def _base_of(source: str, adapter: Path, base: str | None) -> Path:
 
 
 def _converted(source: str, files: list[Path], save: Callable[[Path], None]) -> str:
+    """The cache's folder for the checkpoint that `save` makes of `files`. It is made again if they have changed."""
     if (cache := cache_folder()) is None:
         raise SetupError(f"{source} must be converted, which needs GATEWAY_CACHE_DIR to name a folder.")
     name = hashlib.sha256(repr([file.absolute() for file in files]).encode()).hexdigest()[:32]
@@ -118,6 +123,7 @@ def _converted(source: str, files: list[Path], save: Callable[[Path], None]) -> 
 
 
 def _save_gguf(file: Path, folder: Path) -> None:
+    """Saves a GGUF file's model and tokenizer as a float16 checkpoint."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
@@ -137,6 +143,7 @@ def _save_gguf(file: Path, folder: Path) -> None:
 
 
 def _save_merged(adapter: Path, original: Path, folder: Path) -> None:
+    """Saves the base model with the LoRA adapter merged into its weights."""
     import transformers
     from peft import PeftConfig, get_peft_model
 

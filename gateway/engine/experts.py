@@ -47,7 +47,9 @@ class Experts:
 def apply_experts(
     hidden: Tensor, gate_up: Weights, down: Weights, order: Tensor, ends: Tensor, shares: Tensor
 ) -> Tensor:
-    """One row for each pair of a token and an expert that it chose, scaled by the pair's share.
+    """The plain path of the experts' MLPs.
+
+    One row for each pair of a token and an expert that it chose, scaled by the pair's share.
 
     Each token's pairs are adjacent. `order` lists the pairs expert by expert, and expert e's part ends at `ends[e]`.
     """
@@ -58,6 +60,7 @@ def apply_experts(
 
 
 def _by_expert(inputs: Tensor, weights: Weights, ends: Tensor) -> Tensor:
+    """Multiplies each expert's run of `inputs`, which ends at `ends[expert]`, by that expert's weights."""
     if isinstance(weights, Tensor):
         return grouped_mm(inputs, weights.mT, offs=ends)
     parts = enumerate(pairwise([0, *ends.tolist()]))
@@ -67,7 +70,7 @@ def _by_expert(inputs: Tensor, weights: Weights, ends: Tensor) -> Tensor:
 def _examples(
     hidden: Tensor, gate_up: Weights, down: Weights, order: Tensor, ends: Tensor, _: Tensor
 ) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """A few tokens, and so many that the kernel takes its larger tile. They choose experts all over the layer."""
+    """Inputs to check the kernel with: a few tokens, and so many that it takes its larger tile."""
     per_token = len(order) // len(hidden)
     for tokens in (3, FEW_PAIRS * len(ends) // per_token + 1):
         pairs = tokens * per_token

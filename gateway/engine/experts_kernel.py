@@ -19,6 +19,7 @@ _BLOCK_INPUT_BYTES = 128
 
 
 def candidates(*_: object) -> dict[str, Kernel]:
+    """The kernels that `CheckedKernel` may choose among, by name."""
     return {"Triton": apply_experts}
 
 
@@ -29,6 +30,7 @@ def apply_experts(
     (experts, width, inner), pairs = down.shape, len(order)
 
     def multiply(inputs: Tensor, weights: Weights, count: int, gated: bool) -> Tensor:
+        """Launches one product of the inputs with their experts' weights, which has `count` outputs."""
         if isinstance(weights, Tensor):
             tensors, bits, group, block_inputs = (weights,) * 2, 0, 0, _BLOCK_INPUT_BYTES // hidden.element_size()
         else:
@@ -70,7 +72,7 @@ def _load_block(
     GROUP: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ):
-    """`BITS` is 0 for weights that are not quantised."""
+    """Loads one block of an expert's weights. `BITS` is 0 for weights that are not quantised."""
     if BITS:
         block = tl.trans(expand_block(weights, affine, lines, wanted, offset, INPUTS, LINES, BITS, GROUP, BLOCK_INPUTS))
     else:
@@ -98,7 +100,10 @@ def _multiply(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ):
-    """The first product is `GATED`, and has twice `OUTPUTS` rows of weights. The second is scaled by the shares."""
+    """One expert's matrix product, for one block of outputs.
+
+    The first product is `GATED`, and has twice `OUTPUTS` rows of weights. The second is scaled by the shares.
+    """
     expert = tl.program_id(1)
     columns = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     lines, wanted = columns, columns < OUTPUTS
@@ -127,5 +132,5 @@ def _multiply(
             product *= tl.sigmoid(product) * up
         else:
             product *= tl.load(shares + pairs, real, 0.0)[:, None]
-        places, kept = pairs[:, None] * OUTPUTS + columns[None, :], real[:, None] & wanted[None, :]
-        tl.store(outputs + places, product.to(outputs.dtype.element_ty), kept)
+        offsets, kept = pairs[:, None] * OUTPUTS + columns[None, :], real[:, None] & wanted[None, :]
+        tl.store(outputs + offsets, product.to(outputs.dtype.element_ty), kept)

@@ -26,6 +26,7 @@ class DeviceFaultError(SetupError):
 
 
 def disabled_paths() -> set[str]:
+    """The fast paths that the environment turns off."""
     names = set(os.environ.get(SETTING, "").lower().replace(",", " ").split())
     if unknown := names - set(get_args(FastPath)):
         raise SetupError(f"{SETTING} names {min(unknown)!r}. It may list: {', '.join(get_args(FastPath))}.")
@@ -61,6 +62,7 @@ def fall_back(kind: FastPath, name: str, error: Exception) -> None:
 
 
 def _is_device_lost() -> bool:
+    """Whether a CUDA error has left the GPU unusable for this process."""
     torch = sys.modules.get("torch")
     try:
         if torch and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():

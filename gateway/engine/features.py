@@ -28,7 +28,10 @@ class Features(Generic[Layout]):
 
 
 class FeatureCache(Generic[Layout]):
-    """Belongs to one model. Unfinished and evicted encodings last only as long as a job refers to them."""
+    """An LRU cache of encoded files, by tenant and content.
+
+    Belongs to one model. Unfinished and evicted encodings last only as long as a job refers to them.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.hits = 0
@@ -42,7 +45,10 @@ class FeatureCache(Generic[Layout]):
     def get(
         self, tenant: str, digest: str, settings: Hashable, decode: Callable[[], tuple[Layout, Encode]]
     ) -> Features[Layout]:
-        """For any thread. Of several that miss at once, one calls `decode` and the others wait for it."""
+        """A file's entry, decoded if it is new.
+
+        Of several threads that miss at once, one calls `decode` and the rest wait.
+        """
         key = tenant, digest, settings
         with self._lock:
             features = self._known.setdefault(key, Features(key))
@@ -58,7 +64,7 @@ class FeatureCache(Generic[Layout]):
         return features
 
     def advance(self, features: Features[Layout]) -> None:
-        """For the step thread. Does one chunk of an encoding whose `value` is still None."""
+        """Does one chunk of an encoding whose `value` is still None. Only the step thread calls it."""
         assert features._encode is not None
         # If the encoder raises, the next job to need the file starts it afresh.
         work, features._work = features._work or features._encode(), None
@@ -70,6 +76,7 @@ class FeatureCache(Generic[Layout]):
             self._keep(features, end.value.nbytes)
 
     def _keep(self, features: Features[Layout], size_bytes: int) -> None:
+        """Adds a finished encoding to the cache, and evicts the least recently used to make room."""
         if size_bytes > self._max_bytes:
             return
         with self._lock:

@@ -17,14 +17,17 @@ _SCATTERS = ("index_copy_", "index_put_", "copy_", "scatter_")
 
 
 def bytes_read(step: Callable[[], object]) -> int:
-    """Takes one step on the plain paths. What it reads twice, such as a diffusion head's weights, counts once."""
+    """How many bytes of weights and state a step reads.
+
+    Takes one step on the plain paths. What it reads twice, such as a diffusion head's weights, counts once.
+    """
     with plain_paths(), _Reads() as reads:
         step()
     return sum(reads.sizes.values())
 
 
 def bytes_per_s(device: str | torch.device) -> float:
-    """Of a copy far larger than any cache, counting the bytes read and the bytes written."""
+    """The device's memory bandwidth, from a copy far larger than any cache. Bytes read and bytes written both count."""
     (source, target), times = torch.ones(2, 2**25, device=device), []
     for _ in range(3):
         started = time.perf_counter()

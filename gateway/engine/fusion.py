@@ -27,6 +27,7 @@ _checked: set[Hashable] = set()
 
 @contextmanager
 def fusing(is_on: bool) -> Iterator[None]:
+    """Sets whether `fused` functions run compiled meanwhile."""
     token = _is_fusing.set(is_on)
     try:
         yield
@@ -40,7 +41,10 @@ def is_capturing() -> bool:
 
 
 def fused(function: Function) -> Function:
-    """For a function that changes none of its arguments, and returns a tensor or a tuple of them."""
+    """Decorates a function to run through torch.compile in captured stages.
+
+    It must change none of its arguments, and return a tensor or a tuple of them.
+    """
     name = f"the fusion of {function.__name__.lstrip('_')}"
 
     @wraps(function)
@@ -58,7 +62,10 @@ def fused(function: Function) -> Function:
 
 
 def run_compiled(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """Each set of shapes is first compared with the plain function, on random values, since a capture's are zeros."""
+    """Calls the compiled form of `function`.
+
+    Each set of shapes is first compared with the plain function, on random values, since a capture's are zeros.
+    """
     variant = function, *((each.shape, each.dtype) for each in arguments if isinstance(each, Tensor))
     with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS, specialize_float=True):
         if variant not in _checked:
@@ -73,7 +80,10 @@ def run_compiled(function: Callable[..., Any], arguments: tuple[Any, ...]) -> An
 
 
 def _randomized(argument: Any, seed: int) -> Any:
-    """A tensor with the same strides, which the same compiled code takes. Parameters have real values already."""
+    """A random tensor like `argument`, with the same strides, to check compiled code on.
+
+    Parameters are left as they are.
+    """
     if type(argument) is not Tensor or argument.is_meta or not argument.numel():
         return argument
     span = 1 + sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))

@@ -29,10 +29,12 @@ def sharing_graph_memory() -> Iterator[None]:
 
 
 class CUDAGraphRunner:
-    """Calls `function` as it is until `capture`. After that, pads each batch to one of a few sizes and replays it.
+    """Runs a function as a CUDA graph.
 
-    The function must not read anything back to the host, and rows of zeros must do no harm. Without CUDA it runs
-    padded but uncaptured.
+    Calls `function` as it is until `capture`. After that, pads each batch to one of a few sizes and replays it.
+
+    The function must not read anything back to the host, and rows of zeros must do no harm. Without CUDA it runs padded
+    but uncaptured.
     """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
@@ -46,14 +48,16 @@ class CUDAGraphRunner:
 
     @property
     def max_rows(self) -> int:
-        """0 unless it is captured."""
+        """The largest batch that can be replayed, or 0 if nothing is captured."""
         return len(self._buffers[0]) if self.is_captured else 0
 
     @torch.inference_mode()
     def capture(
         self, *buffers: Tensor, before_check: Callable[[], object] = lambda: None, example: Sequence[Tensor] = ()
     ) -> None:
-        """Takes zeros, one tensor for each argument, with as many rows as the largest batch.
+        """Records a graph for each batch size.
+
+        Takes zeros, one tensor for each argument, with as many rows as the largest batch.
 
         The smallest and the largest batch are then run both ways. If anything fails, the function stays uncaptured.
         They repeat the rows of `example`, which by default is one padding row with random values. `before_check` is
@@ -81,7 +85,10 @@ class CUDAGraphRunner:
 
     @torch.inference_mode()
     def __call__(self, *inputs: Tensor) -> Tensor:
-        """An input narrower than its buffer leaves the rest of its rows as they were."""
+        """Runs the function, by replay if it is captured.
+
+        An input narrower than its buffer leaves the rest of its rows as they were.
+        """
         if not self.is_captured:
             return self.function(*inputs)
         rows = len(inputs[0])
@@ -102,6 +109,7 @@ class CUDAGraphRunner:
         return self.function(*(buffer[:rows] for buffer in self._buffers))
 
     def _record(self) -> None:
+        """Warms up and records a CUDA graph for each batch size, the largest first."""
         if not self._buffers[0].is_cuda:
             return
         with torch.cuda.device_of(self._buffers[0]):
@@ -125,8 +133,8 @@ def _random_row(buffer: Tensor) -> Tensor:
     return random_like(buffer, 1, *buffer.shape[1:]).abs() if buffer.is_floating_point() else buffer[:1].clone()
 
 
-def finish(work: Generator[None, None, Tensor]) -> Tensor:
-    """Runs to its end a computation that can pause, since a graph cannot."""
+def run_to_end(work: Generator[None, None, Tensor]) -> Tensor:
+    """Runs a computation that can pause to its end, and returns its result. A graph cannot pause."""
     try:
         while True:
             next(work)

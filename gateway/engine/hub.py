@@ -24,7 +24,7 @@ _checked: set[str] = set()
 
 
 def cache_folder() -> Path | None:
-    """For what is made from a model's files. None if `GATEWAY_CACHE_DIR` is set to nothing."""
+    """The folder for what is made from a model's files. None if `GATEWAY_CACHE_DIR` is set to nothing."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "omni-gateway"
     folder = os.environ.get("GATEWAY_CACHE_DIR", str(default))
     return Path(os.path.expanduser(folder)) if folder else None
@@ -44,6 +44,7 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
     skipped = None if any("/" in pattern for pattern in patterns) else ["*/*"]
 
     def snapshot(*, cached: bool, revision: str | None = None) -> Path:
+        """The repository's folder, from the local cache alone if `cached`. Raises if a required file is missing."""
         found = snapshot_download(
             source, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, local_files_only=cached
         )
@@ -91,6 +92,7 @@ def _is_known_whole(source: str, folder: Path) -> bool:
 
 
 def no_file_message(pattern: str) -> str:
+    """The end of an error that begins "it has", for a checkpoint with no file that matches `pattern`."""
     if pattern != "*.safetensors":
         return f"no file {pattern}."
     formats = "Weights must be in that format, or in a GGUF file that is named as OWNER/REPOSITORY/FILE.gguf."

@@ -19,10 +19,11 @@ _TOLERANCE = 0.04
 
 
 class MismatchError(Exception):
-    pass
+    """A fast path's result differs from the plain path's."""
 
 
 def compare(actual: Tensor, expected: Tensor) -> None:
+    """Raises `MismatchError` if the two differ by more than rounding explains."""
     if expected.is_meta:
         return
     error = (actual.float() - expected.float()).abs().max().item()
@@ -32,16 +33,17 @@ def compare(actual: Tensor, expected: Tensor) -> None:
 
 
 def random_like(like: Tensor, *shape: int) -> Tensor:
-    """Seeded, and standard normal."""
+    """A seeded, standard normal tensor of that shape, with the device and type of `like`."""
     return torch.randn(shape, generator=torch.Generator("cpu").manual_seed(len(shape))).to(like.device, like.dtype)
 
 
 def runs_kernels(tensor: Tensor) -> bool:
+    """Whether the tensor is on a device that runs the Triton kernels."""
     return tensor.is_cuda
 
 
 def has_tensor_cores(tensor: Tensor) -> bool:
-    """Whether Triton can use any. On a T4 it cannot, and its matrix products spill their registers."""
+    """Whether Triton can use tensor cores on this device. On a T4 it cannot, and its products spill their registers."""
     return not tensor.is_cuda or torch.cuda.get_device_capability(tensor.device) >= (8, 0)
 
 
@@ -53,7 +55,10 @@ def time_ms(kernel: Kernel, examples: list[Sequence[Any]]) -> float:
 
 
 class CheckedKernel:
-    """One operation. Calls fall into size classes, such as few rows or many, and each class has its own best kernel."""
+    """One operation, run by the fastest GPU kernel that matches its plain path.
+
+    Calls fall into size classes, such as few rows or many, and each class has its own best kernel.
+    """
 
     def __init__(
         self, name: str, module: str, plain: Kernel, examples: Callable[..., Iterable[tuple[str, Sequence[Any]]]]
@@ -72,7 +77,10 @@ class CheckedKernel:
         return self.name not in FALLBACKS and is_enabled("kernels")
 
     def __call__(self, variant: Hashable, size_class: str, *arguments: Any) -> Tensor:
-        """`variant` is the sizes and types that do not change from step to step. Each is checked at its first call."""
+        """Runs the chosen kernel, or the plain path if there is none or it fails.
+
+        `variant` is the sizes and types that do not change from step to step. Each is checked at its first call.
+        """
         if runs_kernels(arguments[0]) and self.is_usable:
             try:
                 if variant not in self._chosen:
@@ -85,12 +93,14 @@ class CheckedKernel:
         return self._plain(*arguments)
 
     def _choose(self, variant: Hashable, arguments: Sequence[Any]) -> dict[str, Kernel]:
+        """The best kernel for each size class."""
         by_class: dict[str, list[Sequence[Any]]] = {}
         for size_class, example in self._examples(*arguments):
             by_class.setdefault(size_class, []).append(example)
         return {name: self._fastest((variant, name), examples) for name, examples in by_class.items()}
 
     def _fastest(self, case: Hashable, examples: list[Sequence[Any]]) -> Kernel:
+        """The fastest of the kernels that are right on `examples`. Timings are kept on disk."""
         right, first = self._right_candidates(examples), examples[0][0]
         if first.is_meta or len(right) == 1:
             return next(iter(right.values()))
@@ -103,7 +113,7 @@ class CheckedKernel:
         return right[min(times, key=times.__getitem__)]
 
     def _right_candidates(self, examples: list[Sequence[Any]]) -> dict[str, Kernel]:
-        """Those that give the plain path's results. If there is none, raises the first one's error."""
+        """The kernels that give the plain path's results. If there is none, raises the first one's error."""
         candidates: Mapping[str, Kernel] = importlib.import_module(self._module).candidates(*examples[0])
         right, errors, expected = {}, {}, [self._plain(*each) for each in examples]
         for name, kernel in candidates.items():

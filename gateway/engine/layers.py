@@ -28,6 +28,9 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def norm_and_rotate(
     qkv: Tensor, gains: Tensor | None, epsilon: float, cos: Tensor, signed_sin: Tensor, is_value: Tensor
 ) -> Tensor:
-    """`qkv` is (tokens, heads, head size). `gains` and `is_value` have a row for each head. Values stay as they are."""
+    """Applies the per-head norm and rotary embedding to queries and keys.
+
+    `qkv` is (tokens, heads, head size). `gains` and `is_value` have a row for each head. Values stay as they are.
+    """
     heads = qkv if gains is None else torch.rms_norm(qkv, qkv.shape[2:], None, epsilon).mul_(gains)
     return torch.where(is_value, qkv, (heads * cos).addcmul_(heads.roll(qkv.shape[2] // 2, 2), signed_sin))

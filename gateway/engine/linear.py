@@ -34,7 +34,7 @@ def compute_dtype(device: str | torch.device, precision: Precision, *, quantizes
 
 
 def compact_linears(module: nn.Module, precision: Precision) -> None:
-    """Swaps each `nn.Linear` below `module` for its compact form, which has no `weight` attribute."""
+    """Swaps each `nn.Linear` below `module` for one with smaller weights, which has no `weight` attribute."""
     for name, child in module.named_children():
         if type(child) is nn.Linear:
             setattr(module, name, compact(child, precision))
@@ -43,7 +43,10 @@ def compact_linears(module: nn.Module, precision: Precision) -> None:
 
 
 def compact(linear: nn.Linear, precision: Precision) -> nn.Module:
-    """The layer itself, unless it is float32 on a CPU and `precision` asks for less."""
+    """A CPU's float32 layer with its weights in int8 or float16, as `precision` asks.
+
+    Any other layer is returned as it is.
+    """
     if isinstance(linear, QuantizedLinear):
         return linear
     if linear.weight.device.type != "cpu" or linear.weight.dtype != torch.float32 or precision == "float32":
@@ -81,7 +84,7 @@ def linear_of(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 
 
 class _HalfLinear(nn.Module):
-    """Stores float16 and multiplies in float32, which loses next to nothing."""
+    """A linear layer that stores float16 and multiplies in float32, which loses next to nothing."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()

@@ -42,6 +42,8 @@ torch.backends.cuda.enable_cudnn_sdp(False)
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files, in a folder or on the hub. With `random`, weights of that size are generated instead."""
+
     source: str
     """A hub id or a folder."""
     random: Size | None = None
@@ -62,10 +64,13 @@ class Checkpoint:
                 with safe_open(path, "pt", backend="pread"):
                     pass
 
-    def read(self, reader: Callable[[Path], Part], make_up: Callable[[Size], Part], *files: str) -> Part:
-        """A part other than the weights, such as a configuration. Fetches only `files` and the small text files."""
+    def read(self, reader: Callable[[Path], Part], make_random: Callable[[Size], Part], *files: str) -> Part:
+        """Reads a part other than the weights, such as a configuration.
+
+        With random weights, `make_random` stands in for it. Fetches only `files` and the small text files.
+        """
         if self.random:
-            return make_up(self.random)
+            return make_random(self.random)
         folder = locate(self.source, files or ["config.json"], ACCESSORIES)
         _require(folder, files)
         with _reading(folder):
@@ -105,6 +110,7 @@ class Checkpoint:
         quantized: dict[str, QuantizedWeight] = {}
 
         def usable(weight: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
+            """The weight, dequantised if the device is a CPU."""
             if isinstance(weight, QuantizedWeight) and device.type == "cpu":
                 return weight.expand(torch.float16)
             return weight
@@ -150,7 +156,10 @@ def empty_weights() -> Iterator[None]:
 
 
 class _EmptyOnMeta(TorchFunctionMode):
-    """Layers make their parameters with `torch.empty`, which fails for one that is larger than the host's memory."""
+    """Sends `torch.empty` to the meta device.
+
+    Layers make their parameters with `torch.empty`, which fails for one that is larger than the host's memory.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
@@ -167,7 +176,7 @@ def empty_model(architecture: Any, config: Any) -> Any:
 
 
 def decoder_sizes(width: int, mlp_width: int, layers: int, heads: int, kv_heads: int, tokens: int) -> dict[str, Any]:
-    """Under transformers' names, for a made-up configuration."""
+    """A decoder's sizes under transformers' names, to configure a model with random weights."""
     return {
         "hidden_size": width,
         "intermediate_size": mlp_width,
@@ -179,7 +188,10 @@ def decoder_sizes(width: int, mlp_width: int, layers: int, heads: int, kv_heads:
 
 
 def transformers_key_map(model: Any, renames: dict[str, str] | None = None) -> KeyMap:
-    """The older names that transformers accepts for `model`, after `renames`, which are regular expressions."""
+    """Maps a checkpoint's weight names to the model's.
+
+    The older names that transformers accepts for `model`, after `renames`, which are regular expressions.
+    """
     known = [each for each in get_model_conversion_mapping(model, renames) if isinstance(each, WeightRenaming)]
     own = model.state_dict()
 
@@ -192,7 +204,9 @@ def transformers_key_map(model: Any, renames: dict[str, str] | None = None) -> K
     return key_map
 
 
-class _Stored(NamedTuple):
+class _StoredTensor(NamedTuple):
+    """Where one tensor is in a checkpoint's files."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -204,12 +218,14 @@ class _Stored(NamedTuple):
 
 
 def _require(folder: Path, patterns: Sequence[str]) -> None:
+    """Raises unless the folder has a file for each glob pattern."""
     if missing := [pattern for pattern in patterns if not any(folder.glob(pattern))]:
         raise SetupError(f"The checkpoint in {folder} has {no_file_message(missing[0])}")
 
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
+    """Turns any error raised meanwhile into a `SetupError` that names the checkpoint."""
     try:
         yield
     except SetupError:
@@ -253,14 +269,15 @@ def _stored_weights(
     return {name: partial(read, name) for name in layout}
 
 
-def _list_tensors(folder: Path, file: str | None, key_map: KeyMap) -> dict[str, _Stored]:
+def _list_tensors(folder: Path, file: str | None, key_map: KeyMap) -> dict[str, _StoredTensor]:
+    """Every tensor in the checkpoint's files, by the network's name for it."""
     shards = [] if file else sorted(folder.glob("model-*-of-*.safetensors"))
     stored = {}
     for path in shards or [folder / (file or "model.safetensors")]:
         with _reading(folder), safe_open(path, "pt", backend="pread") as tensors:
             for key in tensors.keys():  # noqa: SIM118
                 if name := key_map(key):
-                    stored[name] = _Stored(path, key, tuple(tensors.get_slice(key).get_shape()))
+                    stored[name] = _StoredTensor(path, key, tuple(tensors.get_slice(key).get_shape()))
     return stored
 
 
@@ -277,7 +294,7 @@ def _stored_parts(name: str, shape: torch.Size, is_stored_whole: bool) -> dict[s
 def _random_weights(
     network: nn.Module, device: torch.device, dtype: torch.dtype | None, adjust: Callable[[str, Tensor], object]
 ) -> Iterator[tuple[str, Tensor]]:
-    """At scales that keep activations near 1."""
+    """A seeded random value for each parameter, at scales that keep activations near 1."""
     generator = torch.Generator(device).manual_seed(0)
     for name, empty in list(network.named_parameters()):
         weight = torch.empty_like(empty, device=device, dtype=dtype)
@@ -298,7 +315,10 @@ def _tied_names(network: nn.Module) -> dict[str, list[str]]:
 
 
 def _assign(network: nn.Module, name: str, tied_names: list[str], weight: Tensor) -> None:
-    """Tied names share the first weight that is read for them, unless the checkpoint has another of their own."""
+    """Sets a network's parameter or buffer.
+
+    Tied names share the first weight that is read for them, unless the checkpoint has another of their own.
+    """
     if not tied_names:
         path, _, leaf = name.rpartition(".")
         network.get_submodule(path).register_buffer(leaf, weight)
@@ -312,6 +332,7 @@ def _assign(network: nn.Module, name: str, tied_names: list[str], weight: Tensor
 
 
 def _assign_quantized(network: nn.Module, name: str, weight: QuantizedWeight) -> None:
+    """Puts a quantised weight into the network, replacing its layer if that is an `nn.Linear`."""
     path, _, leaf = name.rpartition(".")
     module = network.get_submodule(path)
     if isinstance(module, nn.Linear):

@@ -53,7 +53,7 @@ class MemoryNeeds:
     least_streams: int = 1
 
     def allocation(self, share: float) -> "Allocation":
-        """From the least that works, at a `share` of 0, to the most that it can use, at 1."""
+        """The model's allocation, from the least that works, at a `share` of 0, to the most that it can use, at 1."""
         streams = self.fixed_streams or self.least_streams + int(share * (self.most_streams - self.least_streams))
         least, most, overhead = self.kv_cache or KVCacheNeeds(0, 0)
         kv_bytes = least + int(share * (most - least))
@@ -62,6 +62,8 @@ class MemoryNeeds:
 
 
 class Allocation(NamedTuple):
+    """What a model is granted: how many streams it may run, and the memory for them."""
+
     streams: int
     kv_cache_bytes: int
     weight_bytes: int
@@ -77,7 +79,10 @@ def least_bytes(needs: Mapping[str, MemoryNeeds]) -> int:
 
 
 def share_memory(needs: Mapping[str, MemoryNeeds], free: int, device: "str | torch.device") -> dict[str, Allocation]:
-    """Each model gets its least. The rest goes to them in equal parts, and what one cannot use goes to the others."""
+    """Divides a device's free memory among models.
+
+    Each model gets its least. The rest goes to them in equal parts, and what one cannot use goes to the others.
+    """
     spare = max(0, free - least_bytes(needs)) * (_CPU_SHARE if str(device) == "cpu" else _GPU_SHARE)
     wanted = {name: each.allocation(1).total_bytes - each.allocation(0).total_bytes for name, each in needs.items()}
     shares: dict[str, float] = {}
@@ -89,7 +94,10 @@ def share_memory(needs: Mapping[str, MemoryNeeds], free: int, device: "str | tor
 
 
 def allocate(name: str, needs: MemoryNeeds, device: "str | torch.device") -> Allocation:
-    """For one model that is about to load. In a worker, its settings already hold its part of the device's plan."""
+    """The allocation for one model that is about to load.
+
+    Raises if it does not fit. In a worker, its settings already hold its part of the device's plan.
+    """
     free, least = free_bytes(device), needs.allocation(0)
     if least.total_bytes > free:
         raise SetupError(
@@ -100,6 +108,7 @@ def allocate(name: str, needs: MemoryNeeds, device: "str | torch.device") -> All
 
 
 def plan_streams(name: str, needs: MemoryNeeds, device: "str | torch.device") -> int:
+    """How many streams of the model fit in the device's memory."""
     return allocate(name, needs, device).streams
 
 
@@ -112,6 +121,7 @@ def weight_bytes(network: "torch.nn.Module", dtype: "torch.dtype", rules: "Rules
 
 
 def free_bytes(device: "str | torch.device") -> int:
+    """The free memory of a GPU, or of the host within its cgroup's limit."""
     if str(device).startswith("cuda"):
         import torch
 
@@ -126,7 +136,10 @@ def free_bytes(device: "str | torch.device") -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc would give each large activation back to the kernel. Faulting it in again slows an encoder by a tenth."""
+    """Has malloc keep freed memory for reuse.
+
+    glibc would give each large activation back to the kernel. Faulting it in again slows an encoder by a tenth.
+    """
     if sys.platform == "linux":
         with suppress(AttributeError):
             for parameter, size_bytes in _MALLOC_SETTINGS.items():
@@ -134,7 +147,10 @@ def keep_freed_memory() -> None:
 
 
 def trim_heap() -> None:
-    """Converting weights leaves holes in the heap, which glibc would hold on to."""
+    """Gives the heap's free memory back to the system.
+
+    Converting weights leaves holes in the heap, which glibc would hold on to.
+    """
     if sys.platform == "linux":
         with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -19,7 +19,10 @@ _BITS = 23
 
 @fused
 def uniform(seeds: Tensor, stage: int, positions: Tensor, count: int) -> Tensor:
-    """(rows, count) float32 values strictly between 0 and 1, the same on every device. The tensors are int64."""
+    """Seeded noise: a pure function of each row's seed and position, and of `stage`.
+
+    (rows, count) float32 values strictly between 0 and 1, the same on every device. The tensors are int64.
+    """
     streams = _scramble(_scramble(_scramble(seeds + _GOLDEN) + stage) + positions)
     # Without the shift, Inductor would fold the product into a 32-bit index, which Triton refuses.
     bits = _scramble(streams[:, None] + (torch.arange(1, count + 1, device=seeds.device) >> 0) * _GOLDEN)
@@ -34,4 +37,5 @@ def _scramble(bits: Tensor) -> Tensor:
 
 
 def _shift_right(bits: Tensor, shift: int) -> Tensor:
+    """A logical shift, which fills with zeros where torch's keeps the sign."""
     return (bits >> shift) & (2 ** (64 - shift) - 1)

@@ -26,13 +26,15 @@ _STAGES = 2
 
 
 def candidates(*_: object) -> dict[str, Kernel]:
+    """The kernels that `CheckedKernel` may choose among, by name."""
     return {"Triton": attend_to_pages}
 
 
 def attend_to_pages(queries: Tensor, layer: Tensor, table: Tensor, past: Tensor, scale: float) -> Tensor:
-    """`queries` (tokens, heads, head size) has the same number of tokens for each row, one row after another.
+    """Paged attention in Triton.
 
-    Row r's first token attends to the first `past[r]` + 1 places of pages `table[r]`, and each later one to one more.
+    `queries` (tokens, heads, head size) has the same number of tokens for each row, one row after another. Row r's
+    first token attends to the first `past[r]` + 1 slots of pages `table[r]`, and each later one to one more.
     """
     (tokens, heads, size), rows, kv_heads = queries.shape, len(table), layer.shape[1] // 2
     count, group = tokens // rows, heads // kv_heads
@@ -97,7 +99,10 @@ def _attend_split(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A row has a line for each of its tokens and each query head that shares the key head. A program takes `LINES`."""
+    """Attention to one split of a row's keys.
+
+    A row has a line for each of its tokens and each query head that shares the key head. A program takes `LINES`.
+    """
     parts, kv_head, split = tl.cdiv(count * GROUP, LINES), tl.program_id(1), tl.program_id(2)
     row, first_line = tl.program_id(0) // parts, tl.program_id(0) % parts * LINES
     lines, dims = first_line + tl.arange(0, LINES), tl.arange(0, PADDED_SIZE)
@@ -115,8 +120,8 @@ def _attend_split(
     for start in range(split * BLOCK, length, SPLITS * BLOCK):
         indexes = start + tl.arange(0, BLOCK)
         seen = indexes < length
-        places = tl.load(table + row * table_stride + indexes // PAGE, seen, 0) * PAGE + indexes % PAGE
-        addresses = layer + (places[:, None] * 2 * KV_HEADS + kv_head) * SIZE + dims[None, :]
+        slots = tl.load(table + row * table_stride + indexes // PAGE, seen, 0) * PAGE + indexes % PAGE
+        addresses = layer + (slots[:, None] * 2 * KV_HEADS + kv_head) * SIZE + dims[None, :]
         wanted = seen[:, None] & (dims < SIZE)[None, :]
         keys = tl.load(addresses, wanted, 0.0)
         values = tl.load(addresses + KV_HEADS * SIZE, wanted, 0.0)
@@ -140,6 +145,7 @@ def _attend_split(
 
 @triton.jit
 def _merge_splits(partial, log_weights, mixed, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, SPLITS: tl.constexpr):
+    """Combines one head's partial results, each weighted by its share of the softmax."""
     head = tl.program_id(0)
     results, dims = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, PADDED_SIZE)
     logs = tl.load(log_weights + results)

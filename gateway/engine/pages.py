@@ -16,6 +16,8 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class KVShape:
+    """The dimensions of a model's keys and values for one token."""
+
     layers: int
     heads: int
     head_size: int
@@ -34,18 +36,21 @@ class KVShape:
 
 @dataclass(eq=False)
 class BlockTable:
-    """One stream of positions that attend to each other. The first `length` places of its pages are written."""
+    """The KV pool's pages that hold one sequence. Its first `length` positions are written."""
 
     pages: list[int] = field(default_factory=list)
     length: int = 0
 
-    def place(self, index: int) -> int:
-        """Where in the pool the row's position `index` is kept."""
+    def slot_of(self, index: int) -> int:
+        """The slot of the KV pool that holds the row's position `index`."""
         return self.pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS
 
 
 class KVPool:
-    """Each of `layers` is (places, key heads then value heads, head size). Page 0 takes the writes of padding rows."""
+    """A model's paged KV cache, with the prefix cache's index.
+
+    Each of `layers` is (slots, key heads then value heads, head size). Page 0 takes the writes of padding rows.
+    """
 
     def __init__(self, shape: KVShape, size_bytes: int, device: torch.device) -> None:
         self.device = device
@@ -53,7 +58,7 @@ class KVPool:
         self._page_bytes = shape.token_bytes * PAGE_TOKENS
         self._pages = size_bytes // self._page_bytes
         total_bytes = (self._pages + 1) * self._page_bytes
-        # Masked places must be finite, hence zeros. NumPy's take up no memory until they are written.
+        # Masked slots must be finite, hence zeros. NumPy's take up no memory until they are written.
         if device.type == "cpu":
             memory = torch.from_numpy(np.zeros(total_bytes, np.uint8))
         else:
@@ -116,6 +121,7 @@ class KVPool:
         return True
 
     def _drop(self, page: int) -> None:
+        """Gives up one hold on a page. After the last it is free, though a published one can still be adopted."""
         self._holders[page] -= 1
         if self._holders[page]:
             return
@@ -125,6 +131,7 @@ class KVPool:
             self._blank.append(page)
 
     def _evict(self) -> int:
+        """Takes the least recently used page out of the prefix cache, and returns it."""
         page, _ = self._evictable.popitem(last=False)
         del self._page_by_key[self._key_by_page.pop(page)]
         return page

@@ -26,6 +26,8 @@ _CHUNK_WEIGHTS = 2**24
 
 
 class Scheme(NamedTuple):
+    """How a weight is quantised: the bits of each code, and how many inputs share a scale."""
+
     bits: int
     group: int
 
@@ -41,7 +43,7 @@ Rules = Mapping[str, Scheme]
 
 
 def decoder_rules(precision: str, layers: str) -> Rules:
-    """For the layers whose names match `layers`.
+    """The quantisation schemes for a decoder's layers, whose names match `layers`.
 
     In "int4", values and the MLP's output keep 8 bits. With 4, SmolLM2-135M's perplexity rises by a quarter.
     """
@@ -54,7 +56,7 @@ def decoder_rules(precision: str, layers: str) -> Rules:
 
 
 def choose_schemes(network: nn.Module, rules: Rules) -> dict[str, Scheme]:
-    """By a weight's name. Only linear layers and experts qualify, and only if they fill whole tiles."""
+    """Each weight's quantisation scheme, by name. Only linear layers and experts that fill whole tiles have one."""
     schemes = {}
     for name, weight in network.named_parameters():  # This lists a tied head under the embedding's name.
         scheme = next((scheme for pattern, scheme in rules.items() if re.search(pattern, name)), None)
@@ -95,6 +97,7 @@ class QuantizedWeight:
 
     @classmethod
     def join(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Concatenates matrices along their outputs."""
         codes, affine = zip(*(part.tensors for part in parts), strict=True)
         return cls(torch.cat(codes), torch.cat(affine, 1), parts[0].bits)
 
@@ -108,21 +111,23 @@ class QuantizedWeight:
 
     @property
     def group(self) -> int:
+        """How many adjacent inputs share a scale."""
         return self.shape[-1] // self.affine.shape[-3]
 
     @property
     def block_inputs(self) -> int:
+        """How many inputs one tile of codes covers."""
         return _block_inputs(self.shape[-1])
 
     def __getitem__(self, matrix: int) -> "QuantizedWeight":
         return QuantizedWeight(self.codes[matrix], self.affine[matrix], self.bits)
 
     def for_inputs(self, dtype: torch.dtype | None) -> "QuantizedWeight":
-        """With scales in 16 bits. torch's product needs those of its inputs."""
+        """The same weight with its scales in the 16-bit type that suits inputs of `dtype`, as torch's product needs."""
         return QuantizedWeight(self.codes, self.affine.to(dtype if dtype == torch.bfloat16 else torch.half), self.bits)
 
     def parts(self, most_weights: int) -> Iterator["QuantizedWeight"]:
-        """Runs of a matrix's outputs."""
+        """Splits the matrix along its outputs, into parts of about `most_weights` weights at most."""
         step = max(1, most_weights // self.shape[1] // _TILE_OUTPUTS) * _TILE_OUTPUTS
         for codes, affine in zip(self.codes.split(step), self.affine.split(step, 1), strict=True):
             yield QuantizedWeight(codes, affine.contiguous(), self.bits)
@@ -132,6 +137,7 @@ class QuantizedWeight:
         return PRODUCT(variant, size_class(len(inputs)), inputs.contiguous(), self)
 
     def expand(self, dtype: torch.dtype) -> Tensor:
+        """The dequantised weights."""
         codes, block = self.codes, self.block_inputs
         if self.bits == 4:
             split = codes.view(-1, self.shape[-1] // block, _TILE_OUTPUTS, 4, block // 32, 2, 2)
@@ -146,7 +152,10 @@ def _block_inputs(inputs: int) -> int:
 
 
 def quantize(weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None) -> QuantizedWeight:
-    """`dtype` is that of the inputs that it will multiply."""
+    """Rounds a matrix, or a stack of them, to the scheme's bits.
+
+    `dtype` is that of the inputs that it will multiply.
+    """
     if weight.ndim == 3:
         codes, affine = zip(*(quantize(each, scheme, dtype).tensors for each in weight), strict=True)
         return QuantizedWeight(torch.stack(codes), torch.stack(affine), scheme.bits)
@@ -164,7 +173,9 @@ def quantize(weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None) -
 
 @cache
 def _import_torchao() -> Any:
-    """The command hides it from transformers at start-up. Its warnings are of extensions that are not used here."""
+    """Imports torchao, which the command hides from transformers at start-up, without its warnings of unused
+    extensions.
+    """
     if "torchao" in sys.modules and sys.modules["torchao"] is None:
         del sys.modules["torchao"]
     for name in ("torchao", "torch.utils._pytree"):
@@ -175,11 +186,12 @@ def _import_torchao() -> Any:
 
 
 def multiply(inputs: Tensor, weight: QuantizedWeight) -> Tensor:
-    """The plain path, which expands a part of the matrix at a time."""
+    """The product with quantised weights on the plain path, which dequantises a part of the matrix at a time."""
     return torch.cat([linear(inputs, part.expand(inputs.dtype)) for part in weight.parts(_CHUNK_WEIGHTS)], 1)
 
 
 def size_class(rows: int) -> str:
+    """The class of batch size, each of which has its own best kernel."""
     return (
         "one row"
         if rows == 1
@@ -192,6 +204,7 @@ def size_class(rows: int) -> str:
 
 
 def _examples(inputs: Tensor, weight: QuantizedWeight) -> Iterator[tuple[str, tuple[Tensor, QuantizedWeight]]]:
+    """Inputs to check the product's kernels with, one for each size class."""
     for rows in (1, 7, 47, 300):
         yield size_class(rows), (random_like(inputs, rows, inputs.shape[1]), weight)
 

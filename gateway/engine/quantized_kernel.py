@@ -22,7 +22,7 @@ _TORCH_GROUPS = (32, 64, 128, 256)
 
 
 def candidates(inputs: Tensor, weight: QuantizedWeight) -> dict[str, Kernel]:
-    """Each equals `quantization.multiply`. The fastest of them serves."""
+    """The kernels that apply to this product, by name. Each equals `quantization.multiply`, and the fastest serves."""
     kernels: dict[str, Kernel] = {}
     suits_torch = weight.bits == 4 and weight.group in _TORCH_GROUPS and inputs.dtype == torch.bfloat16
     if suits_torch and has_tensor_cores(inputs):
@@ -39,7 +39,7 @@ def multiply_by_torch(inputs: Tensor, weight: QuantizedWeight) -> Tensor:
 
 
 def multiply_expanded(inputs: Tensor, weight: QuantizedWeight) -> Tensor:
-    """Writes the matrix out in the inputs' type, a part at a time. With many rows, that costs little."""
+    """Dequantises the matrix a part at a time, and multiplies with cuBLAS. With many rows, that costs little."""
     (count, width), products = weight.shape, []
     step = max(1, _EXPANDED_WEIGHTS // width)
     for first in range(0, count, step):
@@ -53,7 +53,10 @@ def multiply_expanded(inputs: Tensor, weight: QuantizedWeight) -> Tensor:
 
 
 def multiply(inputs: Tensor, weight: QuantizedWeight) -> Tensor:
-    """Expands the weights only in registers. A few rows would leave most of a GPU idle, so their inputs are split."""
+    """The quantised product in Triton.
+
+    Expands the weights only in registers. A few rows would leave most of a GPU idle, so their inputs are split.
+    """
     (rows, width), count = inputs.shape, len(weight.codes)
     block_rows = 1 if rows == 1 else FEW_ROWS if rows <= FEW_ROWS else SOME_ROWS
     block_outputs = 32 if rows <= FEW_ROWS else 64
@@ -73,6 +76,7 @@ def multiply(inputs: Tensor, weight: QuantizedWeight) -> Tensor:
 
 
 def _sizes(weight: QuantizedWeight) -> dict[str, Any]:
+    """The weight's dimensions, as the kernels' compile-time arguments."""
     (count, width), block = weight.shape, weight.block_inputs
     return {"INPUTS": width, "OUTPUTS": count, "BITS": weight.bits, "GROUP": weight.group, "BLOCK_INPUTS": block}
 
@@ -126,13 +130,14 @@ def _expand(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ):
+    """Dequantises the outputs from `first` to `end` into `matrix`."""
     lines, offset = (
         first + tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS),
         tl.program_id(1) * BLOCK_INPUTS,
     )
     weights = expand_block(codes, affine, lines, lines < end, offset, INPUTS, OUTPUTS, BITS, GROUP, BLOCK_INPUTS)
-    places = matrix + (lines - first)[:, None] * INPUTS + offset + tl.arange(0, BLOCK_INPUTS)[None, :]
-    tl.store(places, weights.to(matrix.dtype.element_ty), (lines < end)[:, None])
+    offsets = matrix + (lines - first)[:, None] * INPUTS + offset + tl.arange(0, BLOCK_INPUTS)[None, :]
+    tl.store(offsets, weights.to(matrix.dtype.element_ty), (lines < end)[:, None])
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -151,7 +156,7 @@ def _multiply(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ):
-    """One row needs no matrix product, and so no tensor cores."""
+    """One block of the quantised product. One row needs no matrix product, and so no tensor cores."""
     rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
     lines, split = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), tl.program_id(2)
     product = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
@@ -164,14 +169,15 @@ def _multiply(
             product += tl.sum(weights * values.to(tl.float32), 1)[None, :]
         else:
             product = tl.dot(values, tl.trans(weights.to(values.dtype)), product, input_precision="ieee")
-    places = outputs + (split * row_count + rows) * OUTPUTS + lines[None, :]
-    tl.store(places, product.to(outputs.dtype.element_ty), (rows < row_count) & (lines < OUTPUTS)[None, :])
+    offsets = outputs + (split * row_count + rows) * OUTPUTS + lines[None, :]
+    tl.store(offsets, product.to(outputs.dtype.element_ty), (rows < row_count) & (lines < OUTPUTS)[None, :])
 
 
 @triton.jit(do_not_specialize=["count"])
 def _add_splits(parts, outputs, count, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
-    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    """Sums the partial products of a product whose inputs were split."""
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
-        total += tl.load(parts + split * count + places, places < count, 0.0)
-    tl.store(outputs + places, total.to(outputs.dtype.element_ty), places < count)
+        total += tl.load(parts + split * count + offsets, offsets < count, 0.0)
+    tl.store(outputs + offsets, total.to(outputs.dtype.element_ty), offsets < count)

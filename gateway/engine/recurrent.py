@@ -21,6 +21,7 @@ _CHUNK_TOKENS = 64
 
 
 def _undecorated(function: Any) -> Any:
+    """The plain torch function inside transformers' wrappers for it."""
     if isinstance(function, torch.nn.Module):  # Where the package `kernels` is installed.
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     return inspect.unwrap(function)
@@ -48,7 +49,9 @@ class RecurrentState:
 
 
 @dataclass
-class _Rectangle:
+class _PaddedRows:
+    """Rows of a step padded to one length: their tokens' indexes, their slots, and which tokens are real."""
+
     tokens: Tensor
     """(rows, width): indexes into the step's tokens, padded on the right with -1."""
     slots: Tensor
@@ -57,7 +60,7 @@ class _Rectangle:
     """(rows, tail length, 1): where each row's new tail lies, within its old tail followed by its tokens."""
 
     @classmethod
-    def of(cls, groups: list[AttentionGroup], slots: Tensor, tail_length: int) -> "_Rectangle":
+    def of(cls, groups: list[AttentionGroup], slots: Tensor, tail_length: int) -> "_PaddedRows":
         indexes, width = torch.arange(len(slots), device=slots.device), max(group.count for group in groups)
         lines = [pad(indexes[each.tokens].view(-1, each.count), (0, width - each.count), value=-1) for each in groups]
         tokens = torch.cat(lines)
@@ -80,11 +83,13 @@ class RecurrentMetadata:
         self._only_decodes = list(alike) == [0]
         tail_length = state.tails.shape[2]
         self._rectangles = [
-            _Rectangle.of(each, slots, tail_length) for each in alike.values() if not self._only_decodes
+            _PaddedRows.of(each, slots, tail_length) for each in alike.values() if not self._only_decodes
         ]
 
     def advance(self, layer: int, inputs: Tensor, taps: Tensor, log_decay: Tensor, rate: Tensor) -> Tensor:
-        """Returns (tokens, heads, value size). All is float32.
+        """Runs one delta-net layer on the step's tokens, and updates each row's state.
+
+        Returns (tokens, heads, value size). All is float32.
 
         `inputs` (tokens, channels) are queries, keys and values before their convolution with `taps` (kernel,
         channels). `log_decay` and `rate` (tokens, heads) say how much of the state fades, and how much is rewritten.
@@ -107,6 +112,7 @@ class RecurrentMetadata:
     def _one_token(
         self, layer: int, slots: Tensor, inputs: Tensor, taps: Tensor, log_decay: Tensor, rate: Tensor
     ) -> Tensor:
+        """The recurrent update for rows that each have one token."""
         tails, matrices = self._state.tails[layer], self._state.matrices[layer]
         window = torch.cat([tails.index_select(0, slots), inputs[:, None]], 1)
         tails.index_copy_(0, slots, window[:, 1:])
@@ -115,8 +121,9 @@ class RecurrentMetadata:
         return outputs
 
     def _chunks(
-        self, layer: int, rows: _Rectangle, inputs: Tensor, taps: Tensor, log_decay: Tensor, rate: Tensor
+        self, layer: int, rows: _PaddedRows, inputs: Tensor, taps: Tensor, log_decay: Tensor, rate: Tensor
     ) -> Tensor:
+        """The chunked update for rows that have several tokens."""
         tails, matrices = self._state.tails[layer], self._state.matrices[layer]
         window = torch.cat([tails.index_select(0, rows.slots), inputs], 1)
         tails.index_copy_(0, rows.slots, window.take_along_dim(rows.tail, 1))
@@ -143,7 +150,10 @@ def _delta_step(
 
 
 def _heads(convolved: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries and keys of length 1, and values. Each is (..., heads, size)."""
+    """Splits the convolution's output into heads.
+
+    Queries and keys of length 1, and values. Each is (..., heads, size).
+    """
     heads, key_size, value_size = matrices.shape[1:]
     activated, value_width = silu(convolved), heads * value_size
     queries_keys = l2norm(activated[..., :-value_width].unflatten(-1, (2, -1, key_size)))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gateway.broker.messages import Sampling
-from gateway.engine.devices import download, upload
+from gateway.engine.devices import to_device, to_host
 from gateway.engine.fusion import fused
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.noise import as_int64, uniform
@@ -27,8 +27,8 @@ _UNSETTLED = -1
 
 
 @fused
-def draw(weights: Tensor, seeds: Tensor, stage: int, positions: Tensor) -> Tensor:
-    """One index per row, in proportion to `weights`.
+def multinomial(weights: Tensor, seeds: Tensor, stage: int, positions: Tensor) -> Tensor:
+    """Samples one index per row, in proportion to `weights`.
 
     A race between noisy weights, unlike a walk along their sums, is seldom changed by the rounding that differs from
     batch to batch. Racing blocks, and then the winner's members, needs far less noise than racing everything.
@@ -60,6 +60,7 @@ def truncate_shortlist(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> t
 
 @fused
 def _cut(probabilities: Tensor, ranked: Tensor, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:
+    """Applies top-k and top-p from the `ranked` best probabilities. Also says for which rows those were too few."""
     sums, count = ranked.cumsum(1), ranked.shape[1]
     last_of_k = ((top_k - 1) % count)[:, None]
     total = torch.where(top_k[:, None] > 0, sums.gather(1, last_of_k), probabilities.sum(1, keepdim=True))
@@ -85,19 +86,19 @@ def choose(
 
     A row for which a shortlist was too short gets -1.
     """
-    (weights, best), is_unsettled = _temper(scores, temperatures), None
+    (weights, best), is_unsettled = _apply_temperature(scores, temperatures), None
     if ranking == "all":
         weights = truncate(weights, top_k, top_p)
     elif ranking == "shortlist":
         weights, is_unsettled = truncate_shortlist(weights, top_k, top_p)
-    drawn = draw(weights, seeds, stage, positions)
+    drawn = multinomial(weights, seeds, stage, positions)
     return torch.where(
         temperatures > 0, drawn if is_unsettled is None else drawn.masked_fill(is_unsettled, _UNSETTLED), best
     )
 
 
 @fused
-def _temper(scores: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+def _apply_temperature(scores: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
     """Weights in proportion to the probabilities, and the best token."""
     peaks, best = scores.max(1, keepdim=True)
     return ((scores - peaks) / temperatures.clamp_min(1e-6)[:, None]).exp_(), best[:, 0]
@@ -141,6 +142,8 @@ class SampledToken:
 
 
 class Sampler:
+    """Samples a token for each row of logits, with that row's own settings."""
+
     def __init__(self, vocab_size: int, device: torch.device, stage: int = 0) -> None:
         self.vocab_size = vocab_size
         self._device = device
@@ -150,6 +153,7 @@ class Sampler:
         }
 
     def capture(self, max_rows: int) -> None:
+        """Captures sampling as CUDA graphs, for up to `max_rows` rows."""
         scores = torch.zeros(max_rows, self.vocab_size, device=self._device)
         for graphs in (self._choose["none"], self._choose[self._ranking]):
             # Rows are independent, so it does not matter what the other graph leaves in the scores.
@@ -160,23 +164,27 @@ class Sampler:
     def sample(
         self, logits: Tensor, states: Sequence[SamplingState], masks: Sequence[np.ndarray | None]
     ) -> list[SampledToken]:
-        """A mask is True for the tokens its row may take. This is where a step waits for the device."""
+        """One token for each row.
+
+        A mask is True for the tokens its row may take. This is where a step waits for the device.
+        """
         scores = logits.to(torch.float32, copy=True)
         for row, (state, allowed) in enumerate(zip(states, masks, strict=True)):
             if (bias := state.bias(allowed, self.vocab_size)) is not None:
-                scores[row].add_(upload(bias, self._device, np.float32))
+                scores[row].add_(to_device(bias, self._device, np.float32))
         choices = self._report(self._pick(scores, states, self._ranking), logits, states)
         if any(each.token == _UNSETTLED for each in choices):
             return self._report(self._pick(scores, states, "all"), logits, states)
         return choices
 
     def _report(self, tokens: Tensor, logits: Tensor, states: Sequence[SamplingState]) -> list[SampledToken]:
+        """Copies the tokens to the host, with log-probabilities for the rows that ask for them."""
         wanted = {row: n for row, each in enumerate(states) if (n := each.settings.top_logprobs) is not None}
         if not wanted:
-            return [SampledToken(token) for token in download([tokens])[0].tolist()]
+            return [SampledToken(token) for token in to_host([tokens])[0].tolist()]
         logprobs = logits.float().log_softmax(1)
         top = logprobs.topk(min(max(wanted.values()), self.vocab_size))
-        results = download([tokens, logprobs.gather(1, tokens[:, None].clamp_min(0)), top.indices, top.values])
+        results = to_host([tokens, logprobs.gather(1, tokens[:, None].clamp_min(0)), top.indices, top.values])
         ids, chosen, top_ids, top_logprobs = (each.tolist() for each in results)
         choices = [SampledToken(token) for token in ids]
         for row, n in wanted.items():
@@ -186,6 +194,7 @@ class Sampler:
         return choices
 
     def _pick(self, scores: Tensor, states: Sequence[SamplingState], ranking: Ranking) -> Tensor:
+        """Chooses each row's token on the device."""
         settings = [state.settings for state in states]
         if not any(each.temperature for each in settings):
             return scores.argmax(1)
@@ -193,9 +202,12 @@ class Sampler:
         reals = [[each.temperature for each in settings], [each.top_p for each in settings]]
         integers = [top_k, [as_int64(each.seed) for each in settings], [state.position for state in states]]
         pick = self._choose[ranking if any(top_k) or any(each.top_p < 1 for each in settings) else "none"]
-        return pick(scores, *upload(reals, self._device, np.float32), *upload(integers, self._device))
+        return pick(scores, *to_device(reals, self._device, np.float32), *to_device(integers, self._device))
 
 
 def _ranking_on(device: torch.device) -> Ranking:
-    """On a CPU, NumPy sorts a whole vocabulary as quickly as torch finds a shortlist."""
+    """How top-k and top-p find the likeliest tokens on this device.
+
+    On a CPU, NumPy sorts a whole vocabulary as quickly as torch finds a shortlist.
+    """
     return "all" if device.type == "cpu" else "shortlist"

@@ -15,17 +15,18 @@ class SlotAllocator:
 
     @property
     def free(self) -> int:
+        """How many slots are free."""
         return len(self._free)
 
     def __getitem__(self, job: Hashable) -> int:
         return self._held[job]
 
     def acquire(self, job: Hashable) -> int:
-        """The caller has checked that one is `free`."""
+        """Gives the job a slot. The caller has checked that one is `free`."""
         self._held[job] = self._free.pop()
         return self._held[job]
 
     def release(self, job: Hashable) -> None:
-        """Does nothing for a job that holds none."""
+        """Takes back the job's slot, if it holds one."""
         if job in self._held:
             self._free.append(self._held.pop(job))

@@ -51,10 +51,12 @@ logger = logging.getLogger(__name__)
 
 
 def serves(source: str) -> bool:
-    return _is_tuned(Checkpoint(source).read(AutoConfig.from_pretrained, lambda _: None))
+    """Whether this family can run the checkpoint at `source`."""
+    return _is_supported(Checkpoint(source).read(AutoConfig.from_pretrained, lambda _: None))
 
 
-def _is_tuned(config: Any) -> bool:
+def _is_supported(config: Any) -> bool:
+    """Whether this family's own layers can run the architecture."""
     try:
         check_supported(config)
     except (SetupError, AttributeError, TypeError):
@@ -80,13 +82,14 @@ def load(spec: ModelSpec) -> ChatRunner:
 
 
 def _load(spec: ModelSpec, options: ChatOptions, is_trial: bool) -> ChatRunner | None:
-    """A trial gives None if the precision costs too much."""
+    """Loads the model at the options' precision. A trial gives None if the precision costs too much."""
     loader = _loader(spec, options)
     tokenizer = ChatTokenizer.load(loader.checkpoint, loader.config)
     tokens = tokenizer.renderer.encode(PASSAGE, special=False)[: loader.config.max_position_embeddings]
     loader.allocate()
 
     def convert() -> tuple[DenseParts | None, float]:
+        """Reads and quantises the weights. In a trial, also measures the cost, and gives no parts if it is too high."""
         stock = loader.read_weights()
         exact = exact_logits(stock.model, stock.lm_head, tokens) if is_trial else None
         parts = DenseParts.take(stock.model, stock.lm_head, options.precision, tokens)
@@ -103,6 +106,7 @@ def _load(spec: ModelSpec, options: ChatOptions, is_trial: bool) -> ChatRunner |
 
 
 def _preferred_options(spec: ModelSpec) -> ChatOptions:
+    """The model's settings, with "auto" on a CPU taken as int8 where that applies."""
     options = spec.read_options(ChatOptions)
     if options.precision == "auto" and spec.device == "cpu" and spec.random_weights != "tiny":
         config = Checkpoint(spec.source, spec.random_weights).read(
@@ -114,7 +118,7 @@ def _preferred_options(spec: ModelSpec) -> ChatOptions:
 
 def _loader(spec: ModelSpec, options: ChatOptions) -> ChatLoader:
     loader = ChatLoader(spec, options, AutoModelForCausalLM, partial(random_config, source=spec.source))
-    if not _is_tuned(loader.config):
+    if not _is_supported(loader.config):
         raise SetupError(f'{spec.name} has layers or a rope type that this family lacks. Set family = "general".')
     return loader
 

@@ -66,7 +66,7 @@ def load(spec: ModelSpec) -> ChatRunner:
 
 
 def _options(spec: ModelSpec) -> Options:
-    """On a CPU, int8 is the default for the one checkpoint whose loss has been measured."""
+    """The model's settings. On a CPU, int8 is the default for the one checkpoint whose loss has been measured."""
     options = spec.read_options(Options)
     is_measured = spec.source == CATALOGUE["smolvlm"].source and spec.random_weights != "tiny"
     if options.precision == "auto" and spec.device == "cpu" and is_measured:
@@ -96,6 +96,8 @@ def random_config(size: Size) -> Any:
 
 
 class TileEncoder(VisionEncoder):
+    """SmolVLM's vision tower and connector, from square tiles to the language model's embeddings."""
+
     gpu_crops_per_step = 8
 
     def __init__(self, model: Any, processor: Any, precision: Precision) -> None:
@@ -117,7 +119,10 @@ class TileEncoder(VisionEncoder):
 
 
 class VisionProcessor(MultiModalProcessor):
-    """A picture's setting is the most tiles along its longer side, and a video's is the most frames."""
+    """Prepares pictures and video for SmolVLM.
+
+    A picture's setting is the most tiles along its longer side, and a video's is the most frames.
+    """
 
     kinds = ("image", "video")
 
@@ -143,7 +148,7 @@ class VisionProcessor(MultiModalProcessor):
             return self._video_scales
         return self._image_scales if media.detail == "high" else self._image_scales[-1:]
 
-    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
+    def decode(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "video":
             frames = sample_frames(media.data, fps=FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
             tokens = [token for frame in frames for token in self._frame(frame.time_s)]
@@ -160,12 +165,13 @@ class VisionProcessor(MultiModalProcessor):
         return MediaLayout(tokens), partial(self._encoder.encode, np.moveaxis(tiles["pixel_values"][0], 1, 3))
 
     def _cut(self, images: list[Image.Image], **settings: Any) -> Any:
+        """Has the image processor cut pictures into tiles, left as bytes."""
         # Tiles wait for the encoder as bytes, a quarter of their final size.
         as_bytes = {"do_rescale": False, "do_normalize": False, "do_pad": False}
         return self._processor([images], return_row_col_info=True, **as_bytes, **settings)
 
     def _picture(self, rows: int = 0, columns: int = 0) -> list[int]:
-        """The tiles of the grid, if there is one, and then the whole picture as one tile."""
+        """A picture's prompt tokens: the tiles of its grid, if there is one, and then the whole picture as one tile."""
         tokens = []
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
@@ -174,5 +180,6 @@ class VisionProcessor(MultiModalProcessor):
         return tokens + self._words(f"{_MARK}<global-img>") + self._tile + self._words(_MARK)
 
     def _frame(self, time_s: float) -> list[int]:
+        """The prompt tokens of one video frame, with its time."""
         minutes, seconds = divmod(round(time_s), 60)
         return self._words(f"\nFrame from {minutes:02}:{seconds:02}:") + self._picture()

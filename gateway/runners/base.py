@@ -20,6 +20,8 @@ Options = TypeVar("Options", bound=msgspec.Struct)
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Which model to load, on which device, and with which settings."""
+
     name: str
     source: str
     """A hub id or a folder."""
@@ -29,7 +31,10 @@ class ModelSpec:
     """The keys of the model's configuration table that are for its family to read."""
 
     def read_options(self, shape: type[Options]) -> Options:
-        """`shape` is a struct that forbids unknown fields, so that a key which nothing reads is an error."""
+        """The model's settings as a `shape`.
+
+        `shape` is a struct that forbids unknown fields, so that a key which nothing reads is an error.
+        """
         try:
             return msgspec.convert(self.options, shape)
         except msgspec.ValidationError as error:
@@ -48,6 +53,8 @@ class TaskError(Exception):
 
 @dataclass
 class RunnerStats:
+    """A runner's use of its caches, for metrics."""
+
     kv_used_bytes: int = 0
     kv_total_bytes: int = 0
     cache_hits: dict[str, int] = field(default_factory=dict)
@@ -56,10 +63,12 @@ class RunnerStats:
 
 
 class Runner(ABC, Generic[Slot]):
-    """A slot is the family's own record of one job, hashed by identity.
+    """Runs one loaded model's jobs, a short step at a time.
 
-    `prepare` runs on side threads, several at once and during steps. `stats` too may run during a step, so it
-    only reads counters. No two of the other calls overlap.
+    A slot is the family's own record of one job, hashed by identity.
+
+    `prepare` runs on side threads, several at once and during steps. `stats` too may run during a step, so it only
+    reads counters. No two of the other calls overlap.
     """
 
     info: ModelInfo
@@ -72,7 +81,9 @@ class Runner(ABC, Generic[Slot]):
 
     @abstractmethod
     def prepare(self, task: Task, tenant: str) -> Slot:
-        """Tokenises and decodes. Reserves nothing, since the slot may be dropped unadmitted.
+        """Makes a task into a slot.
+
+        Tokenises and decodes. Reserves nothing, since the slot may be dropped unadmitted.
 
         Raises `TaskError` or `MediaError` for a bad task, and for one that would not fit even an idle model.
         """
@@ -113,7 +124,7 @@ class Runner(ABC, Generic[Slot]):
         return ()
 
     def warm_up(self, capture: bool = False) -> None:
-        """The first use of a kernel is slow, so it happens before any request."""
+        """Runs the warm-up jobs, after capturing graphs if asked, since the first use of a kernel is slow."""
         if capture:
             from gateway.engine.graphs import sharing_graph_memory  # Not every family needs torch.
 

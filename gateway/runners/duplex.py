@@ -53,9 +53,11 @@ class DuplexSequence(batcher.Sequence):
 
     @property
     def lacks_voice(self) -> bool:
+        """Whether its custom voice has yet to be encoded."""
         return isinstance(self.voice, Features) and self.voice.value is None
 
     def next_samples(self) -> np.ndarray:
+        """Takes the next frame of the caller's audio, or silence if none is waiting."""
         return self.unheard.popleft() if self.unheard else np.zeros(FRAME_SAMPLES, np.float32)
 
 
@@ -63,7 +65,7 @@ S = TypeVar("S", bound=DuplexSequence)
 
 
 class DuplexModel(Protocol[S]):
-    """What a family brings."""
+    """What a full-duplex family implements for `DuplexRunner`."""
 
     pool: KVPool
     window_frames: int
@@ -72,20 +74,27 @@ class DuplexModel(Protocol[S]):
 
     def new_sequence(self, task: m.Converse, tenant: str, voice: str | Features[int]) -> S: ...
 
-    def encode_voice(self, frames: np.ndarray) -> Generator[None, None, Tensor]: ...
+    def encode_voice(self, frames: np.ndarray) -> Generator[None, None, Tensor]:
+        """Encodes a custom voice's frames of samples, pausing now and then."""
 
-    def prefill(self, counts: Mapping[S, int]) -> None: ...
+    def prefill(self, counts: Mapping[S, int]) -> None:
+        """Computes the next `counts[sequence]` tokens of each prompt."""
 
     def tick(self, sequences: Sequence[S], slots: list[int]) -> tuple[list[int | None], np.ndarray]:
-        """Hears each one's next samples. Returns each one's text id, if it has words, and the samples that it says."""
+        """Advances every call by one frame.
+
+        Hears each one's next samples. Returns each one's text id, if it has words, and the samples that it says.
+        """
 
     def move_keys(self, sources: list[int], targets: list[int], shifts: list[int]) -> None:
-        """Copies keys and values between places in the pool, as if they stood that many positions later."""
+        """Copies keys and values between slots of the pool, as if they stood that many positions later."""
 
     def capture(self) -> None: ...
 
 
 class DuplexRunner(Runner[S], Generic[S]):
+    """Serves full-duplex calls, which all advance together one frame at a time."""
+
     def __init__(self, model: DuplexModel[S], info: m.ModelInfo) -> None:
         self.model, self.info = model, info
         self._pool = model.pool
@@ -149,6 +158,7 @@ class DuplexRunner(Runner[S], Generic[S]):
         yield job
 
     def _voice(self, voice: str | m.Sample, tenant: str) -> str | Features[int]:
+        """A stock voice's name, once checked, or a custom voice's cached encoding."""
         if isinstance(voice, m.Sample):
             return self._custom_voices.get(tenant, voice.digest, None, partial(self._read_sample, voice))
         if all(voice != each.name for each in self.info.voices):
@@ -164,6 +174,7 @@ class DuplexRunner(Runner[S], Generic[S]):
         return len(frames), partial(self.model.encode_voice, frames)
 
     def _tick(self, jobs: Sequence[S]) -> dict[S, list[m.Event]]:
+        """Advances every call by one frame, and returns the text and audio that each made."""
         if full := [job for job in jobs if job.length == self.model.window_frames]:
             self._slide_windows(full)
         for job in jobs:
@@ -191,20 +202,21 @@ class DuplexRunner(Runner[S], Generic[S]):
         for job in jobs:
             pinned = pages_for(len(job.tokens))
             dropped = max(1, int(_DROPPED_SHARE * (len(job.pages) - pinned)))
-            places = range(pinned * PAGE_TOKENS)
-            sources += map(job.place, places)
+            indexes = range(pinned * PAGE_TOKENS)
+            sources += map(job.slot_of, indexes)
             # Other calls may share the prompt's pages, so the moved keys go to new ones.
             self._pool.free(BlockTable(job.pages[: pinned + dropped]))
-            self._pool.reserve(prompt := BlockTable(), len(places))
+            self._pool.reserve(prompt := BlockTable(), len(indexes))
             job.pages[: pinned + dropped] = prompt.pages
             job.length -= dropped * PAGE_TOKENS
             job.dropped_frames += dropped * PAGE_TOKENS
-            targets += map(job.place, places)
-            shifts += [dropped * PAGE_TOKENS] * len(places)
+            targets += map(job.slot_of, indexes)
+            shifts += [dropped * PAGE_TOKENS] * len(indexes)
         self.model.move_keys(sources, targets, shifts)
 
 
 def _end_of_reply(job: DuplexSequence) -> list[m.Done]:
+    """For a reply to a recording: `Done` once the model has fallen silent or reached its limit."""
     if job.recorded_frames is None:
         return []
     usage = len(job.tokens), job.cached_tokens, job.frames
@@ -214,6 +226,7 @@ def _end_of_reply(job: DuplexSequence) -> list[m.Done]:
 
 
 def _as_frames(samples: np.ndarray) -> np.ndarray:
+    """Cuts samples into rows of one frame each, padding the last."""
     return np.pad(samples, (0, -len(samples) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
 
 

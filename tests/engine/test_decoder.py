@@ -63,8 +63,8 @@ def test_decoding_rows_stay_captured_beside_a_prompt_and_a_short_one_joins_them(
 ):
     decoder, pool = decoder_of(tiny("qwen3"), captures_prompts)
     decoder.capture(torch.zeros(8, WIDTH), torch.zeros(8).long(), 64)
-    traces, uncaptured, launch = trace_replays(monkeypatch), [], decoder._launch
-    monkeypatch.setattr(decoder, "_launch", lambda *given: uncaptured.append(len(given[0])) or launch(*given))
+    traces, uncaptured, launch = trace_replays(monkeypatch), [], decoder._run_eager
+    monkeypatch.setattr(decoder, "_run_eager", lambda *given: uncaptured.append(len(given[0])) or launch(*given))
     a, b, c = inputs = {BlockTable(): torch.randn(8, WIDTH) for _ in range(3)}
     step(decoder, pool, inputs, {a: 1, b: prompt, c: 1})
     assert sum(uncaptured) == launched

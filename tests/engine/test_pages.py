@@ -108,10 +108,10 @@ def test_under_pressure_every_job_finishes_and_sees_only_its_own_past(seed):
             tenant, end = running[sequence]
             for index in range(sequence.length, sequence.length + count):
                 assert holders[sequence.pages[index // PAGE_TOKENS]] == 1
-                written[sequence.place(index)] = tenant, sequence.tokens[: index + 1]
+                written[sequence.slot_of(index)] = tenant, sequence.tokens[: index + 1]
             batcher.advance(sequence, count)
             for index in range(0, sequence.length, 5):
-                assert written[sequence.place(index)] == (tenant, sequence.tokens[: index + 1])
+                assert written[sequence.slot_of(index)] == (tenant, sequence.tokens[: index + 1])
             if not sequence.pending:
                 sequence.tokens.append(rng.randrange(3))
             if len(sequence.tokens) == end or rng.random() < 0.002:

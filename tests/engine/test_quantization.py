@@ -15,7 +15,7 @@ from gateway.engine import awq, loader
 from gateway.engine.quantization import INT4, INT8, QuantizedWeight, Scheme, quantize
 from gateway.errors import SetupError
 from gateway.models import causal_lm, moss, personaplex, whisper
-from gateway.models.moss.config import made_up_language
+from gateway.models.moss.config import random_language_config
 from gateway.models.personaplex.config import Stack
 from gateway.models.qwen3_omni import config as omni_config
 from gateway.runners.base import ModelSpec
@@ -110,8 +110,8 @@ def test_another_published_form_is_refused_with_what_would_work(form):
 @pytest.mark.usefixtures("rounded_as_for_a_gpu")
 def test_each_weight_is_quantised_before_the_next_is_read(tmp_path, monkeypatch):
     save(tmp_path)
-    events, read = [], loader._Stored.read
-    monkeypatch.setattr(loader._Stored, "read", lambda stored: events.append(stored.key) or read(stored))
+    events, read = [], loader._StoredTensor.read
+    monkeypatch.setattr(loader._StoredTensor, "read", lambda stored: events.append(stored.key) or read(stored))
     monkeypatch.setattr(loader, "quantize", lambda *given: events.append("quantised") or quantize(*given))
     load(tmp_path, precision="int4")
     matrices = [index for index, event in enumerate(events) if event.endswith("proj.weight")]
@@ -121,9 +121,9 @@ def test_each_weight_is_quantised_before_the_next_is_read(tmp_path, monkeypatch)
 @pytest.fixture
 def wide_enough(monkeypatch):
     """Tiny models whose layers fill the 64 inputs that quantising needs."""
-    language = made_up_language("tiny")
+    language = random_language_config("tiny")
     language.language_config |= {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
-    monkeypatch.setattr(moss, "made_up_language", lambda size: language)
+    monkeypatch.setattr(moss, "random_language_config", lambda size: language)
     monkeypatch.setattr(personaplex, "TINY", replace(personaplex.TINY, temporal=Stack(256, 1, 4)))
     wider = omni_config._TINY["thinker"] | {"hidden_size": 64, "moe_intermediate_size": 64}
     monkeypatch.setitem(omni_config._TINY, "thinker", wider)

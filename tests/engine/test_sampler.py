@@ -5,7 +5,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from gateway.broker.messages import Sampling
 from gateway.engine.noise import uniform
-from gateway.engine.sampler import Sampler, SamplingState, draw, truncate, truncate_shortlist
+from gateway.engine.sampler import Sampler, SamplingState, multinomial, truncate, truncate_shortlist
 
 CPU = torch.device("cpu")
 
@@ -31,7 +31,7 @@ def test_noise_is_uniform_and_differs_by_seed_stage_and_position():
 def test_draws_follow_the_weights():
     weights, rows = torch.zeros(600), 8000
     weights[[0, 255, 256, 599]] = torch.tensor([0.1, 0.2, 0.3, 0.4])
-    drawn = draw(weights.expand(rows, -1), torch.zeros(rows).long(), 0, torch.arange(rows)).bincount() / rows
+    drawn = multinomial(weights.expand(rows, -1), torch.zeros(rows).long(), 0, torch.arange(rows)).bincount() / rows
     assert (drawn - weights).abs().max() < 0.02 and not drawn[weights == 0].any()
 
 

@@ -97,7 +97,7 @@ def numbers(value, path=""):
     [
         minicpm_config.random_config,
         omni_config.random_config,
-        lambda size: vibevoice_config.made_up("", size),
+        lambda size: vibevoice_config.for_random_weights("", size),
         {"tiny": personaplex_config.TINY, "full": personaplex_config.FULL}.get,
     ],
 )

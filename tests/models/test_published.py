@@ -123,10 +123,10 @@ def test_qwen3_omnis_index_has_exactly_the_keys_that_the_loader_wants(omni):
 
 
 def test_qwen3_omnis_random_weights_and_constants_are_the_published_ones(omni):
-    made_up = qwen3_omni.config.random_config("full")
-    assert shapes(empty_model(Qwen3OmniMoeForConditionalGeneration, made_up)) == shapes(omni)
+    for_random_weights = qwen3_omni.config.random_config("full")
+    assert shapes(empty_model(Qwen3OmniMoeForConditionalGeneration, for_random_weights)) == shapes(omni)
     for key in [*qwen3_omni.config._CODEC_IDS, "accept_hidden_layer", "position_id_per_seconds"]:
-        assert getattr(made_up.talker_config, key) == getattr(omni.config.talker_config, key)
+        assert getattr(for_random_weights.talker_config, key) == getattr(omni.config.talker_config, key)
     assert omni.config.thinker_config.position_id_per_seconds == towers.TOKENS_PER_S
     assert json.loads((OMNI / "generation_config.json").read_text()) == {
         "talker_max_new_tokens": speech.MAX_FRAMES,
@@ -141,22 +141,22 @@ def test_qwen3_omnis_random_weights_and_constants_are_the_published_ones(omni):
 def test_the_talker_finds_the_users_turn_in_a_prompt_from_the_published_template(omni, qwen_tokenizer):
     tokenizer = ChatTokenizer.load(Checkpoint(str(OMNI)), omni.config, qwen3_omni._NO_EMPTY_THOUGHT)
     (prompt,) = tokenizer.renderer.render(Chat([Message("system", ["Be brief."]), Message("user", ["Hi"])], Sampling()))
-    heard = speech.overhear(prompt, [], omni.config)
+    heard = speech.talker_prompt(prompt, [], omni.config)
     assert qwen_tokenizer.decode(heard.words) == "<|im_start|>user\nHi<|im_end|>\n"
     assert qwen_tokenizer.decode(heard.reply_opening) == "<|im_start|>assistant\n" == qwen_tokenizer.decode(prompt[-3:])
 
 
 @pytest.mark.parametrize("size", ["1.5b", "7b"])
 def test_vibevoices_configurations_give_the_sizes_of_its_random_weights(size, tmp_path):
-    read, made_up = (
+    read, for_random_weights = (
         vibevoice.config.read(as_folder(f"vibevoice/{size}.config.json", tmp_path)),
-        vibevoice.config.made_up(size, "full"),
+        vibevoice.config.for_random_weights(size, "full"),
     )
     architecture = vibevoice.VibeVoiceForConditionalGeneration
-    published, own = empty_model(architecture, read), empty_model(architecture, made_up)
+    published, own = empty_model(architecture, read), empty_model(architecture, for_random_weights)
     assert shapes(published) == shapes(own) and published.num_parameters() == own.num_parameters()
     for key in ("num_attention_heads", "rope_parameters"):
-        assert getattr(read.text_config, key) == getattr(made_up.text_config, key)
+        assert getattr(read.text_config, key) == getattr(for_random_weights.text_config, key)
     assert (read.audio_config.hop_length, read.audio_config.vae_std) == (3200, 0.625)
 
 
@@ -172,8 +172,8 @@ def test_vibevoices_control_tokens_and_defaults(qwen_tokenizer):
 
 def test_mosss_codec_prompt_token_ids_and_defaults(qwen_tokenizer, tmp_path):
     codec = moss.read_config(moss.CodecConfig, as_folder("moss-voicegen/codec.config.json", tmp_path))
-    assert codec == moss.made_up_codec("full")
-    language = moss.made_up_language("full")
+    assert codec == moss.random_codec_config("full")
+    language = moss.random_language_config("full")
     assert moss.Prompter(qwen_tokenizer, language).encode(TEXT, DESCRIPTION, "en") == PUBLISHED_IDS
     assert msgspec.structs.astuple(language)[1:] == (16, 1024, 151652, 151656, 151662)
     options = moss.Options()
@@ -183,12 +183,12 @@ def test_mosss_codec_prompt_token_ids_and_defaults(qwen_tokenizer, tmp_path):
 def test_minicpm_vs_configuration_gives_the_sizes_of_its_random_weights():
     from gateway.models import minicpm_v
 
-    published, made_up = AutoConfig.from_pretrained(PUBLISHED / "minicpm-v"), minicpm_config("full")
+    published, for_random_weights = AutoConfig.from_pretrained(PUBLISHED / "minicpm-v"), minicpm_config("full")
     minicpm_v._check_supported(published)
     architecture = minicpm_v.MiniCPMV4_6ForConditionalGeneration
-    assert shapes(empty_model(architecture, published)) == shapes(empty_model(architecture, made_up))
-    assert published.insert_layer_id == made_up.insert_layer_id
-    assert published.vision_config.num_attention_heads == made_up.vision_config.num_attention_heads
+    assert shapes(empty_model(architecture, published)) == shapes(empty_model(architecture, for_random_weights))
+    assert published.insert_layer_id == for_random_weights.insert_layer_id
+    assert published.vision_config.num_attention_heads == for_random_weights.vision_config.num_attention_heads
 
 
 def test_personaplexs_sizes_codes_and_defaults():

@@ -43,7 +43,7 @@ def clip(seconds):
 
 def tiles(model, *parts, **sampling):
     job = model.prepare(ask(*parts, **sampling), "")
-    return [len(shown.places) // TINY_TILE_TOKENS for shown in job.files]
+    return [len(shown.indexes) // TINY_TILE_TOKENS for shown in job.files]
 
 
 def stock_inputs(processor, images, question, **settings):
@@ -117,7 +117,7 @@ def test_a_second_question_skips_decoding_and_encoding_but_not_for_another_tenan
     emptied = Media(media.kind, media.digest, b"")
     assert tiny.prepare(ask("Look:", emptied), "").unencoded() is None
     again = answer(tiny, ask(emptied, "One?"))
-    assert again.ids == first.ids and again.end.cached_tokens > first.job.files[0].places[0]
+    assert again.ids == first.ids and again.end.cached_tokens > first.job.files[0].indexes[0]
     with pytest.raises(MediaError):
         tiny.prepare(ask(emptied), "stranger")
     assert (tiny.stats().cache_hits["feature"], tiny.stats().cache_misses["feature"]) == (2, 1)

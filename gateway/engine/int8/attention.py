@@ -21,13 +21,16 @@ assert PAGE_TOKENS == LANES
 
 
 @kernel()
-def store(keys_values: ndarray, layer: ndarray, places: ndarray) -> None:
-    """`keys_values` is (tokens, key heads then value heads, head size), and `layer` is the pool's, as 16-bit words."""
+def store(keys_values: ndarray, layer: ndarray, slot_mapping: ndarray) -> None:
+    """Writes new keys and values to their slots of the pool.
+
+    `keys_values` is (tokens, key heads then value heads, head size), and `layer` is the pool's, as 16-bit words.
+    """
     _, both_heads, size = layer.shape
     keys = layer.reshape(-1, both_heads, size // 2, PAGE_TOKENS, 2)
     values = layer.reshape(-1, both_heads, size // LANES, PAGE_TOKENS // 2, LANES, 2)
-    for token in range(len(places)):
-        page, at = divmod(places[token], PAGE_TOKENS)
+    for token in range(len(slot_mapping)):
+        page, at = divmod(slot_mapping[token], PAGE_TOKENS)
         for head in range(both_heads // 2):
             for channel in range(size):
                 keys[page, head, channel >> 1, at, channel & 1] = _bfloat16(keys_values[token, head, channel])
@@ -46,7 +49,10 @@ def _bfloat16(value: np.float32) -> np.uint16:
 def attend(
     queries: ndarray, scale: float, layer: ndarray, tokens: ndarray, table: ndarray, past: ndarray, out: ndarray
 ) -> None:
-    """`tokens` is (rows, count): where each row's new tokens are in `queries` and `out`."""
+    """Causal attention over the pool's pages, written to `out`.
+
+    `tokens` is (rows, count): where each row's new tokens are in `queries` and `out`.
+    """
     kv_heads, (rows, count) = layer.shape[1] // 2, tokens.shape
     block_tokens = max(1, _BLOCK_LINES * kv_heads // out.shape[1])
     blocks = -(-count // block_tokens)
@@ -68,7 +74,10 @@ def _attend_block(
     past: int,
     out: ndarray,
 ) -> None:
-    """It has one line for each token of the block, and each query head that shares the key head."""
+    """Attention for a block of one row's tokens and one key head.
+
+    It has one line for each token of the block, and each query head that shares the key head.
+    """
     _, both_heads, size = layer.shape
     sharing, head_words = 2 * out.shape[1] // both_heads, PAGE_TOKENS * size // 2
     lines = np.empty((len(block) * sharing, size), np.float32)
@@ -93,7 +102,7 @@ def _attend_block(
             _multiply((lines, sums, words, key_starts[number:], value_starts[number:]), size // 2)
         for n in range(len(lines)):
             seen = min(max(0, past + n // sharing + 1 - first * PAGE_TOKENS), scores.shape[1])
-            peaks[n], totals[n] = _weigh(scores[n], seen, peaks[n], totals[n], mixed[n])
+            peaks[n], totals[n] = _online_softmax(scores[n], seen, peaks[n], totals[n], mixed[n])
         for number in range(first, end):
             for channel in range(0, size, PANELS * LANES):
                 for panel in range(PANELS):
@@ -109,6 +118,7 @@ def _attend_block(
 
 @njit(inline="always")
 def _multiply(arrays: tuple[ndarray, ...], pairs: int) -> None:
+    """Runs `page_tile` over every row, four at a time."""
     row, rows = 0, len(arrays[0])
     while row + 4 <= rows:
         page_tile(4, arrays, row, pairs)
@@ -122,7 +132,7 @@ def _multiply(arrays: tuple[ndarray, ...], pairs: int) -> None:
 
 
 @njit(fastmath=True, error_model="numpy")
-def _weigh(scores: ndarray, seen: int, peak: float, total: float, mixed: ndarray) -> tuple[float, float]:
+def _online_softmax(scores: ndarray, seen: int, peak: float, total: float, mixed: ndarray) -> tuple[float, float]:
     """One segment of a running softmax. Turns the first `seen` scores into weights, and the rest into zeros."""
     earlier = peak
     for at in range(seen):

@@ -12,7 +12,7 @@ from gateway.engine.backbones import Multipliers, check_supported, mlp_linears, 
 from gateway.engine.int8.attention import attend, store
 from gateway.engine.int8.int4_product import Int4Linear
 from gateway.engine.int8.product import Int8Linear
-from gateway.engine.int8.rows import gated, normalised, rotate
+from gateway.engine.int8.rows import gated, rms_norm_rows, rotate
 from gateway.engine.linear import fuse
 
 Groups = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
@@ -20,7 +20,10 @@ Groups = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class Int8Backbone:
-    """Takes the layers out of `model` one by one, so that no weight is held twice."""
+    """A decoder's layers on the CPU's integer kernels.
+
+    Takes the layers out of `model` one by one, so that no weight is held twice.
+    """
 
     def __init__(self, model: Any, input_power: Mapping[nn.Module, Tensor]) -> None:
         """Weights get 4 bits if `input_power` has their layer, with the usual mean square of each of its inputs."""
@@ -33,19 +36,22 @@ class Int8Backbone:
     def __call__(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         cos, sin = (each[0].numpy() for each in self._rotary(embeddings, positions[None]))
         hidden = embeddings.numpy() * self._embedding_scale
-        places, numbers = metadata.places.numpy(), torch.arange(len(embeddings))
+        slot_mapping, numbers = metadata.slot_mapping.numpy(), torch.arange(len(embeddings))
         groups = [
             (numbers[each.tokens].view(-1, each.count).numpy(), each.table.numpy(), each.past.numpy())
             for each in metadata.groups
         ]
         for layer, stored in zip(self._layers, metadata.pool.layers, strict=True):
-            layer.add_to(hidden, cos, sin, stored.view(torch.uint16).numpy(), places, groups)
-        return torch.from_numpy(normalised(hidden, *self._norm))
+            layer.add_to(hidden, cos, sin, stored.view(torch.uint16).numpy(), slot_mapping, groups)
+        return torch.from_numpy(rms_norm_rows(hidden, *self._norm))
 
 
 class _Layer:
+    """One decoder layer, on NumPy arrays."""
+
     def __init__(self, stock: Any, input_power: Mapping[nn.Module, Tensor]) -> None:
         def product(*linears: nn.Linear, scale: float = 1) -> Callable[[np.ndarray], np.ndarray]:
+            """The layers fused, scaled and quantised, as one function."""
             joined, power = fuse(*linears).float(), input_power.get(linears[0])
             for weight in joined.parameters() if scale != 1 else ():
                 weight.mul_(scale)
@@ -68,21 +74,23 @@ class _Layer:
         cos: np.ndarray,
         sin: np.ndarray,
         stored: np.ndarray,
-        places: np.ndarray,
+        slot_mapping: np.ndarray,
         groups: Groups,
     ) -> None:
+        """Runs the layer's attention and MLP, and adds both to `hidden` in place."""
         heads, rotated, size = self._heads, self._heads + self._kv_heads, self._head_size
-        qkv = self._qkv(normalised(hidden, *self._attention_norm)).reshape(len(hidden), -1, size)
+        qkv = self._qkv(rms_norm_rows(hidden, *self._attention_norm)).reshape(len(hidden), -1, size)
         for part, norm in zip((qkv[:, :heads], qkv[:, heads:rotated]), self._head_norms, strict=False):
-            part[:] = normalised(part.copy().reshape(-1, size), *norm).reshape(part.shape)
+            part[:] = rms_norm_rows(part.copy().reshape(-1, size), *norm).reshape(part.shape)
         rotate(qkv, rotated, cos, sin)
-        store(qkv[:, heads:], stored, places)
+        store(qkv[:, heads:], stored, slot_mapping)
         mixed = np.empty((len(hidden), heads, size), np.float32)
         for group in groups:
             attend(qkv, self._scale, stored, *group, mixed)
         hidden += self._out(mixed.reshape(len(hidden), -1))
-        hidden += self._down(gated(self._gate_up(normalised(hidden, *self._mlp_norm))))
+        hidden += self._down(gated(self._gate_up(rms_norm_rows(hidden, *self._mlp_norm))))
 
 
 def _norm(stock: Any) -> tuple[np.ndarray, float]:
+    """An RMS norm's weights and epsilon."""
     return stock.weight.detach().float().numpy().copy(), stock.variance_epsilon

@@ -14,7 +14,7 @@ _VERSION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent
 
 
 def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compiles at the first call, and keeps the result on disk."""
+    """A decorator that has numba compile a function at its first call, and keep the result on disk."""
     options = {"parallel": parallel, "nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 
     def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -63,7 +63,10 @@ class TiledProducts(nn.Module):
         self._transforms = forward.numpy(), inverse.numpy()
 
     def apply_to(self, padded: np.ndarray, tiles: int, dilation: int) -> np.ndarray:
-        """Steps that are `dilation` apart make a signal of their own, which has that many tiles."""
+        """Convolves a padded signal.
+
+        Steps that are `dilation` apart make a signal of their own, which has that many tiles.
+        """
         return _convolve(padded, tiles, dilation, *self._transforms, *self._product.arrays)
 
 
@@ -79,6 +82,7 @@ def _convolve(
     biases: np.ndarray,
     threads: int,
 ) -> np.ndarray:
+    """The kernel of `TiledProducts`: transforms each tile, multiplies it by int8 weights, and transforms it back."""
     (hop, terms), channels, rows = inverse.shape, padded.shape[1], tiles * dilation
     outputs, per_term = np.empty((rows * hop, channels), np.float32), len(panels) // terms
     for thread in prange(threads):
@@ -126,6 +130,7 @@ def _mix(
     """One panel of columns for `count` rows of the matrix, with the sums in registers."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        """Generates the intrinsic's LLVM code."""
         code, floats = Vectors(builder), ir.VectorType(ir.FloatType(), PANEL_OUTPUTS)
         (matrix, source, target), rows = (
             code.arrays(context, arrays, values[1]),

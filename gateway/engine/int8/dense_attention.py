@@ -22,7 +22,10 @@ _MAX_TOTAL = 1.6e7
 
 
 class PackedKV(NamedTuple):
-    """Each array has a first axis of heads. Keys have a scale for each position, and values for each channel."""
+    """Keys and values in int8, laid out for the kernel.
+
+    Each array has a first axis of heads. Keys have a scale for each position, and values for each channel.
+    """
 
     keys: np.ndarray
     key_scales: np.ndarray
@@ -32,7 +35,10 @@ class PackedKV(NamedTuple):
 
 
 def pack(keys: np.ndarray, values: np.ndarray) -> PackedKV:
-    """Both are (positions, heads, head size). The head size is a multiple of `PANEL_OUTPUTS`."""
+    """Rounds keys and values to int8.
+
+    Both are (positions, heads, head size), and the size is a multiple of `PANEL_OUTPUTS`.
+    """
     positions, heads, size = keys.shape
     padded = positions + -positions % PANEL_OUTPUTS
     packed = PackedKV(
@@ -60,6 +66,7 @@ def _pack(
     value_panels: np.ndarray,
     value_scales: np.ndarray,
 ) -> None:
+    """The kernel of `pack`, which fills the panels and scales that it is given."""
     positions, heads, size = keys.shape
     for head in prange(heads):
         # What all keys have in common changes no softmax, and would use up their few bits.
@@ -104,6 +111,7 @@ def _attend(
 
 @kernel()
 def _attend_head(queries: np.ndarray, packed: tuple[np.ndarray, ...], length: int, mixed: np.ndarray) -> None:
+    """One head's attention to its packed keys and values, written to `mixed`."""
     keys, key_scales, values, value_scales = packed
     (rows, size), positions = queries.shape, len(key_scales)
     no_bias, row_scales = np.zeros(max(positions, size), np.float32), np.empty(_BLOCK_ROWS, np.float32)
@@ -124,6 +132,7 @@ def _attend_head(queries: np.ndarray, packed: tuple[np.ndarray, ...], length: in
 
 @njit(inline="always")
 def _multiply(count: int, arrays: tuple[np.ndarray, ...]) -> None:
+    """Runs the int8 `tile` over every panel, for `count` rows."""
     for panel in range(len(arrays[2])):
         if count == _BLOCK_ROWS:
             tile(_BLOCK_ROWS, PANEL_OUTPUTS, arrays, 0, panel)
@@ -134,7 +143,7 @@ def _multiply(count: int, arrays: tuple[np.ndarray, ...]) -> None:
 
 @kernel()
 def _round(values: np.ndarray, rounded: np.ndarray) -> float:
-    """Returns the scale."""
+    """Rounds `values` to 16-bit integers in `rounded`, and returns their scale."""
     peak = np.float32(1e-30)
     for index in range(len(values)):
         peak = max(peak, abs(values[index]))
@@ -146,7 +155,7 @@ def _round(values: np.ndarray, rounded: np.ndarray) -> float:
 
 @njit(fastmath=True, error_model="numpy")
 def _softmax(scores: np.ndarray, weights: np.ndarray) -> float:
-    """Writes whole numbers, and returns the scale at which they add up to 1."""
+    """Writes the softmax of `scores` as whole numbers, and returns the scale at which they add up to 1."""
     # Floats are in the order of their bits, once those of the negative ones are flipped. That maximum is vectorised.
     bits, peak_bits = scores.view(np.int32), np.int32(-(2**31))
     for index in range(len(bits)):

@@ -14,7 +14,10 @@ _BLOCK_ROWS = 32
 
 
 class Int4Linear(KernelLinear):
-    """Stores 4.5 bits for each weight. `input_power` is the usual mean square of each input."""
+    """A linear layer with 4-bit weights, for a CPU.
+
+    Stores 4.5 bits for each weight. `input_power` is the usual mean square of each input.
+    """
 
     def __init__(self, linear: nn.Linear, input_power: Tensor) -> None:
         super().__init__(linear, PANEL_OUTPUTS)
@@ -37,7 +40,10 @@ def _multiply(
     biases: np.ndarray,
     shares: int,
 ) -> np.ndarray:
-    """A task is one of `shares` of the outputs. It rounds the rows itself, so no thread waits."""
+    """The product of float32 rows with 4-bit weights.
+
+    A task is one of `shares` of the outputs. It rounds the rows itself, so no thread waits.
+    """
     outputs = np.empty((len(inputs), len(scales)), np.float32)
     for task in prange(shares):
         share = np.intp(task)

@@ -44,7 +44,10 @@ def round_weights(weights: np.ndarray, importance: np.ndarray) -> tuple[np.ndarr
 
 @kernel()
 def _fit(values: np.ndarray, importance: np.ndarray) -> tuple[np.float32, np.float32]:
-    """A group's step, and the value of its middle."""
+    """Fits a group of weights by weighted least squares.
+
+    Returns the step between codes, and the value of the middle code.
+    """
     low = high = total = mean = np.float32(0)
     for index in range(len(values)):
         low, high = min(low, values[index]), max(high, values[index])

@@ -34,6 +34,7 @@ def tile(_: Any, count: Any, arrays: Any, row: Any, panel: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        """Generates the intrinsic's LLVM code."""
         code = Vectors(builder)
         _emit(code, code.run_of(values[2], count.literal_value), values[3], *code.arrays(context, arrays, values[1]))
 
@@ -41,11 +42,13 @@ def tile(_: Any, count: Any, arrays: Any, row: Any, panel: Any) -> Any:
 
 
 def _emit(code: Vectors, rows: list[Any], panel: Any, *arrays: Any) -> None:
+    """Generates the LLVM code of `tile`: the 4-bit product of some rows with one panel of outputs."""
     inputs, groups, blocks, scales, biases, outputs = arrays
     builder, index = code.builder, cgutils.intp_t
     sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in rows]
 
     def repeated(kind: Any, array: Any, *indexes: Any) -> Any:
+        """Loads one number into every lane of a vector."""
         return code.pick(code.load(kind, 1, array, *indexes), [0] * PANEL_OUTPUTS)
 
     with cgutils.for_range(builder, builder.extract_value(blocks.shape, 1)) as loop:

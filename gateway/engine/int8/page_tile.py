@@ -27,6 +27,7 @@ def page_tile(_: Any, count: Any, arrays: Any, row: Any, pairs: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        """Generates the intrinsic's LLVM code."""
         code = Vectors(builder)
         _emit(code, code.run_of(values[2], count.literal_value), values[3], *code.arrays(context, arrays, values[1]))
 
@@ -34,16 +35,19 @@ def page_tile(_: Any, count: Any, arrays: Any, row: Any, pairs: Any) -> Any:
 
 
 def _emit(code: Vectors, rows: list[Any], pairs: Any, *arrays: Any) -> None:
+    """Generates the LLVM code of `page_tile`: float32 rows times panels of bfloat16 keys or values."""
     inputs, outputs, words, *both_starts = arrays
     builder, number = code.builder, cgutils.intp_t
     starts, later = (
         [builder.load(code.address(number, each, number(panel))) for panel in range(PANELS)] for each in both_starts
     )
-    places = {
+    addresses = {
         (line, panel): code.address(_FLOATS, outputs, rows[line], number(panel * LANES))
         for line, panel in product(range(len(rows)), range(PANELS))
     }
-    sums = {key: cgutils.alloca_once_value(builder, builder.load(place, align=1)) for key, place in places.items()}
+    sums = {
+        key: cgutils.alloca_once_value(builder, builder.load(address, align=1)) for key, address in addresses.items()
+    }
     with cgutils.for_range(builder, pairs) as pair:
         offset = builder.mul(pair.index, number(LANES))
         both = [code.load(_INT32, LANES, words, builder.add(start, offset)) for start in starts]
@@ -58,5 +62,5 @@ def _emit(code: Vectors, rows: list[Any], pairs: Any, *arrays: Any) -> None:
                 for panel, vector in enumerate(stored):
                     total = sums[line, panel]
                     builder.store(code.multiply_add(factor, vector, builder.load(total)), total)
-    for key, place in places.items():
-        builder.store(builder.load(sums[key]), place, align=1)
+    for key, address in addresses.items():
+        builder.store(builder.load(sums[key]), address, align=1)

@@ -37,6 +37,7 @@ class KernelLinear(nn.Module):
         return torch.from_numpy(self.apply_to(rows).reshape(*inputs.shape[:-1], self._outputs))
 
     def apply_to(self, rows: np.ndarray) -> np.ndarray:
+        """The layer's output for contiguous NumPy rows."""
         outputs = self._multiply(rows)
         return outputs if len(self._biases) == self._outputs else outputs[:, : self._outputs].copy()
 
@@ -46,7 +47,7 @@ class KernelLinear(nn.Module):
 
 
 class Int8Linear(KernelLinear):
-    """Stores a byte for each weight, and a scale for each output."""
+    """A linear layer for a CPU that stores a byte for each weight, and a scale for each output."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__(linear, PANEL_OUTPUTS)
@@ -80,7 +81,10 @@ def _use_torchs_threads() -> int:
 def _multiply(
     inputs: np.ndarray, panels: np.ndarray, scales: np.ndarray, biases: np.ndarray, shares: int
 ) -> np.ndarray:
-    """A task is a block of rows and one of `shares` of the outputs. It rounds its own rows, so no thread waits."""
+    """The product of float32 rows with int8 weights.
+
+    A task is a block of rows and one of `shares` of the outputs. It rounds its own rows, so no thread waits.
+    """
     outputs = np.empty((len(inputs), len(scales)), np.float32)
     blocks = -(-len(inputs) // _BLOCK_ROWS)
     for task in prange(blocks * shares):
@@ -112,6 +116,7 @@ def multiply_panel(arrays: tuple[np.ndarray, ...], panel: int) -> None:
 
 @kernel()
 def round_rows(inputs: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rounds each row to 16 bits on a scale of its own, padded to `width`. Returns the rows and their scales."""
     rounded, scales = np.empty((len(inputs), width), np.int16), np.empty(len(inputs), np.float32)
     # No sum can overflow for a row of this length or less, whatever the weights.
     longest = 2e9 / (127 * np.sqrt(width))

@@ -11,7 +11,10 @@ _POWERS = tuple(np.float32(np.log(2) ** n / np.prod(np.arange(1, n + 1))) for n 
 
 @njit(fastmath={"contract"})
 def exp(value: np.float32) -> np.float32:
-    """Unlike the C library's, it can be vectorised. It stops short of zero and of infinity."""
+    """An approximate exponential that, unlike the C library's, can be vectorised.
+
+    It stops short of zero and of infinity.
+    """
     power = min(max(value * np.float32(np.log2(np.e)), np.float32(-60)), np.float32(60))
     whole, result = np.rint(power), np.float32(0)
     for coefficient in _POWERS:
@@ -20,7 +23,7 @@ def exp(value: np.float32) -> np.float32:
 
 
 @kernel()
-def normalised(rows: np.ndarray, gains: np.ndarray, epsilon: float) -> np.ndarray:
+def rms_norm_rows(rows: np.ndarray, gains: np.ndarray, epsilon: float) -> np.ndarray:
     result = np.empty_like(rows)
     for row in range(len(rows)):
         squares = np.float32(0)
@@ -34,7 +37,7 @@ def normalised(rows: np.ndarray, gains: np.ndarray, epsilon: float) -> np.ndarra
 
 @kernel()
 def rotate(heads: np.ndarray, count: int, cos: np.ndarray, sin: np.ndarray) -> None:
-    """Turns the first `count` heads of each token, in place."""
+    """Applies rotary embedding to the first `count` heads of each token, in place."""
     half = heads.shape[2] // 2
     for token in range(len(heads)):
         for head in range(count):

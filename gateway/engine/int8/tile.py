@@ -22,6 +22,7 @@ def tile(_: Any, count: Any, width: Any, arrays: Any, row: Any, panel: Any) -> A
     """
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        """Generates the intrinsic's LLVM code."""
         code = Vectors(builder)
         rows = code.run_of(values[3], count.literal_value)
         _emit(code, rows, width.literal_value, values[4], *code.arrays(context, arrays, values[2]))
@@ -30,6 +31,7 @@ def tile(_: Any, count: Any, width: Any, arrays: Any, row: Any, panel: Any) -> A
 
 
 def _emit(code: Vectors, rows: list[Any], width: int, panel: Any, *arrays: Any) -> None:
+    """Generates the LLVM code of `tile`: the int8 product of some rows with one panel of outputs."""
     inputs, row_scales, panels, scales, biases, outputs = arrays
     builder, wide, floats = code.builder, ir.VectorType(_INT32, 2 * width), ir.VectorType(ir.FloatType(), width)
     sums = [cgutils.alloca_once_value(builder, ir.VectorType(_INT32, width)(None)) for _ in rows]

@@ -14,6 +14,8 @@ _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
 
 
 class Vectors:
+    """Helpers for an LLVM IR builder: loads, shuffles and products of vectors."""
+
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
@@ -23,19 +25,22 @@ class Vectors:
         return [context.make_array(kind)(context, self.builder, value) for kind, value in members]
 
     def run_of(self, first: Any, count: int) -> list[Any]:
+        """The LLVM values of `count` consecutive integers from `first`."""
         return [self.builder.add(first, cgutils.intp_t(more)) for more in range(count)]
 
     def address(self, kind: Any, array: Any, *indexes: Any) -> Any:
-        """Of `array[indexes]`, as a pointer to `kind`."""
+        """The address of `array[indexes]`, as a pointer to `kind`."""
         builder, address = self.builder, self.builder.ptrtoint(array.data, cgutils.intp_t)
         for index, stride in zip(indexes, cgutils.unpack_tuple(builder, array.strides), strict=False):
             address = builder.add(address, builder.mul(index, stride))
         return builder.inttoptr(address, kind.as_pointer())
 
     def load(self, kind: Any, count: int, array: Any, *indexes: Any) -> Any:
+        """Loads a vector of `count` numbers that starts at `array[indexes]`."""
         return self.builder.load(self.address(ir.VectorType(kind, count), array, *indexes), align=1)
 
     def pick(self, vector: Any, lanes: Iterable[int]) -> Any:
+        """A vector of the given lanes of `vector`."""
         chosen = list(lanes)
         return self.builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, len(chosen))(chosen))
 
@@ -66,5 +71,6 @@ class Vectors:
         return self.builder.add(*(self.pick(vector, range(first, vector.type.count, 2)) for first in (0, 1)))
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Calls the LLVM intrinsic of that name."""
         signature = ir.FunctionType(result, [each.type for each in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)

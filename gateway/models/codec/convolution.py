@@ -10,13 +10,18 @@ from gateway.engine.linear import Precision, compact
 
 
 class Link(Protocol):
+    """A streaming layer: from a signal and the tail of its earlier input, to its output and the next tail."""
+
     tail_shape: tuple[int, int]
 
     def __call__(self, signal: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
 class Chain:
-    """A stream's state is the tails of its convolutions' inputs, end to end. Zeros are a fresh start."""
+    """Streaming layers, run one after another.
+
+    A stream's state is the tails of its convolutions' inputs, end to end. Zeros are a fresh start.
+    """
 
     def __init__(self, layers: Iterable[Link]) -> None:
         self._layers = list(layers)
@@ -39,7 +44,7 @@ class Chain:
 
 
 def extend(tail: Tensor, signal: Tensor) -> tuple[Tensor, Tensor]:
-    """The signal after its past, and the next tail."""
+    """Puts the tail of earlier input before the signal. Also returns the next tail."""
     extended = torch.cat([tail, signal], 1)
     return extended, extended[:, signal.shape[1] :]
 

@@ -29,7 +29,10 @@ class TransformerShape:
 
     @property
     def ring_length(self) -> int:
-        """A chunk is written before it is read, and must not evict what its first position still sees."""
+        """How many positions a layer's ring buffer holds.
+
+        A chunk is written before it is read, and must not evict what its first position still sees.
+        """
         return -(-(self.window - 1 + self.max_chunk) // _RING_ALIGNMENT) * _RING_ALIGNMENT
 
     @property
@@ -47,13 +50,16 @@ class _Chunk:
     """What every layer needs to know about one call's rows."""
 
     slots: Tensor
-    places: Tensor
+    ring_indexes: Tensor
     rotations: Tensor
     mask: Tensor
 
 
 class StreamingTransformer(nn.Module):
-    """Computes in float32. Load its weights and move it to its device, then call `allocate`."""
+    """A causal transformer with a sliding window, which keeps each stream's keys and values in ring buffers.
+
+    Computes in float32. Load its weights and move it to its device, then call `allocate`.
+    """
 
     def __init__(self, shape: TransformerShape) -> None:
         super().__init__()
@@ -63,7 +69,7 @@ class StreamingTransformer(nn.Module):
     def allocate(self, streams: int, device: torch.device) -> None:
         """Makes slots 1 to `streams`. Slot 0 takes the writes of padding rows."""
         shape, size = self.shape, self.shape.width // self.shape.heads
-        # Masked places must be finite, hence zeros.
+        # Masked slots must be finite, hence zeros.
         self._rings = torch.zeros(shape.layers, streams + 1, shape.ring_length, 2, shape.heads, size, device=device)
         self._frequencies = shape.rope_base ** -(torch.arange(0, size, 2, device=device) / size)
 
@@ -81,6 +87,7 @@ class StreamingTransformer(nn.Module):
         return hidden
 
     def _locate(self, slots: Tensor, positions: Tensor) -> _Chunk:
+        """Where a chunk's positions go in the rings, with their rotations and their attention mask."""
         length, newest = self.shape.ring_length, positions[:, -1:]
         held = (newest - (newest - torch.arange(length, device=slots.device)) % length)[:, None]
         ages = positions[:, :, None] - held
@@ -88,13 +95,15 @@ class StreamingTransformer(nn.Module):
         angles = positions[:, :, None, None, None] * self._frequencies
         return _Chunk(
             slots=slots,
-            places=(slots[:, None] * length + positions % length).flatten(),
+            ring_indexes=(slots[:, None] * length + positions % length).flatten(),
             rotations=torch.complex(angles.cos(), angles.sin()),
             mask=torch.zeros_like(visible, dtype=torch.float32).masked_fill_(~visible, -torch.inf)[:, None],
         )
 
 
 class _Scale(nn.Module):
+    """A learnt scale for each channel (LayerScale)."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.scale = nn.Parameter(torch.ones(width))
@@ -113,11 +122,11 @@ class _Layer(nn.Module):
         self.layer_scale_2 = _Scale(shape.width)
 
     def forward(self, hidden: Tensor, ring: Tensor, chunk: _Chunk) -> None:
-        """Adds to `hidden` in place. `ring` is (slots, places, keys then values, heads, head size)."""
+        """Adds to `hidden` in place. `ring` is (slots, slots, keys then values, heads, head size)."""
         qkv = self.in_proj(self.norm1(hidden)).unflatten(2, (3, *ring.shape[3:]))
         # Adjacent pairs rotate together, as complex numbers do.
         torch.view_as_complex(qkv[:, :, :2].unflatten(4, (-1, 2))).mul_(chunk.rotations)
-        ring.flatten(0, 1).index_copy_(0, chunk.places, qkv[:, :, 1:].flatten(0, 1))
+        ring.flatten(0, 1).index_copy_(0, chunk.ring_indexes, qkv[:, :, 1:].flatten(0, 1))
         keys, values = ring.index_select(0, chunk.slots).permute(2, 0, 3, 1, 4).unbind()
         mixed = scaled_dot_product_attention(qkv[:, :, 0].transpose(1, 2), keys, values, chunk.mask)
         hidden.addcmul_(self.out_proj(mixed.transpose(1, 2).flatten(2)), self.layer_scale_1.scale)

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 class GeneralChat(GeneralRunner):
+    """Serves chat from any language model that transformers can generate with."""
+
     def __init__(self, checkpoint: GeneralCheckpoint) -> None:
         self._tokenizer = ChatTokenizer.load(checkpoint.files, checkpoint.config)
         self._context_tokens = checkpoint.context_tokens
@@ -54,7 +56,10 @@ class GeneralChat(GeneralRunner):
         return [self.prepare(Chat([Message("user", ["Hello"])], Sampling(max_tokens=2)), "")]
 
     def _reply(self, sequence: ChatSequence, inputs: dict[str, Any], delivered: list[int]) -> list[Event]:
+        """Generates one job's reply, sending each token as it comes. `delivered` has those of an earlier attempt."""
+
         def choose(logits: Tensor) -> int:
+            """The next token: one that was already delivered, or else a new one, which is sent."""
             if delivered:
                 return delivered.pop(0)
             logits = logits[:, : self._sampler.vocab_size]
@@ -79,6 +84,8 @@ class GeneralChat(GeneralRunner):
     def _generate(
         self, inputs: dict[str, Any], choose: Callable[[Tensor], int], has_ended: Callable[[], bool], **settings: Any
     ) -> None:
+        """Runs `generate()` with `choose` picking every token, until `has_ended`."""
+
         def force(ids: Tensor, logits: Tensor) -> Tensor:
             forced = torch.full_like(logits, -torch.inf)
             forced[0, choose(logits)] = 0

@@ -61,6 +61,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
 @contextmanager
 def explained(spec: ModelSpec) -> Iterator[None]:
+    """Turns any error raised meanwhile into a `SetupError` that says transformers cannot run the model."""
     try:
         yield
     except SetupError:
@@ -72,6 +73,8 @@ def explained(spec: ModelSpec) -> Iterator[None]:
 
 
 class GeneralCheckpoint:
+    """A checkpoint that transformers runs by its own code: its task, its memory needs, and how to load it."""
+
     def __init__(self, spec: ModelSpec) -> None:
         if spec.random_weights:
             raise SetupError(f"{spec.name} has no tuned family, so it cannot be built with --random-weights.")
@@ -112,7 +115,7 @@ class GeneralCheckpoint:
         return MemoryNeeds(weight_bytes(self._empty, self.dtype, rules), _WORKING_BYTES + cache_bytes, 0, 1, 1)
 
     def load_processor(self) -> Any:
-        """A text model's is its tokenizer."""
+        """The checkpoint's processor, which for a text model is its tokenizer."""
         return AutoProcessor.from_pretrained(locate(self.files.source), trust_remote_code=False)
 
     def load_model(self) -> Any:
@@ -136,6 +139,7 @@ class GeneralCheckpoint:
         return model.eval().requires_grad_(False)
 
     def _compact(self, model: Any) -> None:
+        """Replaces the model's linear layers with ones that have smaller weights, and moves it to its device."""
         precision = self.options.precision
         schemes = choose_schemes(model, self._rules or decoder_rules("int8", _LAYERS))
         layers = {name: each for name, each in model.named_modules() if f"{name}.weight" in schemes}
@@ -165,7 +169,10 @@ class GeneralCheckpoint:
 
 
 class _CompactLinear(nn.Module):
-    """Has an empty `weight`, since models look at it to learn a layer's type and device."""
+    """Wraps a layer with smaller weights for a transformers model.
+
+    Has an empty `weight`, since models look at it to learn a layer's type and device.
+    """
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -193,7 +200,10 @@ def _read_config(spec: ModelSpec) -> Any:
 
 
 def _find_architecture(config: Any, spec: ModelSpec) -> tuple[str, Any]:
-    """The class that the checkpoint names, or its type's own if transformers has none of that name."""
+    """The model's kind, as the name of one of transformers' tables, and its class.
+
+    The class that the checkpoint names, or its type's own if transformers has none of that name.
+    """
     named = next((name for name in config.architectures or () if hasattr(transformers, name)), None)
     for table in _TABLES:
         listed = getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").get(config.model_type)

@@ -18,7 +18,7 @@ _PROBE = "Probe"
 
 
 class GeneralPrompts:
-    """Safe to use from several threads at once."""
+    """Builds the inputs of `generate()` from a conversation. Safe to use from several threads at once."""
 
     def __init__(self, processor: Any, renderer: PromptRenderer, context_tokens: int, audio_s: float) -> None:
         self._processor = processor
@@ -32,6 +32,7 @@ class GeneralPrompts:
         self.placeholders = {kind: text for kind in readers if readers[kind] and (text := self._placeholder(kind))}
 
     def inputs(self, task: Chat) -> dict[str, Any]:
+        """The model's inputs for the task, without its oldest turns if it allows that and they do not fit."""
         files = [part for message in task.messages for part in message.parts if isinstance(part, Media)]
         if not files:
             ids = torch.tensor([self._text.build(task, "").tokens])
@@ -48,7 +49,10 @@ class GeneralPrompts:
                 task = shorter
 
     def _with_media(self, task: Chat) -> dict[str, Any]:
-        """The processor is given the files between end tokens. The text then takes the end tokens' places."""
+        """The inputs for a conversation with files.
+
+        The processor is given the files between end tokens, which the text then replaces.
+        """
         words = [replace(each, parts=[part for part in each.parts if isinstance(part, str)]) for each in task.messages]
         self._text.build(replace(task, messages=words, drop_oldest=False), "")
         pieces = self._renderer.render(task)
@@ -56,13 +60,13 @@ class GeneralPrompts:
             return self.inputs(task)
         made = self._process(files)
         ids = made["input_ids"][0].tolist()
-        gaps = [place for place, token in enumerate(ids) if token == self._processor.tokenizer.eos_token_id]
+        gaps = [index for index, token in enumerate(ids) if token == self._processor.tokenizer.eos_token_id]
         tokens: list[int] = []
         sources: list[int] = []
         for piece in pieces:
             if isinstance(piece, Media):
-                places = range(gaps.pop(0) + 1, gaps[0])
-                tokens, sources = tokens + ids[places.start : places.stop], [*sources, *places]
+                indexes = range(gaps.pop(0) + 1, gaps[0])
+                tokens, sources = tokens + ids[indexes.start : indexes.stop], [*sources, *indexes]
             else:
                 tokens, sources = tokens + piece, sources + [gaps[0]] * len(piece)
         if len(tokens) >= self._context_tokens:
@@ -74,6 +78,7 @@ class GeneralPrompts:
         return made | {"input_ids": torch.tensor([tokens])}
 
     def _process(self, files: list[Media]) -> dict[str, Any]:
+        """Decodes the files and runs the model's processor on them, with an end token between each two."""
         gap = self._processor.tokenizer.eos_token
         media: dict[str, Any] = {}
         if images := [each for each in files if each.kind == "image"]:

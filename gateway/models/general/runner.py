@@ -21,11 +21,13 @@ _STEP_S = 0.03
 
 
 class _Released(BaseException):
-    """Not an `Exception`, so that no model's code catches it."""
+    """Unwinds the thread of a job that was released. Not an `Exception`, so that no model's code catches it."""
 
 
 @dataclass(eq=False)
 class Call:
+    """One job: its blocking work, and the semaphores by which its thread and the step take turns."""
+
     work: Callable[[], list[Event]]
     """Returns the job's last events."""
     result: Future[list[Event]] | None = None
@@ -37,6 +39,8 @@ class Call:
 
 
 class GeneralRunner(Runner[Call]):
+    """Runs one blocking job at a time on a thread, pausing it between layers so that steps stay short."""
+
     batches = False
 
     def __init__(self, checkpoint: GeneralCheckpoint) -> None:
@@ -80,6 +84,8 @@ class GeneralRunner(Runner[Call]):
         self._pause()
 
     def on_device(self, inputs: Any) -> dict[str, Any]:
+        """The inputs with their tensors moved to the model's device and type."""
+
         def moved(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
@@ -88,6 +94,7 @@ class GeneralRunner(Runner[Call]):
         return {name: moved(value) for name, value in inputs.items()}
 
     def _run(self, call: Call) -> list[Event]:
+        """Does a job's work, on the job thread."""
         self._running.call = call
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -104,6 +111,7 @@ class GeneralRunner(Runner[Call]):
             self._pause()
 
     def _pause(self) -> None:
+        """Ends the step, and blocks the job's thread until the next. Raises if the job was released meanwhile."""
         call = self._running.call
         call.has_paused.release()
         call.may_run.acquire()
@@ -112,4 +120,5 @@ class GeneralRunner(Runner[Call]):
 
 
 def unsupported(param: str, lack: str) -> TaskError:
+    """The error for a parameter that the model cannot honour. `lack` follows the words "This model"."""
     return TaskError(f"This model {lack}.", "unsupported_parameter", param)

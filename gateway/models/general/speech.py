@@ -18,6 +18,8 @@ _LEVEL_SAMPLE = "Anna, Maria."
 
 
 class GeneralSpeech(GeneralRunner):
+    """Serves speech from any model that transformers' text-to-audio pipeline runs."""
+
     def __init__(self, checkpoint: GeneralCheckpoint) -> None:
         processor = checkpoint.load_processor()
         super().__init__(checkpoint)
@@ -56,6 +58,7 @@ class GeneralSpeech(GeneralRunner):
         return [Audio(pcm), Done(input_tokens=len(self._tokenizer.encode(task.text)))]
 
     def _samples(self, text: str, voice: str, seed: int) -> np.ndarray:
+        """Runs the pipeline on the text, and returns its mono samples."""
         if not self._tokenizer.encode(text, add_special_tokens=False):  # It drops the letters that the model lacks.
             return np.zeros(0, np.float32)
         torch.manual_seed(seed % 2**63)
@@ -68,6 +71,9 @@ class GeneralSpeech(GeneralRunner):
         return np.asarray(audio.mean(0), np.float32)
 
     def _gain(self, voice: str) -> float:
-        """Speaks a sample, which also checks the voice's settings and warms the model."""
+        """The gain that brings a voice to the common level.
+
+        Speaks a sample, which also checks the voice's settings and warms the model.
+        """
         samples = self._samples(_LEVEL_SAMPLE, voice, 0)
         return gain_for(samples) if len(samples) >= 512 else 1.0

@@ -28,6 +28,8 @@ _LANGUAGE_PARAMETERS = {"language", "source_language"}
 
 
 class GeneralTranscription(GeneralRunner):
+    """Serves transcription from any speech recognition model that transformers has."""
+
     def __init__(self, checkpoint: GeneralCheckpoint) -> None:
         self._processor = processor = checkpoint.load_processor()
         super().__init__(checkpoint)
@@ -69,6 +71,7 @@ class GeneralTranscription(GeneralRunner):
         return [self.prepare(Transcribe(bytes(RATE), language, speech=b"\xff" * 4), "")]
 
     def _check(self, task: Transcribe) -> None:
+        """Raises `TaskError` if the task asks for something that this model cannot do."""
         if task.translate:
             raise unsupported("model", "does not translate")
         if task.timestamps == "word" or task.voiceprints:
@@ -81,6 +84,7 @@ class GeneralTranscription(GeneralRunner):
             raise unsupported("languages", "cannot be held to a list of languages")
 
     def _inputs(self, samples: np.ndarray, task: Transcribe, language: str | None) -> Any:
+        """Runs the processor on the audio, with whichever of the task's settings it accepts."""
         offered = {"prompt": task.prompt, "model_id": self._source, "sampling_rate": self._rate, "format": ["wav"]}
         offered |= dict.fromkeys(_LANGUAGE_PARAMETERS, language)
         given = {name: value for name, value in offered.items() if name in self._takes and value}
@@ -106,13 +110,13 @@ class GeneralTranscription(GeneralRunner):
         else:
             ids, tokens = self._generate(task, inputs, segment.end_s, done)
             text = self._decode(ids)
-        spell = self._processor.tokenizer.decode
+        decode = self._processor.tokenizer.decode
         segment.text, segment.tokens = f" {text.strip()}", [token for token, _ in tokens]
         segment.temperature, done.output_tokens = task.temperature, len(tokens)
         segment.avg_logprob = sum(logprob for _, logprob in tokens) / max(1, len(tokens))
         if not text.strip():
             return [Transcript(segment.language, []), done]
-        pieces = [Logprob((spell([token]) or " ").encode(), logprob) for token, logprob in tokens]
+        pieces = [Logprob((decode([token]) or " ").encode(), logprob) for token, logprob in tokens]
         return [
             *([Partial(segment.text)] if task.stream else []),
             Transcript(segment.language, [segment], pieces),
@@ -136,7 +140,10 @@ class GeneralTranscription(GeneralRunner):
         return ids, [(token, row[0].log_softmax(0)[token].item()) for token, row in steps if token not in special]
 
     def _decode(self, ids: Tensor) -> str:
-        """Some models write more than the words, such as the language, and their processors take it out."""
+        """The text of the tokens.
+
+        Some models write more than the words, such as the language, and their processors take it out.
+        """
         if "return_format" in inspect.signature(self._processor.decode).parameters:
             return str(self._processor.decode(ids[None], return_format="transcription_only")[0])
         return str(self._processor.batch_decode(ids[None], skip_special_tokens=True)[0])

@@ -58,6 +58,7 @@ def load(spec: ModelSpec) -> SentenceRunner:
     )
 
     def convert() -> _Network:
+        """Loads the weights, and converts them to the form in which the device runs them fastest."""
         _fill(network := _network(spec), checkpoint, device)
         network.vocoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if device.type != "cpu" and not is_exact:
@@ -93,15 +94,17 @@ def _network(spec: ModelSpec) -> _Network:
 
 
 def _fill(network: _Network, checkpoint: Checkpoint, device: torch.device) -> None:
+    """Loads the weights into an empty network, from the ONNX graph or at random."""
     checkpoint.read(
         lambda folder: network.load_state_dict(read_weights(folder / _GRAPH), assign=True),
-        lambda size: checkpoint.load(network, device, torch.float32, adjust_random=_steady),
+        lambda size: checkpoint.load(network, device, torch.float32, adjust_random=_adjust_random),
         _GRAPH,
     )
     network.to(device).eval().requires_grad_(False)
 
 
 def _max_batch(spec: ModelSpec, jobs: int) -> int:
+    """How many sentences are computed together when that many jobs may run."""
     return spec.read_options(Options).max_batch or (
         1 if spec.device == "cpu" else min(_GPU_BATCH, 1 + (jobs - 1) // _GPU_JOBS_PER_ROW)
     )
@@ -112,12 +115,12 @@ def _voices(spec: ModelSpec) -> Voices:
         vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
         return Voices(read_tables(_voices_folder(spec)), vocabulary)
 
-    def make_up(size: str) -> Voices:
+    def make_random(size: str) -> Voices:
         table = torch.randn(TABLE_SHAPE, generator=torch.Generator().manual_seed(0)) / 10
         symbols = "$,.!? AIOTWYabdefhijklmnopstuvwzæðŋɐɑɔəɛɜɡɪɹʃʊʌʤʧˈˌθ"
         return Voices({"af_heart": table, "am_michael": -table}, {each: id for id, each in enumerate(symbols)})
 
-    return _checkpoint(spec).read(read, make_up, "tokenizer.json")
+    return _checkpoint(spec).read(read, make_random, "tokenizer.json")
 
 
 def _voices_folder(spec: ModelSpec) -> Path:
@@ -129,7 +132,7 @@ def _voices_folder(spec: ModelSpec) -> Path:
         raise SetupError(f"{error}. If you have Kokoro's voice files, set `voices_dir` to their folder.") from None
 
 
-def _steady(name: str, weight: Tensor) -> None:
+def _adjust_random(name: str, weight: Tensor) -> None:
     """Gives random weights the usual two frames to a phoneme, and a level that does not clip."""
     if name.endswith("duration_proj.bias"):
         weight.fill_(-3.2)

@@ -23,7 +23,10 @@ _SINE = tuple(np.float32((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 *
 
 
 def convert(planner: Planner, vocoder: Vocoder) -> None:
-    """In place. The layers that predict pitch and energy stay as they are, since the ear is quick to hear an error."""
+    """Converts the layers to int8, in place.
+
+    Those that predict pitch and energy stay as they are, since the ear is quick to hear an error.
+    """
     compact_linears(planner.bert, "int8")
     for part in (planner.text_encoder, planner.encode, planner.decode):
         for name, layer in list(part.named_modules()):
@@ -80,10 +83,10 @@ def _snake(steps: np.ndarray, affine: np.ndarray, alpha: np.ndarray, before: int
     channels = len(alpha)
     padded = np.empty((length, channels), np.float32)
     scale, shift = affine[:channels], affine[channels:]
-    for place in prange(length):
-        step = np.intp(place) - before
+    for index in prange(length):
+        step = np.intp(index) - before
         for channel in range(channels if step < 0 or step >= len(steps) else 0):
-            padded[place, channel] = 0
+            padded[index, channel] = 0
         for channel in range(channels if 0 <= step < len(steps) else 0):
             value = steps[np.uintp(step), channel] * scale[channel] + shift[channel]
             turns = value * alpha[channel] * np.float32(1 / np.pi)
@@ -91,5 +94,5 @@ def _snake(steps: np.ndarray, affine: np.ndarray, alpha: np.ndarray, before: int
             ratio = np.float32(0)
             for coefficient in _SINE:
                 ratio = ratio * turns * turns + coefficient
-            padded[place, channel] = value + (ratio * turns) * (ratio * turns) / alpha[channel]
+            padded[index, channel] = value + (ratio * turns) * (ratio * turns) / alpha[channel]
     return padded

@@ -15,6 +15,7 @@ from gateway.runners.sentence.phonemes import Phonemizer
 
 
 def _pairs(text: str) -> dict[str, str]:
+    """Reads a table that is written as "from>to from>to"."""
     return dict(pair.split(">") for pair in text.split())
 
 
@@ -28,6 +29,8 @@ _NOT_CHINESE = regex.compile(r"(\[\[.*?\]\]|\p{Latin}[\p{Latin}' ]*)")
 
 
 class Language(NamedTuple):
+    """One of Kokoro's languages: its espeak voice, how to respell espeak's phonemes, and the packages that it needs."""
+
     code: str
     espeak: str
     spellings: dict[str, str]
@@ -68,7 +71,7 @@ class KokoroPhonemizer(Phonemizer):
         self._front_end = PiperVoice(session=None, config=PiperConfig(0, 1, 0, language.espeak, {}, kind))
 
     def transcribe(self, text: str) -> list[list[str]]:
-        """As one sentence, since the model reads the marks between sentences itself."""
+        """The text's phonemes, as one sentence, since the model reads the marks between sentences itself."""
         if self._language.code != "zh":
             return [list(self._read(text))]
         parts = enumerate(_NOT_CHINESE.split(text))
@@ -78,12 +81,14 @@ class KokoroPhonemizer(Phonemizer):
         return [0, *(self._vocabulary[phoneme] for phoneme in sentence), 0]
 
     def _read(self, text: str) -> str:
+        """The text's phonemes from espeak, respelt in Kokoro's symbols."""
         phonemes = " ".join("".join(sentence).strip() for sentence in self._front_end.phonemize(text))
         return self._spelling.sub(lambda match: self._language.spellings.get(match[0], ""), phonemes)
 
 
 @cache
 def _chinese() -> Callable[[str], tuple[str, None]]:
+    """Loads the converter from Chinese text to phonemes."""
     import jieba
     from misaki.zh import ZHG2P
 

@@ -19,7 +19,7 @@ MAX_IDS = 512
 
 @dataclass(frozen=True)
 class Sizes:
-    """The checkpoint has no configuration. These are the sizes of Kokoro-82M 1.0."""
+    """The network's dimensions. The checkpoint has no configuration. These are the sizes of Kokoro-82M 1.0."""
 
     vocabulary: int = 178
     width: int = 512
@@ -30,6 +30,8 @@ class Sizes:
 
 
 class Prosody(NamedTuple):
+    """For each frame: the text's features, the pitch and the energy."""
+
     text: Tensor
     """(rows, width, frames): the encoding of the phoneme that each frame speaks."""
     pitch_hz: Tensor
@@ -39,6 +41,8 @@ class Prosody(NamedTuple):
 
 
 class Planner(nn.Module):
+    """Kokoro up to its vocoder: predicts durations, pitch and energy, and from them the vocoder's features."""
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         width, inner, residual = sizes.width, sizes.decoder_width, 64
@@ -79,7 +83,10 @@ class Planner(nn.Module):
         return self.duration_proj(self.lstm(states, lengths)).sigmoid().sum(-1), states
 
     def prosody(self, ids: Tensor, lengths: list[int], states: Tensor, spoken: list[Tensor], styles: Tensor) -> Prosody:
-        """`spoken` has, for each row, the index of the id that each frame speaks."""
+        """Predicts each frame's pitch and energy.
+
+        `spoken` has, for each row, the index of the id that each frame speaks.
+        """
         frames = [len(row) for row in spoken]
         mask, index = _mask(frames, ids.device), pad_sequence(spoken, batch_first=True)[..., None]
         shared = self.shared(states.take_along_dim(index, 1), frames).mT
@@ -93,7 +100,7 @@ class Planner(nn.Module):
         return Prosody(text, contours[0], contours[1], mask)
 
     def features(self, prosody: Prosody, styles: Tensor) -> Tensor:
-        """(rows, width, two for each frame)."""
+        """The vocoder's input: (rows, width, two for each frame)."""
         style, contours = styles[:, :STYLE_SIZE], [self.F0_conv(prosody.pitch_hz), self.N_conv(prosody.energy)]
         signal, mask = self.encode(torch.cat([prosody.text, *contours], 1), prosody.mask, style)
         text = self.asr_res(prosody.text)
@@ -145,6 +152,8 @@ class _AdaIN(nn.Module):
 
 
 class _Block(nn.Module):
+    """A residual block of two convolutions, normalised by the voice's style. It may double the frame rate."""
+
     def __init__(self, inputs: int, outputs: int, *, upsamples: bool = False) -> None:
         super().__init__()
         self.norm1, self.conv1 = _AdaIN(inputs), nn.Conv1d(inputs, outputs, 3, padding=1)
@@ -162,9 +171,11 @@ class _Block(nn.Module):
 
 
 def _contour_blocks(width: int) -> nn.ModuleList:
+    """The blocks that predict one contour: pitch or energy."""
     half = width // 2
     return nn.ModuleList([_Block(width, width), _Block(width, half, upsamples=True), _Block(half, half)])
 
 
 def _mask(lengths: list[int], device: torch.device) -> Tensor:
+    """(rows, 1, time), with 1 for each row's first `length` steps and 0 for its padding."""
     return (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None, None]).float().to(device)

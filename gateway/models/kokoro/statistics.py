@@ -19,7 +19,10 @@ SURVEY_FRAMES = 2 * EDGE_FRAMES + _SNIPPETS * _SNIPPET_FRAMES
 
 
 def survey(energy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The frames to run, and two rows of weights: for the edges' part of a mean, and for the mean of the rest."""
+    """Chooses a few frames from which to estimate the whole sentence's statistics.
+
+    The frames to run, and two rows of weights: for the edges' part of a mean, and for the mean of the rest.
+    """
     inner = np.convolve(energy[EDGE_FRAMES:-EDGE_FRAMES], np.ones(_SNIPPET_FRAMES), "valid")
     starts = EDGE_FRAMES + inner.argsort()[((np.arange(_SNIPPETS) + 0.5) * len(inner) / _SNIPPETS).astype(int)]
     # From quiet to loud and back, since neighbours colour each other.
@@ -48,6 +51,7 @@ class Normalizer:
         self._channel = 0
 
     def __call__(self, layer: SnakeAdaIN, signal: Tensor, cropped_frames: int) -> Tensor:
+        """Measures one layer's input, and returns the scale and shift that normalise it."""
         steps, frames = signal[:, :, 0].mT, self._weights.shape[-1] - 2 * cropped_frames
         weights = self._weights[..., cropped_frames : cropped_frames + frames]
         weights = functional.interpolate(weights, steps.shape[1]) * (frames / steps.shape[1])
@@ -60,5 +64,5 @@ class Normalizer:
         return layer.affine(mean, (square - mean.square()).clamp_(min=0), self._styles)
 
     def measured(self) -> Tensor:
-        """(rows, parts, 2, channels)."""
+        """The moments that this pass measured: (rows, parts, 2, channels)."""
         return torch.cat(self._measured, -1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from gateway.broker.messages import Speak
-from gateway.engine.devices import download, upload
+from gateway.engine.devices import to_device, to_host
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.kernels import random_like
 from gateway.media.pcm import OUTPUT_RATE
@@ -37,7 +37,7 @@ _SPEEDS = (0.5, 1.5)
 
 
 class Plan(NamedTuple):
-    """Of one sentence, or of several joined in time."""
+    """The planner's output for one sentence, or for several joined in time."""
 
     durations: Tensor
     features: Tensor
@@ -46,6 +46,8 @@ class Plan(NamedTuple):
 
 
 class _Stage(Enum):
+    """What a stream does in its next step."""
+
     PLAN = auto()
     SURVEY = auto()
     DECODE = auto()
@@ -54,6 +56,8 @@ class _Stage(Enum):
 
 @dataclass(eq=False)
 class Stream:
+    """One utterance on its way through planning, the survey of its statistics, and decoding."""
+
     utterance: Utterance
     styles: Tensor
     """One for each sentence."""
@@ -63,8 +67,9 @@ class Stream:
     """The start of the next window, as the last one made it."""
 
     def begin(self, plan: Plan, spectra: Tensor) -> None:
+        """Takes the plan, finds the audible frames and the phonemes' times, and moves on to the survey."""
         self.features, self.spectra = plan.features, spectra
-        durations, self.energy = download([plan.durations, plan.energy.view(-1, 2).mean(1)])
+        durations, self.energy = to_host([plan.durations, plan.energy.view(-1, 2).mean(1)])
         self.frames = len(self.energy)
         audible = np.flatnonzero(self.energy > min(_SILENT_ENERGY, self.energy.mean() - 1))
         self.position = int(np.clip(audible[0] - 1, EDGE_FRAMES, self.frames - EDGE_FRAMES - 1))
@@ -79,11 +84,15 @@ class Stream:
         self.stage = _Stage.SURVEY
 
     def surveyed(self, moments: Tensor) -> None:
+        """Takes the survey's statistics, and moves on to decoding."""
         self.seen_moments, self.survey_moments = moments
         self.stage = _Stage.DECODE
 
     def decoded(self, samples: np.ndarray, frames: int, moments: Tensor) -> np.ndarray:
-        """Neighbouring windows have the same phase and nearly the same statistics, so a short fade joins them."""
+        """Takes a decoded window, and returns its samples to send.
+
+        Neighbouring windows have the same phase and nearly the same statistics, so a short fade joins them.
+        """
         length = frames * FRAME_SAMPLES
         if self.overlap is not None:
             samples[: len(_FADE)] = self.overlap + _FADE * (samples[: len(_FADE)] - self.overlap)
@@ -97,6 +106,8 @@ class Stream:
 
 
 class Kokoro(Synthesizer[Stream]):
+    """Kokoro's synthesizer, which batches the streams that are at the same stage."""
+
     def __init__(self, planner: Planner, vocoder: Vocoder, voices: Voices, max_jobs: int, max_batch: int) -> None:
         self.planner, self.vocoder, self.voices = planner, vocoder, voices
         self.info = sentence_model_info(voices.listed, max_jobs)
@@ -108,10 +119,10 @@ class Kokoro(Synthesizer[Stream]):
         self._device = vocoder.inverse_basis.device
         self.info.is_slow = self._device.type == "cpu"
         self._channels = sum(each.alpha.numel() for each in vocoder.modules() if isinstance(each, SnakeAdaIN))
-        self._survey_rows, self._decode_rows = CUDAGraphRunner(self._surveyed), CUDAGraphRunner(self._decoded)
+        self._survey_rows, self._decode_rows = CUDAGraphRunner(self._run_survey), CUDAGraphRunner(self._run_window)
 
     def capture(self) -> None:
-        """The vocoder's two passes. From now on every window has one length. Planning is not captured."""
+        """Captures the vocoder's two passes. From now on every window has one length. Planning is not captured."""
 
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(self._max_batch, *shape, device=self._device)
@@ -124,7 +135,7 @@ class Kokoro(Synthesizer[Stream]):
             return [zeros(*signals[0]), zeros(*signals[1]), zeros(2 * STYLE_SIZE)]
 
         def example(buffers: list[Tensor]) -> list[Tensor]:
-            """Weights that add up to 1 keep the signal normalised, and so finite."""
+            """Inputs to check a graph with. Weights that add up to 1 keep the signal normalised, and so finite."""
             weights = torch.full_like(buffers[3][:1], 1 / buffers[3].shape[-1])
             last = torch.full_like(buffers[4][:1], 0.5 if buffers[4].ndim == 2 else 0)
             return [*(random_like(each, 1, *each.shape[1:]) / 10 for each in buffers[:3]), weights, last]
@@ -154,26 +165,29 @@ class Kokoro(Synthesizer[Stream]):
         return dict.fromkeys(batch, np.zeros(0, np.float32))
 
     def plan(self, sentences: list[list[int]], styles: Tensor, speeds: list[float]) -> list[Plan]:
+        """Predicts the durations, prosody and vocoder features of a batch of sentences."""
         lengths = list(map(len, sentences))
-        ids = pad_sequence([upload(sentence, self._device) for sentence in sentences], batch_first=True)
+        ids = pad_sequence([to_device(sentence, self._device) for sentence in sentences], batch_first=True)
         unrounded, states = self.planner.durations(ids, lengths, styles)
         durations = []
-        for row, length, speed in zip(download([unrounded])[0], lengths, speeds, strict=True):
+        for row, length, speed in zip(to_host([unrounded])[0], lengths, speeds, strict=True):
             durations.append(np.maximum(1, (row[:length] / speed).round()).astype(int))
             durations[-1][-1] += max(0, MIN_FRAMES - durations[-1].sum())
-        spoken = [upload(np.arange(len(row)).repeat(row), self._device) for row in durations]
+        spoken = [to_device(np.arange(len(row)).repeat(row), self._device) for row in durations]
         prosody = self.planner.prosody(ids, lengths, states, spoken, styles)
         parts = self.planner.features(prosody, styles), prosody.pitch_hz[:, 0], prosody.energy[:, 0]
         return [
-            Plan(upload(frames, self._device), *(part[row, ..., : 2 * frames.sum()] for part in parts))
+            Plan(to_device(frames, self._device), *(part[row, ..., : 2 * frames.sum()] for part in parts))
             for row, frames in enumerate(durations)
         ]
 
     def spectra(self, plan: Plan, seed: int) -> Tensor:
+        """The spectra of the harmonic source that excites the vocoder."""
         noise = np.random.default_rng(seed % 2**64).standard_normal(len(plan.pitch_hz) * FRAME_SAMPLES // 2, np.float32)
-        return self.vocoder.spectra(self.vocoder.source(plan.pitch_hz, upload(noise, self._device, np.float32)))
+        return self.vocoder.spectra(self.vocoder.source(plan.pitch_hz, to_device(noise, self._device, np.float32)))
 
     def _plan(self, streams: list[Stream]) -> None:
+        """The planning step: gives each stream the plan of all its sentences."""
         for stream in streams:
             stream.styles = stream.styles.to(self._device)
         sentences = [ids for stream in streams for ids in stream.utterance.sentences]
@@ -184,6 +198,7 @@ class Kokoro(Synthesizer[Stream]):
             stream.begin(joined, self.spectra(joined, stream.utterance.seed))
 
     def _survey(self, streams: list[Stream]) -> None:
+        """The survey step: estimates each stream's statistics from a few of its frames."""
         frames, weights = zip(*(survey(stream.energy) for stream in streams), strict=True)
         shares = [[1, stream.unseen] for stream in streams]
         measured = self._survey_rows(
@@ -192,11 +207,13 @@ class Kokoro(Synthesizer[Stream]):
         for stream, moments in zip(streams, measured, strict=True):
             stream.surveyed(moments)
 
-    def _surveyed(self, features: Tensor, spectra: Tensor, styles: Tensor, weights: Tensor, shares: Tensor) -> Tensor:
+    def _run_survey(self, features: Tensor, spectra: Tensor, styles: Tensor, weights: Tensor, shares: Tensor) -> Tensor:
+        """Runs the vocoder on the survey's frames, and returns the moments that it measured. Can be captured."""
         self.vocoder(_planar(features), _planar(spectra), normalizer := Normalizer(styles, weights, shares))
         return normalizer.measured()
 
     def _decode(self, streams: list[Stream]) -> list[np.ndarray]:
+        """The decoding step: the samples of each stream's next window."""
         sizes = [
             min(self._windows[min(each.windows, len(self._windows) - 1)], each.stop - each.position) for each in streams
         ]
@@ -210,10 +227,10 @@ class Kokoro(Synthesizer[Stream]):
         inputs = self._inputs(streams, [stream.position + span for stream in streams])
         made = self._decode_rows(*inputs, self._floats(weights), torch.stack(known))
         moments, samples = made.tensor_split([2 * self._channels], 1)
-        return list(map(Stream.decoded, streams, download([samples])[0], sizes, moments.unflatten(1, (2, -1))))
+        return list(map(Stream.decoded, streams, to_host([samples])[0], sizes, moments.unflatten(1, (2, -1))))
 
-    def _decoded(self, features: Tensor, spectra: Tensor, styles: Tensor, weights: Tensor, known: Tensor) -> Tensor:
-        """Each row is a window's moments, and then its samples."""
+    def _run_window(self, features: Tensor, spectra: Tensor, styles: Tensor, weights: Tensor, known: Tensor) -> Tensor:
+        """Runs the vocoder on one window of each stream. Each row is a window's moments, and then its samples."""
         normalizer = Normalizer(styles, weights, styles.new_ones(len(styles), 1), known)
         samples = self.vocoder(_planar(features), _planar(spectra), normalizer, CONTEXT_FRAMES)
         return torch.cat([normalizer.measured().flatten(1), samples], 1)
@@ -222,14 +239,14 @@ class Kokoro(Synthesizer[Stream]):
         """The features and spectra of those frames, and the styles. A sentence repeats its ends beyond them."""
         features, spectra = [], []
         for stream, wanted in zip(streams, frames, strict=True):
-            index = upload(wanted.clip(0, stream.frames - 1), self._device)
+            index = to_device(wanted.clip(0, stream.frames - 1), self._device)
             features.append(stream.features.T.unflatten(0, (-1, 2))[index].flatten(0, 1))
             chosen = stream.spectra.T[:-1].unflatten(0, (-1, SPECTRA_PER_FRAME))[index].flatten(0, 1)
             spectra.append(torch.cat([chosen, chosen[-1:]]))
         return [torch.stack(rows) for rows in (features, spectra, [stream.styles[0] for stream in streams])]
 
     def _floats(self, values: np.typing.ArrayLike) -> Tensor:
-        return upload(values, self._device, np.float32)
+        return to_device(values, self._device, np.float32)
 
 
 def _planar(signals: Tensor) -> Tensor:

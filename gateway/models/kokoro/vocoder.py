@@ -30,6 +30,8 @@ _Affine = Callable[[Any, Tensor], Tensor]
 
 
 class Vocoder(nn.Module):
+    """Kokoro's iSTFTNet, from features and a harmonic source to samples."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
@@ -48,7 +50,10 @@ class Vocoder(nn.Module):
         self.inverse_basis = nn.Parameter(torch.empty(bins, 1, _FFT))
 
     def use_float16(self) -> None:
-        """For the residual blocks' convolutions, which are nearly all the work. Sums and statistics keep 32 bits."""
+        """Converts the residual blocks' convolutions, nearly all the work, to float16.
+
+        Sums and statistics keep 32 bits.
+        """
         for layer in self.modules():
             if isinstance(layer, _ActivatedConv):
                 layer.half()
@@ -67,7 +72,7 @@ class Vocoder(nn.Module):
         return (torch.where(voiced, sines + _VOICED_NOISE * noise, _UNVOICED_NOISE * noise) + self.l_linear.bias).tanh()
 
     def spectra(self, source: Tensor) -> Tensor:
-        """(magnitudes and phases, `SPECTRA_PER_FRAME` for each frame and one more)."""
+        """The source's STFT: (magnitudes and phases, `SPECTRA_PER_FRAME` for each frame and one more)."""
         window = torch.hann_window(_FFT, device=source.device)
         spectrum = torch.stft(source, _FFT, _HOP, window=window, return_complex=True)
         return torch.cat([spectrum.abs(), spectrum.angle()])
@@ -94,12 +99,15 @@ class Vocoder(nn.Module):
         return self.ups[stage](functional.leaky_relu(signal, 0.1))
 
     def _stage(self, stage: int, signal: Tensor, spectra: Tensor, normalize: _Affine) -> Tensor:
+        """Adds the source's spectra to an upsampled signal, and averages three residual blocks over it."""
         signal = self.noise_res[stage](self.noise_convs[stage](spectra), normalize).add_(signal)
         first, second, third = (block(signal, normalize) for block in self.resblocks[3 * stage : 3 * stage + 3])
         return first.add_(second).add_(third).div_(3)
 
 
 class SnakeAdaIN(nn.Module):
+    """Adaptive instance normalisation by the voice's style, followed by the Snake activation."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.fc = nn.Linear(STYLE_SIZE, 2 * channels)
@@ -118,7 +126,7 @@ class SnakeAdaIN(nn.Module):
 
 
 class _ActivatedConv(nn.Conv2d):
-    """Applies the activation before it too, so that a faster form of it can do both in one pass."""
+    """A convolution that also applies the activation before it, so that a faster form can do both in one pass."""
 
     def forward(self, signal: Tensor, activation: SnakeAdaIN, affine: Tensor) -> Tensor:  # type: ignore[override]
         activated = activation(signal, affine).to(self.weight.dtype)
@@ -147,6 +155,7 @@ def _conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, kind: type[
 
 
 def _after(cropped_frames: int, normalize: Normalize) -> _Affine:
+    """`normalize` for signals that have had that many frames cropped from each end."""
     return lambda layer, signal: normalize(layer, signal, cropped_frames)
 
 

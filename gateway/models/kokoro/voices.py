@@ -38,14 +38,18 @@ _OPENAI_VOICES = {
 
 @dataclass
 class KokoroSpeaker(Speaker):
+    """A Kokoro voice: one or more style tables, each with its weight."""
+
     blend: list[tuple[Tensor, float]]
 
     def style(self, ids: int) -> Tensor:
-        """For a sentence of that many ids, of which two only pad it."""
+        """The voice's style vector for a sentence of that many ids, of which two only pad it."""
         return torch.stack([table[ids - 3] * weight for table, weight in self.blend]).sum(0)
 
 
 class Voices:
+    """The voices whose languages are installed, and blends of them."""
+
     def __init__(self, tables: dict[str, Tensor], vocabulary: dict[str, int]) -> None:
         installed = {letter: language for letter, language in LANGUAGES.items() if language.is_installed}
         self._phonemizers = {letter: KokoroPhonemizer(language, vocabulary) for letter, language in installed.items()}
@@ -60,14 +64,17 @@ class Voices:
         ]
 
     def speaker(self, name: str) -> KokoroSpeaker:
-        """A blend speaks the language of its first voice."""
+        """The speaker for a voice or a blend. A blend speaks the language of its first voice."""
         blend = read_blend(name) or [(name, 1.0)]
         tables = [(self._tables[member], weight) for member, weight in blend]
         return KokoroSpeaker(self._phonemizers[blend[0][0][0]], OUTPUT_RATE, 1.0, tables)
 
 
 def read_tables(folder: Path) -> dict[str, Tensor]:
-    """The files named as the published ones are: a letter for the language, one for the gender, and a name."""
+    """Reads each voice's style table.
+
+    The files named as the published ones are: a letter for the language, one for the gender, and a name.
+    """
     tables = {}
     for path in folder.glob("[a-z][fm]_*.bin"):
         values = np.fromfile(path, "<f4")

@@ -36,6 +36,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def _named_weights(graph: onnx.GraphProto) -> Iterator[tuple[str, Tensor]]:
+    """Each weight in the ONNX graph, named after its module and laid out as torch has it."""
     stored = {weight.name: torch.tensor(to_array(weight)) for weight in graph.initializer}
     for name in [name for name in stored if name.startswith(("encoder.", "decoder."))]:
         yield name, stored.pop(name)
@@ -49,6 +50,7 @@ def _named_weights(graph: onnx.GraphProto) -> Iterator[tuple[str, Tensor]]:
 
 
 def _lstm_weights(module: str, inputs: Tensor, hidden: Tensor, biases: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """An ONNX LSTM's weights under torch's names, with the gates in torch's order."""
     for direction, suffix in enumerate(("l0", "l0_reverse")):
         parts = inputs[direction], hidden[direction], *biases[direction].chunk(2)
         for kind, weight in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), parts, strict=True):

@@ -46,6 +46,7 @@ def load(spec: ModelSpec) -> HybridRunner:
 
 
 def _state_bytes(config: Any) -> int:
+    """The size of one job's recurrent state."""
     state = RecurrentState(config.text_config, 0, torch.device("meta"))
     return state.tails.nbytes + state.matrices.nbytes
 

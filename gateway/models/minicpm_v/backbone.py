@@ -16,7 +16,10 @@ from gateway.engine.recurrent import RecurrentMetadata, RecurrentState
 
 
 class HybridBackbone:
-    """Takes the layers out of `model` one by one, and converts each to `dtype`, so that no weight is held twice."""
+    """Qwen3.5's decoder, which mixes delta-net and attention layers.
+
+    Takes the layers out of `model` one by one, and converts each to `dtype`, so that no weight is held twice.
+    """
 
     def __init__(self, model: Any, precision: Precision, dtype: torch.dtype) -> None:
         check_supported(model.config)
@@ -32,7 +35,7 @@ class HybridBackbone:
     def __call__(
         self, state: RecurrentState, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
-        """Each row of `positions` is a token's index in its job, then the job's slot in `state`."""
+        """Runs the layers. Each row of `positions` is a token's index in its job, then the job's slot in `state`."""
         indexes, slots = positions.T.contiguous()
         cos, sin = (each[0] for each in self._rotary(embeddings, indexes[None]))
         recurrent = RecurrentMetadata(state, metadata, slots)
@@ -46,11 +49,13 @@ class HybridBackbone:
 
 
 def _gain(norm: Any) -> Tensor:
-    """The checkpoint stores each gain less 1."""
+    """An RMS norm's weights. The checkpoint stores each gain less 1."""
     return 1 + norm.weight
 
 
 class _Layer:
+    """One decoder layer's parts: delta-net or attention, the MLP, and their norms' weights."""
+
     def __init__(self, stock: Any, index: int, precision: Precision) -> None:
         """`index` counts the earlier layers of the same kind."""
         self.mixer_gain = _gain(stock.input_layernorm)
@@ -64,6 +69,8 @@ class _Layer:
 
 
 class _DeltaNet:
+    """A gated delta-net layer: linear attention with a state of fixed size."""
+
     def __init__(self, stock: Any, index: int, precision: Precision) -> None:
         self._index = index
         inputs = stock.in_proj_qkv, stock.in_proj_z, stock.in_proj_a, stock.in_proj_b
@@ -85,6 +92,7 @@ class _DeltaNet:
 
 @fused
 def _decay_and_rate(decay: Tensor, scale: Tensor, bias: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+    """The delta rule's two gates: the log of how much state is kept, and how much is rewritten."""
     return scale * softplus(decay.float() + bias), rate.float().sigmoid()
 
 
@@ -94,6 +102,8 @@ def _norm_and_gate(mixed: Tensor, gain: Tensor, epsilon: float, gate: Tensor) ->
 
 
 class _GatedAttention:
+    """Attention over the KV pool, with a sigmoid gate on each head's output."""
+
     def __init__(self, stock: Any, index: int, precision: Precision) -> None:
         self._index, self._head_size, self._scale = index, stock.head_dim, stock.scaling
         inputs = stock.q_proj, stock.k_proj, stock.v_proj
@@ -104,13 +114,13 @@ class _GatedAttention:
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, metadata: AttentionMetadata) -> Tensor:
         paired, keys, values = self._in(hidden).unflatten(1, (-1, self._head_size)).split_with_sizes(self._heads, 1)
         queries, gates = paired[:, 0::2], paired[:, 1::2]
-        queries, keys = _norm_and_turn(queries, keys, cos, sin, *self._norms)
+        queries, keys = _norm_and_rotate(queries, keys, cos, sin, *self._norms)
         mixed = metadata.attend(self._index, queries, torch.cat([keys, values], 1), self._scale)
         return self._out((mixed * gates.sigmoid()).flatten(1))
 
 
 @fused
-def _norm_and_turn(
+def _norm_and_rotate(
     queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, query_gain: Tensor, key_gain: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     return apply_rotary_pos_emb(rms_norm(queries, query_gain, epsilon), rms_norm(keys, key_gain, epsilon), cos, sin)

@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.vision_utils import get_vision_nearest_position_ids
 
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.linear import Precision
 from gateway.runners.chat.vision import VisionEncoder
 
 
 class CropEncoder(VisionEncoder):
+    """MiniCPM-V's vision tower and mergers, from crops of a picture to the language model's embeddings."""
+
     gpu_crops_per_step = 12
 
     def __init__(self, model: Any, processor: Any, precision: Precision) -> None:
@@ -24,7 +26,10 @@ class CropEncoder(VisionEncoder):
         """How many pixels across one token covers."""
 
     def _stages(self, pixels: Tensor) -> Iterator[Tensor | None]:
-        """`hidden` is (crops, rows, columns, width)."""
+        """Runs the tower, yielding None where it can pause and at last the features.
+
+        `hidden` is (crops, rows, columns, width).
+        """
         hidden = self._embed(pixels)
         for index, layer in enumerate(self._tower.encoder.layers):
             hidden += _attend(layer, hidden.flatten(1, 2)).view_as(hidden)
@@ -43,15 +48,16 @@ class CropEncoder(VisionEncoder):
         yield projector.linear_2(projector.act(projector.linear_1(windows))).flatten(0, 2)
 
     def _embed(self, pixels: Tensor) -> Tensor:
+        """Each patch's embedding, with that of its position added."""
         embeddings = self._tower.embeddings
         patches = embeddings.patch_embedding(pixels).movedim(1, 3).contiguous()
         grid = patches.shape[1:3]
-        places = get_vision_nearest_position_ids(torch.tensor([grid]), embeddings.num_patches_per_side)
-        return patches + embeddings.position_embedding(upload(places.view(grid).numpy(), self.device))
+        position_ids = get_vision_nearest_position_ids(torch.tensor([grid]), embeddings.num_patches_per_side)
+        return patches + embeddings.position_embedding(to_device(position_ids.view(grid).numpy(), self.device))
 
 
 def _attend(layer: Any, hidden: Tensor) -> Tensor:
-    """Within each row of `hidden` (rows, tokens, width)."""
+    """A layer's self-attention within each row of `hidden` (rows, tokens, width)."""
     attention, normed = layer.self_attn, layer.layer_norm1(hidden)
     queries, keys, values = (
         project(normed).unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
@@ -61,5 +67,8 @@ def _attend(layer: Any, hidden: Tensor) -> Tensor:
 
 
 def _windows(grid: Tensor) -> Tensor:
-    """From (crops, rows, columns, width) to (crops, rows / 2, columns / 2, 4, width)."""
+    """Groups patches into 2 x 2 windows.
+
+    From (crops, rows, columns, width) to (crops, rows / 2, columns / 2, 4, width).
+    """
     return grid.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3, 4)

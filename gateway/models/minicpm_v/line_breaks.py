@@ -11,7 +11,10 @@ _UNFINISHED_ESCAPE = re.compile(r"(\\+r?)?\\*\Z")
 
 
 class LineBreaks:
-    """Converts a stream. After a `$` or a backtick, text from a backslash on waits to see whether the span closes."""
+    """Turns escaped line breaks in streamed text into real ones.
+
+    After a `$` or a backtick, text from a backslash on waits to see whether the span closes.
+    """
 
     def __init__(self) -> None:
         self._text = ""
@@ -19,6 +22,7 @@ class LineBreaks:
         """How much of the text has been returned. That part has no backslash, and is kept as it opens a span."""
 
     def feed(self, more: str, last: bool) -> str:
+        """Adds text, and returns as much converted text as is now certain."""
         text, sent = self._text + more, self._sent
         settled = len(text)
         if not last:

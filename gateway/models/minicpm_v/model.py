@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gateway.broker.messages import Chat, Token
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.linear import compute_dtype
 from gateway.engine.recurrent import RecurrentState
 from gateway.engine.slots import PADDING_SLOT, SlotAllocator
@@ -21,6 +21,8 @@ from gateway.runners.chat.sequence import ChatSequence
 
 
 class HybridSequence(ChatSequence):
+    """A chat job that shares no pages, since recurrent state cannot be shared, and mends escaped line breaks."""
+
     shared_tokens = 0
     """Another job's pages are of no use without the recurrent state at their end, which is not kept."""
 
@@ -36,6 +38,8 @@ class HybridSequence(ChatSequence):
 
 
 class HybridLanguageModel(LanguageModel):
+    """A language model that keeps a slot of recurrent state for each job, beside the KV pool."""
+
     is_recurrent = True
 
     def __init__(self, model: Any, head: nn.Linear, options: ChatOptions) -> None:
@@ -63,10 +67,12 @@ class HybridLanguageModel(LanguageModel):
         # The example for a capture has no pages, and no slot.
         slots = {sequence: self.slots[sequence] if sequence.pages else PADDING_SLOT for sequence in counts}
         rows = [(each.length + more, slots[each]) for each, count in counts.items() for more in range(count)]
-        return upload(rows, self.device)
+        return to_device(rows, self.device)
 
 
 class HybridRunner(ChatRunner):
+    """A chat runner that also gives each job a slot of recurrent state."""
+
     sequence_type = HybridSequence
     network: HybridLanguageModel
 

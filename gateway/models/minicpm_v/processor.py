@@ -19,7 +19,10 @@ from gateway.runners.chat.vision import FRAMES_PER_S
 
 
 class VisionProcessor(MultiModalProcessor):
-    """A picture's setting is the most slices, of which 1 means none. A video's is the most frames."""
+    """Prepares pictures and video for MiniCPM-V.
+
+    A picture's setting is the most slices, of which 1 means none. A video's is the most frames.
+    """
 
     kinds = ("image", "video")
 
@@ -50,7 +53,7 @@ class VisionProcessor(MultiModalProcessor):
         numbered = media.kind == "image" and self._processor.use_image_id
         return self._words(f"<image_id>{number}</image_id>") if numbered else []
 
-    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
+    def decode(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "video":
             frames = sample_frames(media.data, fps=FRAMES_PER_S, max_frames=setting, max_side=2 * self._side)
             crops = [self._overview(frame.image) for frame in frames]
@@ -66,11 +69,12 @@ class VisionProcessor(MultiModalProcessor):
         return MediaLayout(tokens), partial(self._encoder.encode, crops)
 
     def _overview(self, image: Image.Image) -> np.ndarray:
+        """The whole picture, resized to one crop."""
         size = self._processor.find_best_resize(image.size[::-1], *self._geometry, allow_upscale=True)
         return self._resized(image, *size)
 
     def _slices(self, image: Image.Image, most: int) -> list[list[np.ndarray]]:
-        """Row by row. None of a picture that the overview shows in full."""
+        """The picture cut into at most `most` crops, row by row. Empty for one that the overview shows in full."""
         grid = self._processor.get_sliced_grid(image.size[::-1], most, self._side)
         if grid is None:
             return []
@@ -80,7 +84,10 @@ class VisionProcessor(MultiModalProcessor):
         return [np.hsplit(line, columns) for line in np.vsplit(pixels, rows)]
 
     def _resized(self, image: Image.Image, height: int, width: int, rows: int = 1, columns: int = 1) -> np.ndarray:
-        """To a grid of crops of that size. A very thin crop is shortened, or its cost would have no bound."""
+        """The picture resized to a grid of crops of that size.
+
+        A very thin crop is shortened, or its cost would have no bound.
+        """
         side = self._encoder.token_side
         longest = self._max_crop_tokens // (min(height, width) // side) * side
         size = min(width, longest) * columns, min(height, longest) * rows
@@ -90,4 +97,5 @@ class VisionProcessor(MultiModalProcessor):
         return crop.shape[0] * crop.shape[1] // self._encoder.token_side**2
 
     def _marked(self, tag: str, features: int) -> list[int]:
+        """That many feature placeholders, between an opening and a closing tag."""
         return self._words(f"<{tag}>") + [FEATURE] * features + self._words(f"</{tag}>")

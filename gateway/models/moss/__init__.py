@@ -15,8 +15,8 @@ from gateway.models.moss.config import (
     CodecConfig,
     LanguageConfig,
     Options,
-    made_up_codec,
-    made_up_language,
+    random_codec_config,
+    random_language_config,
     read_config,
 )
 from gateway.models.moss.network import TOKENS_PER_STREAM, LanguageWeights, MossNetwork
@@ -29,7 +29,7 @@ from gateway.runners.frame_speech.runner import FrameSpeechRunner
 
 # About two minutes of English. The context must hold two pieces, since each goes on from the first.
 _PIECE_CHARS = 1500
-# A worker keeps one place in eight for live calls, so this many serve 192 other streams.
+# A worker keeps one slot in eight for live calls, so this many serve 192 other streams.
 _GPU_STREAMS, _CPU_STREAMS = 220, 8
 # For graphs and a step's activations.
 _GPU_SCRATCH_BYTES = 10**9
@@ -83,15 +83,16 @@ def load(spec: ModelSpec) -> FrameSpeechRunner[MossStream]:
 
 
 def empty_parts(spec: ModelSpec) -> tuple[LanguageWeights, CodecWeights]:
+    """The language model and the codec, built with empty weights."""
     checkpoint, codec_checkpoint = _checkpoints(spec)
-    config = checkpoint.read(partial(read_config, LanguageConfig), made_up_language)
-    codec_config = codec_checkpoint.read(partial(read_config, CodecConfig), made_up_codec)
+    config = checkpoint.read(partial(read_config, LanguageConfig), random_language_config)
+    codec_config = codec_checkpoint.read(partial(read_config, CodecConfig), random_codec_config)
     with empty_weights():
         return LanguageWeights(config), CodecWeights(codec_config)
 
 
 def _checkpoints(spec: ModelSpec) -> tuple[Checkpoint, Checkpoint]:
-    """Of the language model, and of the codec."""
+    """The language model's checkpoint, and the codec's."""
     codec = spec.read_options(Options).codec
     return Checkpoint(spec.source, spec.random_weights), Checkpoint(codec, spec.random_weights)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, linear
 from torch.nn.utils.parametrizations import weight_norm
 
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import Precision, compact_linears
 from gateway.models.codec.transformer import StreamingTransformer, TransformerShape, own_key
@@ -22,11 +22,12 @@ _MAX_CALL_ROWS = 64
 
 
 def codec_key(published: str) -> str | None:
+    """The name here of a checkpoint's weight, or None for the encoder's, which are not used."""
     return None if published.startswith("encoder.") else own_key(published)
 
 
 def adjust_random(name: str, weight: Tensor) -> None:
-    """Left as they are, the samples would be far beyond full scale."""
+    """Scales down random weights that would put the samples far beyond full scale."""
     if name.startswith("decoder") and name.endswith(("scale", "output_proj.weight")):
         weight.mul_(0.3 if name.endswith("scale") else 0.05)
 
@@ -64,6 +65,8 @@ class Chunk(NamedTuple):
 
 
 class Codec:
+    """Decodes chunks of codes to samples, for many streams at once."""
+
     def __init__(self, weights: CodecWeights, codebooks: int, streams: int, precision: Precision) -> None:
         self.streams = streams
         self._table = weights.quantizer.folded(codebooks)
@@ -95,13 +98,17 @@ class Codec:
         return [samples[chunk.slot] for chunk in chunks]
 
     def _decode_padded(self, batch: Sequence[Chunk], frames: int) -> Tensor:
+        """Decodes chunks as one batch, each padded to `frames`."""
         codes = np.zeros((len(batch), frames, len(self._offsets)), np.int64)
         for row, chunk in zip(codes, batch, strict=True):
             row[: len(chunk.codes)] = chunk.codes
-        places = upload([[chunk.slot for chunk in batch], [chunk.first_frame for chunk in batch]], self._device)
-        return self._graphs[frames](upload(codes, self._device), *places)
+        slots_and_frames = to_device(
+            [[chunk.slot for chunk in batch], [chunk.first_frame for chunk in batch]], self._device
+        )
+        return self._graphs[frames](to_device(codes, self._device), *slots_and_frames)
 
     def _samples(self, codes: Tensor, slots: Tensor, starts: Tensor) -> Tensor:
+        """The decoder itself, from codes to (rows, frames, samples). Can be captured."""
         rows, frames, _ = codes.shape
         hidden = embedding_bag((codes + self._offsets).flatten(0, 1), self._table, mode="sum").view(rows, frames, -1)
         for step in self._steps:
@@ -113,6 +120,8 @@ class Codec:
 
 
 class _Stage(nn.Module):
+    """One of the decoder's transformers, with its input and output projections."""
+
     def __init__(self, config: TransformerConfig, window: int, max_chunk: int) -> None:
         def projection(inputs: int, outputs: int) -> nn.Module:
             return nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)

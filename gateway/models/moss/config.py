@@ -12,7 +12,7 @@ Config = TypeVar("Config")
 
 
 class Options(SpeechOptions):
-    """The sampling defaults are the maker's. The model is sensitive to them."""
+    """MOSS's settings. The sampling defaults are the maker's. The model is sensitive to them."""
 
     codec: str = "OpenMOSS-Team/MOSS-Audio-Tokenizer"
     """A hub id or a folder."""
@@ -43,6 +43,8 @@ class TransformerConfig(msgspec.Struct, tag_field="module_type", tag="Transforme
 
 
 class UnfoldConfig(msgspec.Struct, tag_field="module_type", tag="PatchedPretransform"):
+    """A decoder stage that spreads each step's channels over `patch_size` steps."""
+
     patch_size: int
 
 
@@ -67,16 +69,22 @@ def read_config(shape: type[Config], folder: Path) -> Config:
     return msgspec.json.decode((folder / "config.json").read_bytes(), type=shape)
 
 
-def made_up_language(size: Size) -> LanguageConfig:
-    """At tiny size, the three audio tokens follow the toy tokenizer's."""
+def random_language_config(size: Size) -> LanguageConfig:
+    """The language model's configuration for random weights.
+
+    At tiny size, the three audio tokens follow the toy tokenizer's.
+    """
     if size == "full":
         return LanguageConfig(decoder_sizes(2048, 6144, 28, 16, 8, 155_648) | {"rope_theta": 1e6}, n_vq=16)
     sizes = decoder_sizes(32, 96, 2, 2, 1, 262) | {"head_dim": 16, "rope_theta": 1e6}
     return LanguageConfig(sizes, 16, 64, 259, 260, 261)
 
 
-def made_up_codec(size: Size) -> CodecConfig:
-    """Each stage, a width and a number of layers, doubles the rate. The last makes 240 samples."""
+def random_codec_config(size: Size) -> CodecConfig:
+    """The codec's configuration for random weights.
+
+    Each stage, a width and a number of layers, doubles the rate. The last makes 240 samples.
+    """
     if size == "full":
         quantiser, head_size, stages = QuantiserConfig(768, 512, 768), 64, [(1280, 32), *[(768, 12)] * 3]
     else:

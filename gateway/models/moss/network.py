@@ -12,7 +12,7 @@ from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import DenseBackbone
 from gateway.engine.batch import last_rows, token_positions
 from gateway.engine.decoder import PagedDecoder
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.linear import compact
 from gateway.engine.pages import KVPool, KVShape
@@ -27,7 +27,7 @@ TOKENS_PER_STREAM = 768
 
 
 class LanguageWeights(nn.Module):
-    """The checkpoint, under its published names."""
+    """The language model's weights, under their published names."""
 
     def __init__(self, config: LanguageConfig) -> None:
         super().__init__()
@@ -40,6 +40,8 @@ class LanguageWeights(nn.Module):
 
 
 class MossNetwork(FrameNetwork[MossStream]):
+    """MOSS's language model and codec, which make one row of codes for each stream in a step."""
+
     context_tokens = 8192
 
     def __init__(self, weights: LanguageWeights, codec: Codec, options: Options, dtype: torch.dtype) -> None:
@@ -66,43 +68,44 @@ class MossNetwork(FrameNetwork[MossStream]):
 
         self._backbone = DenseBackbone(qwen3, options.precision, dtype)
         self._layers = PagedDecoder(self._hidden, self.pool)
-        self._draw = CUDAGraphRunner(self._draw_rows)
+        self._sample = CUDAGraphRunner(self._sample_rows)
 
     def capture(self) -> None:
         streams = self.max_streams
         rows = self._columns.new_zeros(streams, len(self._columns))
         self._layers.capture(rows, rows.new_zeros(streams), self.context_tokens)
         used_codes = rows.new_zeros(streams, 2, self._codes + 1, dtype=torch.bool)
-        self._draw.capture(self._code_table.new_zeros(streams, self._width), used_codes, *rows.new_zeros(2, streams))
+        self._sample.capture(self._code_table.new_zeros(streams, self._width), used_codes, *rows.new_zeros(2, streams))
         self.codec.capture()
 
-    def read(self, counts: Mapping[MossStream, int]) -> Tensor:
+    def forward(self, counts: Mapping[MossStream, int]) -> Tensor:
         device = self.pool.device
         rows = np.concatenate([each.rows[each.length : each.length + count] for each, count in counts.items()])
-        hidden = self._layers.run(upload(rows, device), upload(token_positions(counts), device), counts)
+        hidden = self._layers.run(to_device(rows, device), to_device(token_positions(counts), device), counts)
         return last_rows(hidden, counts)
 
-    def draw(self, states: Tensor, streams: list[MossStream]) -> list[Tensor]:
+    def sample(self, states: Tensor, streams: list[MossStream]) -> list[Tensor]:
         """For each stream, 1 if it would end here and 0 if not, then a code from each codebook."""
-        used_codes = upload([each.used_codes for each in streams], states.device, bool)
-        numbers = upload([[each.seed for each in streams], [each.written for each in streams]], states.device)
-        return [self._draw(states, used_codes, *numbers)]
+        used_codes = to_device([each.used_codes for each in streams], states.device, bool)
+        numbers = to_device([[each.seed for each in streams], [each.written for each in streams]], states.device)
+        return [self._sample(states, used_codes, *numbers)]
 
     def decode(self, streams: list[MossStream]) -> dict[MossStream, Tensor]:
         chunks = {stream: chunk for stream in streams if (chunk := stream.due_chunk())}
         return dict(zip(chunks, self.codec.decode(list(chunks.values())), strict=True))
 
     def logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the text head's two choices, and of the codes: (rows, codebooks, codes)."""
+        """The logits of the text head's two choices, and those of the codes: (rows, codebooks, codes)."""
         logits = self._heads(hidden).float()
         return logits[:, -2:], logits[:, :-2].unflatten(1, (-1, self._codes))
 
     def _hidden(self, rows: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """Embeds here, so that the embedding is captured with the layers."""
+        """Embeds the rows and runs the layers, in one function so that both are captured."""
         codes = embedding_bag(rows[:, 1:] + self._code_offsets, self._code_table, mode="sum")
         return self._backbone(self._text_table[rows[:, 0]].to(codes.dtype) + codes, positions, metadata)
 
-    def _draw_rows(self, hidden: Tensor, used_codes: Tensor, seeds: Tensor, row_numbers: Tensor) -> Tensor:
+    def _sample_rows(self, hidden: Tensor, used_codes: Tensor, seeds: Tensor, row_numbers: Tensor) -> Tensor:
+        """Samples each row's choice to end and its codes, with the repetition penalty. Can be captured."""
         options, columns = self._options, self._columns
         text, codes = self.logits(hidden)
         used = used_codes[:, columns[:-1].clamp_max(1), : self._codes]

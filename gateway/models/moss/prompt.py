@@ -24,6 +24,8 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
 
 
 class Prompter:
+    """Checks a speech task, and makes it into a stream with its prompt."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast, config: LanguageConfig) -> None:
         self._encoder = TextEncoder(tokenizer)
         self._config = config
@@ -44,7 +46,10 @@ class Prompter:
         return MossStream(self._config, prompt, task.seed, bounds, text, earlier_codes)
 
     def encode(self, text: str, description: str, language: str | None) -> list[int]:
-        """Tokenised in one piece, since a value's last mark merges with the line break after it."""
+        """The prompt's token ids.
+
+        Tokenised in one piece, since a value's last mark merges with the line break after it.
+        """
         given = {"Instruction": description, "Language": _language_name(language), "Text": text}
         # On one line, a value cannot pose as another field.
         values = {name: self._encoder.escape(" ".join(value.split())) for name, value in given.items() if value}
@@ -54,7 +59,7 @@ class Prompter:
 
 
 def _language_name(language: str | None) -> str | None:
-    """From a name or a tag such as "en-GB"."""
+    """The model's name for a language, from a name or a tag such as "en-GB". None if it is left to the model."""
     wanted = (language or "").strip().casefold().replace("_", "-").partition("-")[0]
     if wanted in ("", "auto"):
         return None

@@ -24,6 +24,8 @@ _ENOUGH_FRAMES = 38
 
 
 class MossStream(SpeechStream):
+    """One MOSS utterance: its rows of codes in the delay pattern, and how many frames have been decoded."""
+
     # A reused prefix rounds differently, and a repeated seed would give another voice.
     shared_tokens = 0
 
@@ -45,6 +47,7 @@ class MossStream(SpeechStream):
         self._begin()
 
     def _begin(self) -> None:
+        """Resets the stream to its prompt, for a new try."""
         config = self._config
         self.tries += 1
         self.tokens = [*self.tokens[: self.prompt_tokens], config.audio_start_token_id]
@@ -65,6 +68,7 @@ class MossStream(SpeechStream):
 
     @property
     def complete_frames(self) -> int:
+        """How many frames have a code from every codebook."""
         return max(0, self.written - self._config.n_vq + 1)
 
     @property
@@ -75,9 +79,9 @@ class MossStream(SpeechStream):
     def most_positions(self) -> int:
         return super().most_positions + len(self._earlier) + self._config.n_vq
 
-    def record(self, *draw: np.ndarray) -> list[Event]:
-        """Adds a row from a draw for every codebook. Those outside the utterance stay padding."""
-        config, wants_to_end, codes = self._config, draw[0][0], draw[0][1:]
+    def record(self, *sampled: np.ndarray) -> list[Event]:
+        """Adds a row from the codes that were sampled. Those outside the utterance stay padding."""
+        config, wants_to_end, codes = self._config, sampled[0][0], sampled[0][1:]
         self.written += 1
         if self.total_frames is None and self.written >= (self.bounds.least if wants_to_end else self.bounds.most):
             self.total_frames, self.was_cut = self.written, not wants_to_end
@@ -93,13 +97,19 @@ class MossStream(SpeechStream):
         return []
 
     def frame_codes(self, start: int, count: int) -> np.ndarray:
-        """(count, codebooks), with the delay removed. The earlier frames come before frame 0."""
+        """The codes of some frames, (count, codebooks), with the delay removed.
+
+        The earlier frames come before frame 0.
+        """
         rows = np.array(self.rows[self.prompt_tokens + 1 + len(self._earlier) + start :])
         codebooks = np.arange(self._config.n_vq)
         return rows[np.arange(count)[:, None] + codebooks, 1 + codebooks]
 
     def due_chunk(self) -> Chunk | None:
-        """The first frames leave at once. Longer chunks cost far less, and begin once the listener can wait for one."""
+        """The frames to decode now, if enough are complete.
+
+        The first frames leave at once. Longer chunks cost far less, and begin once the listener can wait for one.
+        """
         done = self.frames
         self._due_frames = min(self.complete_frames - done, LONG_CHUNK_FRAMES)
         wanted = LONG_CHUNK_FRAMES if done >= 2 * LONG_CHUNK_FRAMES else min(SHORT_CHUNK_FRAMES, 1 + done // 2)
@@ -108,7 +118,10 @@ class MossStream(SpeechStream):
         return Chunk(self.slot, done, self.frame_codes(done, self._due_frames))
 
     def accept(self, samples: np.ndarray) -> list[Event]:
-        """Audio is held back until some of it can be heard, so that a silent try can be dropped unnoticed."""
+        """Takes decoded samples.
+
+        Audio is held back until some of it can be heard, so that a silent try can be dropped unnoticed.
+        """
         self.frames += self._due_frames
         self._unsent += to_pcm16(samples)
         self.is_audible = self.is_audible or bool(np.abs(samples).max() > _SILENT_PEAK)
@@ -118,7 +131,10 @@ class MossStream(SpeechStream):
         return [Audio(pcm)]
 
     def to_continue_from(self) -> EarlierSpeech | None:
-        """Later utterances all go on from the first, so that the voice does not drift."""
+        """The text and codes that a later utterance begins with, to keep this speaker.
+
+        Later utterances all go on from the first, so that the voice does not drift.
+        """
         if (earlier := len(self._earlier)) >= _ENOUGH_FRAMES:
             return None
         return EarlierSpeech(self._text, self.frame_codes(-earlier, earlier + self.frames).astype("<i2").tobytes())

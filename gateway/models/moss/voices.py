@@ -33,6 +33,6 @@ _READING_ORDERS = re.compile(
 
 
 def describe(voice: str, instructions: str | None) -> str | None:
-    """None if the instructions describe no voice and `voice` is not a stock one."""
+    """The voice description to prompt with: the instructions', or else a stock voice's. None if there is neither."""
     description = _READING_ORDERS.sub("", instructions or "").strip()
     return description if any(map(str.isalnum, description)) else _DESCRIPTIONS.get(voice)

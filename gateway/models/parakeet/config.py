@@ -28,6 +28,7 @@ def read_pieces(folder: Path) -> dict[int, bytes]:
 
 
 def random_pieces(config: Any) -> dict[int, bytes]:
+    """An invented word for each token, for random weights."""
     words = (" " + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
     return dict(enumerate(word.encode() for word in islice(words, config.blank_token_id)))
 

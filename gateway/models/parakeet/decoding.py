@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from gateway.broker.messages import Transcribe
-from gateway.engine.devices import download, upload
+from gateway.engine.devices import to_device, to_host
 from gateway.errors import quoted
 from gateway.media.vad import RATE
 from gateway.models.parakeet.config import LANGUAGES
@@ -35,6 +35,8 @@ _LEAD_S = 0.24
 
 
 class _Choices(NamedTuple):
+    """One decoding step's result: how many frames to move on, and the likeliest tokens."""
+
     duration: int
     tokens: list[int]
     """The most likely first."""
@@ -42,7 +44,7 @@ class _Choices(NamedTuple):
 
 
 class Parakeet(Transcriber):
-    """It takes neither a prompt nor a language, and does not say which language it heard."""
+    """Transcribes with Parakeet. It takes neither a prompt nor a language, and does not say which language it heard."""
 
     languages = LANGUAGES
 
@@ -73,6 +75,7 @@ class Parakeet(Transcriber):
         return Hypothesis(clip.task.language or "", tokens=tokens)
 
     def _tokens(self, clip: Clip, samples: np.ndarray) -> Work[list[TimedToken]]:
+        """Encodes and decodes the samples. With keywords, decodes again with a bias and merges the two."""
         features = self._extractor(samples, sampling_rate=RATE, return_tensors="pt")
         encoded = yield Encode(features.input_features[features.attention_mask].T)
         tokens = yield from self._greedy(clip.slot, encoded, None)
@@ -82,6 +85,7 @@ class Parakeet(Transcriber):
         return keywords.carried_over(tokens, (yield from self._greedy(clip.slot, encoded, keywords)))
 
     def _greedy(self, slot: int, encoded: Tensor, keywords: Keywords | None) -> Work[list[TimedToken]]:
+        """Decodes an encoded clip greedily, favouring `keywords` if there are any."""
         self._decoder.start(slot, encoded)
         config, frame_s = self._decoder.config, self._encoder.frame_s
         tokens: list[TimedToken] = []
@@ -103,6 +107,7 @@ class Parakeet(Transcriber):
         return tokens
 
     def _biased(self, choices: _Choices, keywords: Keywords, begun: str) -> tuple[int, float, str]:
+        """The best token once keywords have their bonus, its log-probability, and the keyword text begun after it."""
         options = []
         for token, logprob in zip(choices.tokens, choices.logprobs, strict=True):
             if piece := self._pieces.get(token):
@@ -111,6 +116,7 @@ class Parakeet(Transcriber):
         return max(options)[1:]
 
     def _without_guess(self, tokens: list[TimedToken], samples: np.ndarray) -> list[TimedToken]:
+        """Drops a last word that the model was unsure of and that falls in near silence."""
         start = max((index for index, token in enumerate(tokens) if token.piece.startswith(b" ")), default=0)
         if not start or tokens[start].logprob > _UNSURE_LOGPROB:
             return tokens
@@ -126,7 +132,10 @@ class Parakeet(Transcriber):
         return self._encoder(features)
 
     def decode(self, states: list[tuple[int, int, int]]) -> list[_Choices]:
-        rows, durations = download([self._decoder.step(upload(states, self.device))])[0], self._decoder.config.durations
+        rows, durations = (
+            to_host([self._decoder.step(to_device(states, self.device))])[0],
+            self._decoder.config.durations,
+        )
         return [
             _Choices(durations[int(row[0])], row[1:-CANDIDATES].astype(int).tolist(), row[-CANDIDATES:].tolist())
             for row in rows

@@ -23,13 +23,18 @@ _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]")
 
 
 class Keywords:
+    """A request's keywords: the bonuses that favour them in decoding, and the check of what those changed."""
+
     def __init__(self, keywords: list[str]) -> None:
         spaced = (f" {' '.join(keyword.split())}" for keyword in keywords if _WORD.search(keyword))
         self._spellings = {keyword.lower(): keyword for keyword in spaced}
         self._sorted = sorted(self._spellings)
 
     def bonus(self, begun: str, piece: str) -> tuple[float, str]:
-        """For `piece`, after the start of a keyword that is `begun`. Also returns what is begun after it."""
+        """What to add to the log-probability of `piece`, after the start of a keyword that is `begun`.
+
+        Also returns what is begun after it.
+        """
         piece = piece.lower()
         if begun.strip() and self._begins_one(begun + piece):
             return _INSIDE_BONUS, begun + piece
@@ -51,10 +56,12 @@ class Keywords:
         return tokens
 
     def _begins_one(self, text: str) -> bool:
+        """Whether some keyword starts with `text`."""
         index = bisect_left(self._sorted, text)
         return index < len(self._sorted) and self._sorted[index].startswith(text)
 
     def _end_bonus(self, begun: str, piece: str) -> float:
+        """The bonus for a piece that ends the word just where a keyword is complete."""
         return _START_BONUS if begun in self._spellings and not _WORD.match(piece) else 0
 
     def _covering(self, words: list[list[TimedToken]], start: int, end: int) -> str:
@@ -92,11 +99,12 @@ def _blocks(
 
 
 def _bare(tokens: list[TimedToken]) -> str:
+    """The tokens' text in lower case, without a final possessive or punctuation."""
     return regex.sub(r"(?:['’]s)?[.,;:!?]*$", "", b"".join(token.piece for token in tokens).decode().lower())
 
 
 def _spelt_as(keyword: str, tokens: list[TimedToken]) -> list[TimedToken]:
-    """With the keyword's own capitals, if it has any."""
+    """The tokens with the keyword's own capitals, if it has any."""
     text = b"".join(token.piece for token in tokens).decode()
     if keyword.islower() or text[: len(keyword)].lower() != keyword.lower():
         return tokens

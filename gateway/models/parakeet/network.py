@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import glu, pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from gateway.engine.devices import upload
-from gateway.engine.graphs import CUDAGraphRunner, finish
+from gateway.engine.devices import to_device
+from gateway.engine.graphs import CUDAGraphRunner, run_to_end
 from gateway.engine.kernels import random_like
 from gateway.engine.linear import Precision, compact, compact_linears, linear_of
 from gateway.engine.slots import PADDING_SLOT
@@ -24,18 +24,22 @@ _CAPTURED_FRAMES = (400, 800, 1600, 3008)
 
 
 def max_frames(config: Any) -> int:
+    """How many frames the encoder makes of the longest clip."""
     return WINDOW_S * MEL_FRAMES_PER_S // config.encoder_config.subsampling_factor + 1
 
 
 def stream_bytes(config: Any, dtype: torch.dtype) -> int:
-    """Mostly the output of the first convolution, which halves both time and bands, and of the activation after it."""
+    """The memory that one clip takes.
+
+    Mostly the output of the first convolution, which halves both time and bands, and of the activation after it.
+    """
     encoder = config.encoder_config
     pixels = WINDOW_S * MEL_FRAMES_PER_S * encoder.num_mel_bins // 4
     return 2 * pixels * encoder.subsampling_conv_channels * dtype.itemsize
 
 
 class Encoder:
-    """Takes the layers out of `stock` one by one, so that no weight is held twice."""
+    """Parakeet's conformer encoder. Takes the layers out of `stock` one by one, so that no weight is held twice."""
 
     def __init__(self, stock: Any, precision: Precision) -> None:
         encoder, self._dtype, self.device = stock.encoder, stock.dtype, stock.device
@@ -54,7 +58,10 @@ class Encoder:
     def capture(self) -> None:
         bands, last = self._bands, torch.zeros(1, dtype=torch.int64, device=self.device)
         for frames in _CAPTURED_FRAMES:
-            rows, graphs = _CAPTURED_FRAMES[-1] // frames, CUDAGraphRunner(lambda *batch: finish(self._encode(*batch)))
+            rows, graphs = (
+                _CAPTURED_FRAMES[-1] // frames,
+                CUDAGraphRunner(lambda *batch: run_to_end(self._encode(*batch))),
+            )
             mels = torch.zeros(rows, frames, bands, dtype=self._dtype, device=self.device)
             graphs.capture(mels, last.repeat(rows), example=[random_like(mels, 1, frames, bands), last + frames // 2])
             self._graphs[frames] = graphs
@@ -62,7 +69,7 @@ class Encoder:
     def __call__(self, mels: list[Tensor]) -> Generator[None, None, list[Tensor]]:
         """From (bands, frames) each to (fewer frames, the decoder's width) each. A CPU pauses between layers."""
         padded = pad_sequence([mel.T for mel in mels], batch_first=True).to(self.device, self._dtype)
-        last, longest = upload([mel.shape[1] - 1 for mel in mels], self.device), padded.shape[1]
+        last, longest = to_device([mel.shape[1] - 1 for mel in mels], self.device), padded.shape[1]
         frames = next((each for each in self._graphs if longest <= each), None)
         if frames and len(mels) <= self._graphs[frames].max_rows:
             encoded = self._graphs[frames](pad(padded, (0, 0, 0, frames - longest)), last)
@@ -71,7 +78,10 @@ class Encoder:
         return [clip[: -(-mel.shape[1] // self._factor)] for clip, mel in zip(encoded, mels, strict=True)]
 
     def _encode(self, mels: Tensor, last: Tensor) -> Generator[None, None, Tensor]:
-        """`last` is the index of each clip's last frame. The frames after it are padding."""
+        """The encoder itself, which a CPU pauses between layers.
+
+        `last` is the index of each clip's last frame. The frames after it are padding.
+        """
         is_real = torch.arange(mels.shape[1], device=self.device) <= last[:, None]
         hidden, is_real = self._subsampling(mels, is_real) * self._input_scale, is_real[:, :: self._factor]
         for number, layer in enumerate(self._layers):
@@ -111,6 +121,7 @@ class _Layer:
         return stock.norm_out(hidden)
 
     def _attend(self, hidden: Tensor, is_real: Tensor) -> Tensor:
+        """Self-attention with relative positions."""
         attention, frames = self._stock.self_attn, hidden.shape[1]
         queries, keys, values = (
             project(hidden).unflatten(2, (self._heads, -1)).transpose(1, 2)
@@ -127,6 +138,7 @@ class _Layer:
         return attention.o_proj(mixed.transpose(1, 2).flatten(2))
 
     def _convolve(self, hidden: Tensor, is_real: Tensor) -> Tensor:
+        """The conformer's convolution module, with its batch norm folded into the taps."""
         convolution, frames, reach = self._stock.conv, hidden.shape[1], len(self._taps) // 2
         gated = pad(glu(convolution.pointwise_conv1(hidden)) * is_real[..., None], (0, 0, reach, reach))
         mixed = self._bias.expand_as(hidden).clone()
@@ -149,6 +161,7 @@ class Decoder:
         self._activation, self._head = stock.joint.activation, compact(stock.joint.head, precision)
 
     def allocate(self, slots: int) -> None:
+        """Makes the per-clip tensors, for that many slots."""
         self._slots, width = slots, self.config.decoder_hidden_size
         self._audio = self._embedding.new_zeros(1 + slots, max_frames(self.config), width)
         self._states = self._embedding.new_zeros(1 + slots, len(self._gates), 2, width)
@@ -159,6 +172,7 @@ class Decoder:
         self.step.capture(rows, before_check=self._states[PADDING_SLOT].zero_)
 
     def start(self, slot: int, encoded: Tensor) -> None:
+        """Puts an encoded clip in the slot, and resets the slot's LSTM state."""
         self._audio[slot, : len(encoded)] = encoded
         self._states[slot].zero_()
 

@@ -14,7 +14,7 @@ from gateway.models.personaplex.config import CODEBOOKS, FULL, TINY, Options, Si
 from gateway.models.personaplex.network import PersonaPlex
 from gateway.models.personaplex.prompt import PersonaPlexSequence
 from gateway.models.personaplex.tokenizer import Tokenizer
-from gateway.models.personaplex.voices import describe, made_up_voices, read_voices
+from gateway.models.personaplex.voices import describe, random_voices, read_voices
 from gateway.models.personaplex.weights import Group, adjust_random, language_weights, mimi_weights, own_key
 from gateway.runners.base import ModelSpec
 from gateway.runners.duplex import DuplexRunner
@@ -37,7 +37,10 @@ def download(spec: ModelSpec) -> None:
 
 
 def memory_needs(spec: ModelSpec) -> MemoryNeeds:
-    """Every call has room for a whole window, so that none can crowd out another."""
+    """What the model would take on its device.
+
+    Every call has room for a whole window, so that none can crowd out another.
+    """
     options, sizes, device, dtype = _settings(spec)
     with empty_weights():
         language, mimi = language_weights(sizes, CODEBOOKS), mimi_weights(sizes)
@@ -55,10 +58,12 @@ def load(spec: ModelSpec) -> DuplexRunner[PersonaPlexSequence]:
     calls = plan_streams("PersonaPlex", memory_needs(spec), device)
     checkpoint, words = Checkpoint(spec.source, spec.random_weights, FILES), sizes.text_vocabulary
     tokenizer = checkpoint.read(
-        lambda folder: Tokenizer.read(folder / _TOKENIZER, words), lambda _: Tokenizer.made_up(words), _TOKENIZER
+        lambda folder: Tokenizer.read(folder / _TOKENIZER, words),
+        lambda _: Tokenizer.for_random_weights(words),
+        _TOKENIZER,
     )
     voices = checkpoint.read(
-        lambda folder: read_voices(folder / _VOICES, sizes, device, dtype), lambda _: made_up_voices(sizes), _VOICES
+        lambda folder: read_voices(folder / _VOICES, sizes, device, dtype), lambda _: random_voices(sizes), _VOICES
     )
     weights = load_weights(checkpoint, sizes, device, dtype, decoder_rules(options.precision, _TEMPORAL_LAYERS))
     model = PersonaPlex(sizes, *weights, tokenizer, voices, calls, options.window_frames)
@@ -71,6 +76,7 @@ def load(spec: ModelSpec) -> DuplexRunner[PersonaPlexSequence]:
 def load_weights(
     checkpoint: Checkpoint, sizes: Sizes, device: torch.device, dtype: torch.dtype, rules: Rules | None = None
 ) -> tuple[Group, Group]:
+    """The language model's weights, and those of the Mimi codec."""
     steps = checkpoint.read(_depformer_steps, lambda _: CODEBOOKS, _LANGUAGE)
     with empty_weights():
         language, mimi = language_weights(sizes, steps), mimi_weights(sizes)
@@ -90,5 +96,6 @@ def _settings(spec: ModelSpec) -> tuple[Options, Sizes, torch.device, torch.dtyp
 
 
 def _depformer_steps(folder: Path) -> int:
+    """How many depformer steps the checkpoint has weights for."""
     with safe_open(folder / _LANGUAGE, "pt") as stored:
         return 2 * CODEBOOKS if f"linears.{CODEBOOKS}.weight" in stored.keys() else CODEBOOKS  # noqa: SIM118

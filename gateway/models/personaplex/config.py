@@ -35,6 +35,8 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Stack:
+    """The dimensions of one transformer."""
+
     width: int
     layers: int
     heads: int
@@ -45,11 +47,14 @@ class Stack:
 
     @property
     def gated_width(self) -> int:
+        """The inner width of its gated MLP."""
         return self.width * 11 // 4
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The dimensions of the whole model: both transformers, the vocabularies and the codec."""
+
     temporal: Stack
     depth: Stack
     text_vocabulary: int
@@ -64,11 +69,12 @@ class Sizes:
 
     @property
     def silence(self) -> list[int]:
+        """The codes of one frame of silence."""
         return [code % self.codebook_size for code in _SILENCE]
 
     @property
     def sine(self) -> list[int]:
-        """A 440 Hz tone, which stands for the caller throughout a prompt."""
+        """The codes of a 440 Hz tone, which stands for the caller throughout a prompt."""
         return [code % self.codebook_size for code in _SINE]
 
 

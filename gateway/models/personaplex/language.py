@@ -20,7 +20,10 @@ _TEXT_TOP_K, _AUDIO_TOP_K = 25, 250
 
 
 class _Layer:
-    """Adds to the hidden state in place. The depformer has one for each step, made of that step's weights."""
+    """A transformer layer, in two halves around its attention.
+
+    Adds to the hidden state in place. The depformer has one for each step, made of that step's weights.
+    """
 
     def __init__(self, weights: Any, step: int | None = None) -> None:
         self._norm1, self._norm2 = weights.norm1.alpha.flatten(), weights.norm2.alpha.flatten()
@@ -32,9 +35,11 @@ class _Layer:
         self._gate_in, self._gate_out = gate.linear_in.weight, gate.linear_out.weight
 
     def project(self, hidden: Tensor) -> Tensor:
+        """The queries, keys and values, side by side."""
         return _product(_norm(hidden, self._norm1), self._qkv)
 
     def finish(self, hidden: Tensor, mixed: Tensor) -> None:
+        """Adds the attention's output `mixed`, projected, and then the MLP's to `hidden` in place."""
         _add_product(hidden, mixed.flatten(1), self._out)
         _add_product(hidden, swiglu(_product(_norm(hidden, self._norm2), self._gate_in)), self._gate_out)
 
@@ -55,7 +60,7 @@ def _norm(hidden: Tensor, alpha: Tensor) -> Tensor:
 
 
 class Temporal:
-    """A backbone for the engine's decoder."""
+    """The temporal transformer, which runs from frame to frame, as a backbone for the engine's decoder."""
 
     def __init__(self, weights: Any, sizes: Sizes) -> None:
         self._heads, self._head_size = sizes.temporal.heads, sizes.temporal.head_size
@@ -69,6 +74,7 @@ class Temporal:
         self._frequencies = _ROPE_BASE ** -(pairs / self._head_size)
 
     def embed(self, columns: Tensor) -> Tensor:
+        """The sum of the embeddings of each column's text id and codes."""
         return self._table[columns + self._offsets].sum(1)
 
     def __call__(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -80,19 +86,23 @@ class Temporal:
         return _norm(hidden, self._norm)
 
     def rotations(self, positions: Tensor) -> Tensor:
+        """The rotary embedding of each position, as complex numbers."""
         # In float64, since positions go on rising for as long as a call lasts.
         angles = positions[:, None, None] * self._frequencies
         return torch.complex(angles.cos().float(), angles.sin().float())
 
 
 def rotate(vectors: Tensor, rotations: Tensor) -> None:
-    """In place. Adjacent pairs of (tokens, heads, head size) turn together, as complex numbers do."""
+    """Applies rotary embedding in place. Adjacent pairs of (tokens, heads, head size) turn together."""
     turned = torch.view_as_complex(vectors.float().unflatten(2, (-1, 2))) * rotations
     vectors.copy_(torch.view_as_real(turned).flatten(2))
 
 
 class Depformer:
-    """Runs only the steps for the agent's codes. Those for the caller's would be overwritten by what is heard."""
+    """The depth transformer, which samples one frame's text id and then its codes.
+
+    Runs only the steps for the agent's codes. Those for the caller's would be overwritten by what is heard.
+    """
 
     def __init__(self, weights: Any, sizes: Sizes) -> None:
         self._sizes = sizes
@@ -124,6 +134,7 @@ class Depformer:
 
 
 def pick(logits: Tensor, noise: Tensor, top_k: int) -> Tensor:
+    """Samples from each row's `top_k` best logits, by adding Gumbel `noise` and taking the largest."""
     return _best_with_noise(*logits.topk(min(top_k, logits.shape[1]), sorted=False), noise)
 
 

@@ -22,7 +22,7 @@ _STEPS_PER_FRAME = 2
 
 
 class Mimi:
-    """The weights, which any number of encoders and decoders share."""
+    """The Mimi codec's weights, which any number of encoders and decoders share."""
 
     def __init__(self, weights: Any) -> None:
         self.device: torch.device = weights.downsample.weight.device
@@ -41,7 +41,10 @@ class Mimi:
         self._out_of = torch.cat([first.output_proj.weight, rest.output_proj.weight], 1)[:, :, 0]
 
     def quantise(self, latents: Tensor) -> Tensor:
-        """The first code and the rest describe the same latent. Only among the rest does each refine those before."""
+        """Turns latents into codes.
+
+        The first code and the rest describe the same latent. Only among the rest does each refine those before.
+        """
         semantic, residual = linear(latents.flatten(0, 1), self._into).chunk(2, 1)
         codes = [self._nearest(0, semantic)]
         for book in range(1, CODEBOOKS):
@@ -50,14 +53,18 @@ class Mimi:
         return torch.stack(codes, 1).unflatten(0, latents.shape[:2])
 
     def look_up(self, codes: Tensor) -> Tensor:
+        """Turns codes into latents."""
         entries = self._entries[self._books, codes]
         return linear(torch.cat([entries[:, :, 0], entries[:, :, 1:].sum(2)], 2), self._out_of)
 
     def _nearest(self, book: int, vectors: Tensor) -> Tensor:
+        """The index of the codebook's nearest entry to each vector."""
         return torch.addmm(self._half_squares[book], vectors, self._entries[book].T, alpha=-1).argmin(1)
 
 
 class Encoder:
+    """Mimi's streaming encoder, with a slot of state for each stream."""
+
     def __init__(self, mimi: Mimi, streams: int, max_frames: int = 1) -> None:
         self._mimi = mimi
         self._convolutions = _Stateful(mimi.encoder, streams, mimi.device)
@@ -73,6 +80,8 @@ class Encoder:
 
 
 class Decoder:
+    """Mimi's streaming decoder, with a slot of state for each stream."""
+
     def __init__(self, mimi: Mimi, streams: int, max_frames: int = 1) -> None:
         self._mimi = mimi
         self._upsample = _Stateful(mimi.upsample, streams, mimi.device)
@@ -80,19 +89,21 @@ class Decoder:
         self._convolutions = _Stateful(mimi.decoder, streams, mimi.device)
 
     def __call__(self, codes: Tensor, slots: Tensor, starts: Tensor) -> Tensor:
+        """Codes (rows, frames, codebooks) to samples (rows, time)."""
         signal = self._upsample(self._mimi.look_up(codes), slots, starts)
         signal = self._transformer(signal, slots, starts * _STEPS_PER_FRAME)
         return self._convolutions(signal, slots, starts)[:, :, 0]
 
 
 class _Stateful:
-    """A chain with a state for each slot, at a fixed address."""
+    """Streaming convolutions with a state for each slot, at a fixed address."""
 
     def __init__(self, chain: Chain, streams: int, device: torch.device) -> None:
         self._chain = chain
         self._states = torch.zeros(streams + 1, chain.state_size, device=device)
 
     def __call__(self, signal: Tensor, slots: Tensor, starts: Tensor, fresh: Tensor | None = None) -> Tensor:
+        """Continues each slot's stream. One at frame 0 starts from `fresh`, or from zeros."""
         states, begins = self._states[slots], (starts == 0)[:, None]
         states = states.masked_fill_(begins, 0) if fresh is None else torch.where(begins, fresh, states)
         signal, states = self._chain(signal, states)
@@ -103,6 +114,7 @@ class _Stateful:
 def _with_rings(
     shared: StreamingTransformer, streams: int, max_frames: int, device: torch.device
 ) -> StreamingTransformer:
+    """A copy of the transformer that shares its weights, and has its own ring buffers of keys and values."""
     transformer = copy(shared)
     transformer.shape = replace(shared.shape, max_chunk=max_frames * _STEPS_PER_FRAME)
     transformer.allocate(streams, device)
@@ -118,6 +130,7 @@ def _dense(depthwise: nn.ConvTranspose1d) -> nn.ConvTranspose1d:
 
 
 def _links(modules: Iterable[Any]) -> Iterator[Link]:
+    """The checkpoint's modules as streaming layers."""
     for module in modules:
         if isinstance(module, nn.ELU):
             yield _Activation()
@@ -128,6 +141,8 @@ def _links(modules: Iterable[Any]) -> Iterator[Link]:
 
 
 class _Activation:
+    """ELU as a streaming layer with no state."""
+
     tail_shape = (0, 1)
 
     def __call__(self, signal: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,6 +150,8 @@ class _Activation:
 
 
 class _Residual:
+    """A residual block as a streaming layer."""
+
     def __init__(self, narrowing: nn.Conv1d, widening: nn.Conv1d) -> None:
         self._narrow = Convolution(narrowing, "float32")
         self._weight, self._bias = widening.weight[:, :, 0], widening.bias

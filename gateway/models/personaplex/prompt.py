@@ -28,6 +28,8 @@ _DELAYED = ~np.isin(np.arange(STREAMS), [0, 1, 1 + CODEBOOKS])
 
 @dataclass(frozen=True)
 class VoicePrompt:
+    """The start of a prompt, which sets the voice: stored embeddings, columns of ids, or both."""
+
     embeddings: Tensor | None
     """Stands for the columns before `columns`, whose ids a published voice does not keep."""
     columns: np.ndarray
@@ -43,6 +45,7 @@ class VoicePrompt:
 
     @property
     def embedded(self) -> int:
+        """How many of its frames are given as embeddings."""
         return 0 if self.embeddings is None else len(self.embeddings)
 
     @property
@@ -57,6 +60,8 @@ class VoicePrompt:
 
 
 class PersonaPlexSequence(DuplexSequence):
+    """One call: its voice and role, and the column of ids that its next tick reads."""
+
     def __init__(
         self, task: Converse, tenant: str, voice: str | Features[int], voice_frames: int, role: list[int], sizes: Sizes
     ) -> None:
@@ -78,7 +83,7 @@ class PersonaPlexSequence(DuplexSequence):
 
 
 def encode_role(role: str, tokenizer: Tokenizer, voice_frames: int, window_frames: int) -> list[int]:
-    """Half of the window is left for the conversation."""
+    """The role's token ids. Raises unless they leave half of the window for the conversation."""
     tokens = tokenizer.encode(tagged(role[:_MAX_ROLE_CHARS]))
     room = window_frames // 2 - voice_frames - (2 * _GAP_FRAMES - 1)
     if len(tokens) > room or len(role) > _MAX_ROLE_CHARS:
@@ -88,7 +93,7 @@ def encode_role(role: str, tokenizer: Tokenizer, voice_frames: int, window_frame
 
 
 def _columns(frames: np.ndarray) -> np.ndarray:
-    """One for each frame but the first."""
+    """Applies the codebooks' delay: one column of the model's input for each frame but the first."""
     return np.where(_DELAYED, frames[:-1], frames[1:])
 
 

@@ -18,7 +18,10 @@ class Tokenizer:
     split: Callable[[str], list[int]]
 
     def encode(self, text: str) -> list[int]:
-        """Leaves out the id of an unknown character, which the model would take for the end of a pause."""
+        """The text's ids.
+
+        Leaves out the id of an unknown character, which the model would take for the end of a pause.
+        """
         return [token for token in self.split(text) if token > PAD]
 
     @classmethod
@@ -34,8 +37,8 @@ class Tokenizer:
         return cls([piece(token) for token in range(size)], model.encode)
 
     @classmethod
-    def made_up(cls, size: int) -> "Tokenizer":
-        """For random weights: one id for each word."""
+    def for_random_weights(cls, size: int) -> "Tokenizer":
+        """A tokenizer for random weights, with one id for each word."""
 
         def split(text: str) -> list[int]:
             return [PAD + 1 + zlib.crc32(word.encode()) % (size - PAD - 1) for word in text.split()]

@@ -18,12 +18,13 @@ _MADE_UP_FRAMES = 50
 
 
 def describe(name: str) -> Voice:
+    """A published voice's listing, with the gender that its name gives."""
     match = re.fullmatch(r"(?:NAT|VAR)([FM])\d+", name)
     return Voice(name, "en", match and ("female" if match[1] == "F" else "male"))
 
 
 def read_voices(archive: Path, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> dict[str, VoicePrompt]:
-    """Unpacks nothing to disk, and unpickles nothing but tensors."""
+    """Reads the published voices from their archive. Unpacks nothing to disk, and unpickles nothing but tensors."""
     files = {}
     with tarfile.open(archive) as members:
         for member in members:
@@ -44,6 +45,7 @@ def read_voices(archive: Path, sizes: Sizes, device: torch.device, dtype: torch.
 
 
 def _read_voice(file: bytes, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> VoicePrompt:
+    """Reads one published voice: its prompt's embeddings, and the ids that were still in its delay cache."""
     saved = torch.load(io.BytesIO(file), map_location="cpu", weights_only=True)
     count = len(saved["embeddings"])
     embeddings = saved["embeddings"].reshape(count, sizes.temporal.width).to(device, dtype)
@@ -57,7 +59,7 @@ def _read_voice(file: bytes, sizes: Sizes, device: torch.device, dtype: torch.dt
     return voice
 
 
-def made_up_voices(sizes: Sizes) -> dict[str, VoicePrompt]:
+def random_voices(sizes: Sizes) -> dict[str, VoicePrompt]:
     """For random weights: random codes under the published names."""
     names = [f"{group}{number}" for group, count in _GROUPS.items() for number in range(count)]
     codes = np.random.default_rng(0).integers(sizes.codebook_size, size=(len(names), _MADE_UP_FRAMES, CODEBOOKS))

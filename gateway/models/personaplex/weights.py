@@ -24,6 +24,7 @@ def own_key(published: str) -> str | None:
 
 
 def adjust_random(name: str, weight: torch.Tensor) -> None:
+    """Brings random weights to scales at which the model runs and its sound does not clip."""
     if name.endswith("alpha"):
         weight.add_(1)
     elif name.startswith("decoder.14."):
@@ -31,6 +32,8 @@ def adjust_random(name: str, weight: torch.Tensor) -> None:
 
 
 class Group(nn.Module):
+    """A module that only holds named weights and other modules."""
+
     def __init__(self, **members: nn.Module | nn.Parameter) -> None:
         super().__init__()
         for name, member in members.items():
@@ -38,7 +41,10 @@ class Group(nn.Module):
 
 
 def language_weights(sizes: Sizes, steps: int) -> Group:
-    """A checkpoint has 8 depformer steps, or 16 if it also predicts the caller's codes."""
+    """The language model's weights, as the checkpoint names them.
+
+    A checkpoint has 8 depformer steps, or 16 if it also predicts the caller's codes.
+    """
     wide, narrow, codes, words = sizes.temporal.width, sizes.depth.width, sizes.codebook_size, sizes.text_vocabulary
     return Group(
         text_emb=nn.Embedding(words + 1, wide),
@@ -55,7 +61,10 @@ def language_weights(sizes: Sizes, steps: int) -> Group:
 
 
 def _stack(stack: Stack, steps: int | None) -> Group:
-    """With `steps`, each has a gate of its own and a block of rows in the attention's matrices."""
+    """One transformer's weights.
+
+    With `steps`, each has a gate of its own and a block of rows in the attention's matrices.
+    """
     width, blocks = stack.width, steps or 1
 
     def gate() -> Group:
@@ -82,6 +91,7 @@ def _norm(width: int) -> Group:
 
 
 def mimi_weights(sizes: Sizes) -> Group:
+    """The Mimi codec's weights, as the checkpoint names them."""
     width, channels = sizes.codec.width, sizes.codec_filters
     encoder: list[nn.Module] = [nn.Conv1d(1, channels, 7)]
     decoder: list[nn.Module] = [nn.ELU(), nn.Conv1d(channels, 1, 3)]
@@ -107,6 +117,8 @@ def _residual(channels: int) -> Group:
 
 
 def _quantiser(sizes: Sizes, codebooks: Iterable[int]) -> Group:
+    """The weights of one residual vector quantiser."""
+
     def codebook() -> Group:
         sums = torch.zeros(sizes.codebook_size, sizes.code_width)
         return Group(embedding_sum=nn.Parameter(sums), cluster_usage=nn.Parameter(torch.ones(sizes.codebook_size)))

@@ -15,6 +15,8 @@ _PUBLISHED = "rhasspy/piper-voices"
 
 
 class VoiceSetting(Struct, forbid_unknown_fields=True):
+    """A voice in the configuration: its Piper model, and which of that model's speakers."""
+
     model: str
     """A published name such as "en_GB-cori-high", or the path of an .onnx file."""
     speaker: str | int | None = None
@@ -52,6 +54,7 @@ def find_voices(spec: ModelSpec) -> dict[str, VoiceSetting]:
 
 
 def _located(source: str, setting: VoiceSetting) -> VoiceSetting:
+    """The setting with the path of its .onnx file, which is downloaded if it is not local."""
     if setting.model.endswith(".onnx"):
         path = Path(setting.model).expanduser()
     else:

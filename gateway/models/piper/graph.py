@@ -15,6 +15,8 @@ from gateway.models.piper.runtime import StageGraph, UnknownGraphError
 
 
 class VitsGraph:
+    """A Piper voice's ONNX graph, and the points at which it can be cut for streaming."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
         self._nodes = list(model.graph.node)
@@ -26,6 +28,7 @@ class VitsGraph:
             raise UnknownGraphError from error
 
     def _find_landmarks(self) -> None:
+        """Finds, by the graph's structure, the tensors at which it is cut and those that the stages also need."""
         (rounding,) = _of_type(self._nodes, "Ceil")
         duration_noise, prior_noise = _of_type(self._nodes, "RandomNormalLike")
         self._duration_noise = duration_noise.output[0]
@@ -50,7 +53,10 @@ class VitsGraph:
             self._encoder_outputs.append(speaker)
 
     def encoder(self) -> bytes:
-        """Takes the graph's inputs and "noise". Gives each id's frames, mean and log deviation, and any speaker."""
+        """The encoder as an ONNX model.
+
+        Takes the graph's inputs and "noise". Gives each id's frames, mean and log deviation, and any speaker.
+        """
         nodes = self._between({self._duration_noise: "noise"}, self._encoder_outputs)
         inputs = [*self._model.graph.input, _floats("noise", [1, 2, "ids"])]
         return self._serialise(nodes, inputs, self._encoder_outputs)
@@ -59,6 +65,7 @@ class VitsGraph:
         return [self._stage(start, end) for start, end in pairwise(self._cuts)]
 
     def _stage(self, start: str, end: str) -> StageGraph:
+        """The part of the graph between two tensors as a model of its own, with the context and work that it needs."""
         nodes = self._between({start: "signal", **self._side_inputs}, [end])
         # For each tensor that the signal reaches: its rate, and how far it sees, both relative to the signal.
         rates, reaches, multiplications = {"signal": 1}, {"signal": Fraction(0)}, 0
@@ -109,6 +116,7 @@ class VitsGraph:
         return nodes[::-1]
 
     def _serialise(self, nodes: list[NodeProto], inputs: list[onnx.ValueInfoProto], outputs: Sequence[str]) -> bytes:
+        """An ONNX model of those nodes, with only the weights that they read."""
         read = {name for node in nodes for name in node.input}
         weights = [weight for name, weight in self._weights.items() if name in read]
         graph = helper.make_graph(nodes, "part", inputs, [_floats(name, None) for name in outputs], weights)
@@ -136,4 +144,5 @@ def _outputs(nodes: Sequence[NodeProto]) -> set[str]:
 
 
 def _floats(name: str, shape: Sequence[int | str] | None) -> onnx.ValueInfoProto:
+    """Declares a float tensor as a graph's input or output."""
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

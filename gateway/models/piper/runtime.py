@@ -28,7 +28,10 @@ class UnknownGraphError(Exception):
 
 @dataclass(frozen=True)
 class StageGraph:
-    """Maps "signal", of shape (1, channels, 1, time), to another. It may also take "mask" and "speaker"."""
+    """One convolutional stage as an ONNX model.
+
+    Maps "signal", of shape (1, channels, 1, time), to another. It may also take "mask" and "speaker".
+    """
 
     model: bytes
     context: int
@@ -51,6 +54,8 @@ def open_session(model: bytes, threads: int = THREADS) -> onnxruntime.InferenceS
 
 
 class Stage:
+    """A convolutional stage, loaded into onnxruntime."""
+
     def __init__(self, graph: StageGraph) -> None:
         self.context = graph.context
         self.upsampling = graph.upsampling
@@ -66,6 +71,7 @@ class Stage:
         """
 
         def part(edges: tuple[int, int]) -> np.ndarray:
+            """Runs the stage on one thread's part of the window, with the context on either side."""
             first = max(0, edges[0] - self.context)
             signal = window[..., first : edges[1] + self.context]
             inputs = {"signal": signal, "mask": np.ones((1, 1, 1, signal.shape[-1]), np.float32), "speaker": speaker}
@@ -88,7 +94,10 @@ class StageStream:
         self._answered = 0
 
     def push(self, signal: np.ndarray, *, last: bool) -> np.ndarray:
-        """The first push must be the last, or longer than the stage's context."""
+        """Adds input, and returns the output that is now certain.
+
+        The first push must be the last, or longer than the stage's context.
+        """
         context = self._stage.context
         window = np.concatenate([*self._held, signal], axis=-1)
         start, stop = self._answered, window.shape[-1] - (0 if last else context)

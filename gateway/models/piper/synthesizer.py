@@ -58,12 +58,14 @@ class VoiceFile:
 
 @dataclass
 class PiperSpeaker(Speaker):
+    """A Piper voice: its file, and the speaker's number if the file has several."""
+
     file: VoiceFile
     number: int | None
 
 
 class Piper(Synthesizer[Samples]):
-    """On a CPU, batching would gain nothing."""
+    """Piper's synthesizer. It speaks one utterance in a step, since on a CPU batching would gain nothing."""
 
     def __init__(self, settings: dict[str, VoiceSetting], max_jobs: int) -> None:
         files = {path: VoiceFile(Path(path)) for path in {setting.model for setting in settings.values()}}
@@ -85,7 +87,7 @@ class Piper(Synthesizer[Samples]):
 
 
 def _speaker(name: str, setting: VoiceSetting, file: VoiceFile) -> PiperSpeaker:
-    """Speaks a sample, to find the voice's level. That also warms its sessions."""
+    """Sets up one voice. Speaks a sample, to find the voice's level. That also warms its sessions."""
     config, wanted = file.config, setting.speaker
     if isinstance(wanted, str):
         wanted = config.speaker_id_map.get(wanted, -1)

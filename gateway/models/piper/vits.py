@@ -29,6 +29,8 @@ _NOTHING = np.zeros(0, np.float32)
 
 
 def load_vits(path: Path, config: PiperConfig) -> "StagedVits | WholeVits":
+    """Loads a voice's graph: cut into stages for streaming if possible, and otherwise whole."""
+
     def cut() -> tuple[bytes, list[StageGraph]]:
         # Slow to import, and needed only for a voice's first load.
         import onnx
@@ -46,6 +48,8 @@ def load_vits(path: Path, config: PiperConfig) -> "StagedVits | WholeVits":
 
 
 class StagedVits:
+    """A VITS voice that streams: the encoder runs first, and the decoder's stages then run window by window."""
+
     def __init__(self, encoder: bytes, stages: list[StageGraph], config: PiperConfig) -> None:
         self._config = config
         self._stages = [Stage(stage) for stage in stages]
@@ -60,7 +64,7 @@ class StagedVits:
         self._first_frames = math.ceil(lookahead) + _FIRST_FRAMES
 
     def speak(self, utterance: Utterance, speaker_id: int | None) -> Iterator[np.ndarray]:
-        """Yields after each short spell of work, which may have made no samples."""
+        """The utterance's samples, in pieces. Yields after each short spell of work, which may have made no samples."""
         random = np.random.default_rng(utterance.seed % 2**64)
         encoded, ids_since_yield = [], 0
         for ids in utterance.sentences:
@@ -96,13 +100,18 @@ class StagedVits:
             yield signal.ravel()
 
     def _edges(self, total: int) -> list[int]:
-        """A short first window, then as few as may be, since each repeats some of its neighbours' work."""
+        """The frames at which the decoder's windows start and end.
+
+        A short first window, then as few as may be, since each repeats some of its neighbours' work.
+        """
         first = min(total, self._first_frames)
         count = math.ceil((total - first) / self._window_frames)
         return [0, first, *(first + (total - first) * number // count for number in range(1, count + 1))]
 
 
 class WholeVits:
+    """A VITS voice whose graph could not be cut, and so runs a sentence at a time."""
+
     def __init__(self, path: Path, config: PiperConfig) -> None:
         self._config = config
         self._session = open_session(path.read_bytes())
@@ -113,6 +122,7 @@ class WholeVits:
 
 
 def _inputs(config: PiperConfig, ids: list[int], speaker_id: int | None, speed: float) -> dict[str, np.ndarray]:
+    """The inputs of a Piper graph for one sentence."""
     inputs: dict[str, np.ndarray] = {
         "input": np.array([ids], np.int64),
         "input_lengths": np.array([len(ids)], np.int64),

@@ -89,7 +89,10 @@ _TINY: dict[str, Any] = {
 
 
 def random_tokenizer() -> PreTrainedTokenizerFast:
-    """The talker finds the turns by the one token after each turn's start, so roles are whole tokens."""
+    """A toy tokenizer with this family's roles and marks.
+
+    The talker finds the turns by the one token after each turn's start, so roles are whole tokens.
+    """
     tokenizer = toy_tokenizer()
     tokenizer.add_tokens(_ROLES)
     tokenizer.add_tokens([f"<|{mark}|>" for mark in _MARKS + _TALKER_MARKS], special_tokens=True)
@@ -135,7 +138,10 @@ def random_config(size: Size) -> Any:
 
 
 def adjust_random(config: Any, name: str, weight: Tensor) -> None:
-    """A token's embedding outweighs what the layers add, or deep layers would send every token to the same experts."""
+    """Scales random weights so that the model behaves like a trained one.
+
+    A token's embedding outweighs what the layers add, or deep layers would send every token to the same experts.
+    """
     decoder = re.match(r"(thinker|talker)\.model\.(language_model\.)?layers", name)
     if re.search(r"(embed_tokens|pos_embed|embedding(\.\d+)?)\.weight", name):
         weight.mul_(weight.shape[1] ** 0.5)

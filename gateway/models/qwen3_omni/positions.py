@@ -6,16 +6,17 @@ import numpy as np
 
 
 def grid_offsets(times: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """(tokens, 3) for pictures at `times`, which are in positions and need not be whole."""
+    """The three-axis positions, (tokens, 3), of pictures at `times`, which are in positions and need not be whole."""
     return np.stack(np.meshgrid(times, np.arange(rows), np.arange(columns), indexing="ij"), -1).reshape(-1, 3)
 
 
 def line_offsets(count: int) -> np.ndarray:
+    """The three-axis positions of `count` tokens of text or sound, which advance on all axes together."""
     return np.arange(count, dtype=float)[:, None].repeat(3, 1)
 
 
 class Positions:
-    """Those of one sequence, however far it grows."""
+    """The three-axis rotary positions of one sequence, however far it grows."""
 
     def __init__(self, files: Iterable[tuple[int, np.ndarray]]) -> None:
         """Each file is the index of its first feature, and its features' offsets from that one's position."""
@@ -27,6 +28,7 @@ class Positions:
         self._to_last_file = np.concatenate(parts)
 
     def take(self, start: int, count: int) -> np.ndarray:
+        """The positions of `count` tokens from index `start`."""
         positions, known = line_offsets(count) + start + self._shift, self._to_last_file[start : start + count]
         positions[: len(known)] = known
         return positions

@@ -20,6 +20,8 @@ _NOISE_STAGE = 1
 
 
 class Predictor:
+    """The code predictor, which samples all of a frame's codes from the talker's hidden state."""
+
     def __init__(self, talker: Any, max_jobs: int, temperature: float, may_stop: bool) -> None:
         predictor = talker.code_predictor
         self._heads = [talker.codec_head, *predictor.lm_head]
@@ -35,7 +37,7 @@ class Predictor:
         self._pool = KVPool(shape, max_jobs * PAGE_TOKENS * shape.token_bytes, device)
         self._pages = torch.arange(max_jobs, device=device)[:, None]
         self._positions = torch.arange(PAGE_TOKENS, device=device)[:, None].repeat(1, max_jobs)
-        self._places = self._positions + self._pages.T * PAGE_TOKENS
+        self._slot_mapping = self._positions + self._pages.T * PAGE_TOKENS
 
     def __call__(self, hidden: Tensor, slots: Tensor, frames: Tensor, seeds: Tensor) -> Tensor:
         """(rows, groups) codes from the talker's states. Can be captured."""
@@ -49,6 +51,7 @@ class Predictor:
         return torch.cat(codes, 1)
 
     def _first_code(self, hidden: Tensor, slots: Tensor, frames: Tensor, delays: Tensor) -> Tensor:
+        """Samples the frame's first code from the talker's head, with a penalty on those that the slot has used."""
         drawn, scores = self._drawn[slots] & (frames > 0)[:, None], self._heads[0](hidden).float()
         penalised = torch.minimum(scores * _REPETITION_PENALTY, scores / _REPETITION_PENALTY)
         scores = torch.where(drawn, penalised, scores).masked_fill_(self._forbidden, -torch.inf)
@@ -57,21 +60,26 @@ class Predictor:
         return code
 
     def _pass(self, inputs: Tensor, end: int) -> Tensor:
-        """`inputs` (rows, count, width) are the positions just before `end`. Returns the last one's output."""
+        """One pass of the predictor's layers.
+
+        `inputs` (rows, count, width) are the positions just before `end`. Returns the last one's output.
+        """
         rows, count, _ = inputs.shape
-        positions, places = (each[end - count : end, :rows].T.flatten() for each in (self._positions, self._places))
+        positions, slot_mapping = (
+            each[end - count : end, :rows].T.flatten() for each in (self._positions, self._slot_mapping)
+        )
         group = AttentionGroup(
             slice(None), self._pages[:rows], self._positions[end - count, :rows], count, inputs.dtype
         )
-        return self._backbone(inputs.flatten(0, 1), positions, AttentionMetadata(self._pool, places, [group]))[
+        return self._backbone(inputs.flatten(0, 1), positions, AttentionMetadata(self._pool, slot_mapping, [group]))[
             count - 1 :: count
         ]
 
 
 def pick(scores: Tensor, delays: Tensor, temperature: float, top_p: float) -> Tensor:
-    """(rows, 1), by a race among the likeliest with exponential `delays`.
+    """Samples a code for each row, (rows, 1), by a race among the likeliest with exponential `delays`.
 
-    A frame draws 16 times. The engine's sampler, with settings for each row, would launch far more kernels.
+    A frame samples 16 times. The engine's sampler, with settings for each row, would launch far more kernels.
     """
     if not temperature:
         return scores.argmax(1, keepdim=True)
@@ -80,6 +88,7 @@ def pick(scores: Tensor, delays: Tensor, temperature: float, top_p: float) -> Te
 
 @fused
 def _race(best: Tensor, codes: Tensor, delays: Tensor, temperature: float, top_p: float) -> Tensor:
+    """Applies temperature and top-p to the `best` scores, and picks the code of largest probability over delay."""
     chances = (best if temperature == 1 else best / temperature).softmax(1)
     if top_p < 1:
         chances.masked_fill_(chances.cumsum(1).sub_(chances) >= top_p, 0)

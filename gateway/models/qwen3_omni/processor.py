@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from gateway.broker.messages import Media
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.features import Encode
 from gateway.engine.memory import MB
 from gateway.media.audio import decode_audio
@@ -40,6 +40,8 @@ _REMEMBERED_FILES = 4096
 
 @dataclass
 class OmniLayout(MediaLayout):
+    """A file's tokens in the prompt, with its features' three-axis positions."""
+
     offsets: np.ndarray
     """Each feature's position, from that of the first."""
     has_pictures: bool
@@ -47,7 +49,10 @@ class OmniLayout(MediaLayout):
 
 
 class OmniProcessor(MultiModalProcessor):
-    """The setting of a picture or a video is the most tokens that its pixels may take. Sound has only one size."""
+    """Prepares pictures, video and sound for Qwen3-Omni.
+
+    The setting of a picture or a video is the most tokens that its pixels may take. Sound has only one size.
+    """
 
     kinds = ("image", "video", "audio")
 
@@ -79,7 +84,7 @@ class OmniProcessor(MultiModalProcessor):
         most = min(self._video_tokens, pairs * (_MIN_PAIR_TOKENS if media.detail == "low" else _MAX_PAIR_TOKENS))
         return [MediaSize(tokens + sound + 5, tokens) for tokens in halvings(most, MIN_VIDEO_TOKENS)]
 
-    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
+    def decode(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
         if media.kind == "audio":
             mel = self._spectrogram(media)
             return self._layout(line_offsets(self.audio_tower.tokens(mel)), "audio"), partial(
@@ -100,22 +105,27 @@ class OmniProcessor(MultiModalProcessor):
         return self._layout(offsets[order], "vision", "audio"), partial(self._encode_both, pairs, mel, order)
 
     def _layout(self, offsets: np.ndarray, *kinds: str) -> OmniLayout:
+        """One placeholder for each offset, between the start and end marks of those kinds."""
         opening = self._marks("".join(f"<|{kind}_start|>" for kind in kinds))
         closing = self._marks("".join(f"<|{kind}_end|>" for kind in reversed(kinds)))
         return OmniLayout(opening + [FEATURE] * len(offsets) + closing, offsets, "vision" in kinds, "audio" in kinds)
 
     def _encode_both(self, pairs: np.ndarray, mel: np.ndarray, order: np.ndarray) -> Generator[None, None, Tensor]:
+        """Encodes a video's sound and pictures, and interleaves their features in `order`."""
         heard = yield from self.audio_tower.encode(mel)
         yield
         seen = yield from self.vision_tower.encode(pairs)
-        return torch.cat([seen, pad(heard, (0, seen.shape[1] - heard.shape[1]))])[upload(order, seen.device)]
+        return torch.cat([seen, pad(heard, (0, seen.shape[1] - heard.shape[1]))])[to_device(order, seen.device)]
 
     def _spectrogram(self, media: Media) -> np.ndarray:
         blocks = decode_audio(media.data, max_seconds=self._max_sound_s, rate=RATE)
         return self.audio_tower.spectrogram(np.concatenate([np.zeros(0, np.float32), *blocks]))
 
     def _sample(self, video: Media, tokens: int) -> tuple[np.ndarray, list[float]]:
-        """Frames shrink first. Only at their smallest size are fewer taken, spread over the whole clip."""
+        """Pairs of a video's frames that fit in `tokens`, and the time of each pair.
+
+        Frames shrink first. Only at their smallest size are fewer taken, spread over the whole clip.
+        """
         count = max(1, min(self._pairs(video), tokens // _MIN_PAIR_TOKENS))
         pair_tokens, side = min(tokens // count, _MAX_PAIR_TOKENS), self.vision_tower.token_side
         widescreen = math.ceil(side * math.sqrt(pair_tokens * 16 / 9))
@@ -126,7 +136,9 @@ class OmniProcessor(MultiModalProcessor):
         return pixels.reshape(-1, 2, *pixels.shape[1:]), [frame.time_s - frames[0].time_s for frame in frames[::2]]
 
     def _resized(self, images: list[Image.Image], least_pixels: int, tokens: int) -> np.ndarray:
-        """All at the size that suits the first: a whole number of tokens each way, and at most `tokens` in all."""
+        """The pictures, all at the size that suits the first: a whole number of tokens each way, and at most `tokens`
+        in all.
+        """
         side, (width, height) = self.vision_tower.token_side, images[0].size
         height, width = min(height, _MAX_ASPECT * width), min(width, _MAX_ASPECT * height)
         rows, columns = (each // side for each in smart_resize(height, width, side, least_pixels, tokens * side**2))
@@ -139,6 +151,7 @@ class OmniProcessor(MultiModalProcessor):
         return np.stack([np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images])
 
     def _pairs(self, video: Media) -> int:
+        """How many pairs of frames the video has at the usual rate."""
         return max(1, math.ceil(self._seconds(video, "video") * _PAIRS_PER_S))
 
     def _seconds(self, media: Media, track: Literal["audio", "video"]) -> float:

@@ -13,7 +13,7 @@ from gateway.errors import quoted
 from gateway.models.qwen3_omni.processor import OmniLayout, OmniProcessor
 from gateway.models.qwen3_omni.script import Script
 from gateway.models.qwen3_omni.sequence import OmniSequence, layout_of
-from gateway.models.qwen3_omni.speech import Speech, overhear
+from gateway.models.qwen3_omni.speech import Speech, talker_prompt
 from gateway.models.qwen3_omni.talker import Talker
 from gateway.models.qwen3_omni.thinker import Thinker
 from gateway.models.qwen3_omni.towers import RATE
@@ -31,6 +31,8 @@ _RECORDINGS_PER_STEP = 8
 
 
 class Qwen3OmniRunner(ChatRunner):
+    """A chat runner that also runs the talker for replies that have a voice."""
+
     sequence_type = OmniSequence
     may_run_ahead = False  # The talker's frames would queue behind the thinker's next token.
 
@@ -41,7 +43,10 @@ class Qwen3OmniRunner(ChatRunner):
         self.info.voices = talker.voices if talker else []
         self.thinker, self.processor, self.talker = thinker, processor, talker
         self.generator = FrameGenerator(talker, thinker.limits.prefill_tokens) if talker else None
-        self._spell, self._tokenise = tokenizer.parsers.token_bytes, partial(tokenizer.renderer.encode, special=False)
+        self._token_bytes, self._tokenise = (
+            tokenizer.parsers.token_bytes,
+            partial(tokenizer.renderer.encode, special=False),
+        )
 
     def capture(self) -> None:
         super().capture()
@@ -69,10 +74,10 @@ class Qwen3OmniRunner(ChatRunner):
         if isinstance(task, Chat) and task.voice:
             if self.talker is None or task.voice not in self.talker.voice_ids:
                 raise TaskError(f"This model has no voice {quoted(task.voice)}.", "voice_not_found", "voice")
-            script, voice = Script(self._spell, self._tokenise), self.talker.voice_ids[task.voice]
+            script, voice = Script(self._token_bytes, self._tokenise), self.talker.voice_ids[task.voice]
             # As in transformers, the talker counts through a video with sound as through text.
-            files = [(file.places, None if (of := layout_of(file)).has_sound else of.offsets) for file in job.files]
-            heard = overhear(job.tokens[: job.input_tokens], files, self.talker.config)
+            files = [(file.indexes, None if (of := layout_of(file)).has_sound else of.offsets) for file in job.files]
+            heard = talker_prompt(job.tokens[: job.input_tokens], files, self.talker.config)
             job.speech = Speech(heard, script, voice, task.sampling.seed, tenant, self.talker)
         return job
 
@@ -86,9 +91,12 @@ class Qwen3OmniRunner(ChatRunner):
 
     @torch.inference_mode()
     def step(self, slots: Sequence[ChatSequence]) -> dict[ChatSequence, list[Event]]:
-        """The talker gets the tokens of earlier steps, so that every stage is queued before the step waits."""
+        """Advances the replies' text and their speech.
+
+        The talker gets the tokens of earlier steps, so that every stage is queued before the step waits.
+        """
         jobs = cast(Sequence[OmniSequence], slots)
-        ready = {job.speech: job for job in jobs if job.speech and job.speech.get_ready()}
+        ready = {job.speech: job for job in jobs if job.speech and job.speech.prepare_frame()}
         collect_speech = self.generator.begin_step(list(ready)) if self.generator else dict
         thinking = [job for job in jobs if not job.is_only_speaking]
         if any(speech.frames < _HEAD_START_FRAMES and not speech.pending for speech in ready):
@@ -97,7 +105,7 @@ class Qwen3OmniRunner(ChatRunner):
         events |= super().step(thinking)
         for job in thinking:
             if job.speech and job in events:
-                events[job] = self._dictate(job, job.speech, events[job])
+                events[job] = self._feed_talker(job, job.speech, events[job])
         for speech, audio in collect_speech().items():
             events[ready[speech]] = audio + events.get(ready[speech], [])
         for job in jobs:
@@ -119,7 +127,7 @@ class Qwen3OmniRunner(ChatRunner):
         return stats
 
     def _encode_recordings(self, jobs: list[OmniSequence]) -> list[OmniSequence]:
-        """Returns the jobs whose recordings advanced."""
+        """Advances the encoding of several recordings. Returns the jobs that were waiting for them."""
         waiting = {job: features for job in jobs if (features := job.unencoded())}
         recordings = [
             each for each in dict.fromkeys(waiting.values()) if not cast(OmniLayout, each.layout).has_pictures
@@ -129,7 +137,7 @@ class Qwen3OmniRunner(ChatRunner):
             self.processor.cache.advance(features)
         return [job for job, features in waiting.items() if features in chosen]
 
-    def _dictate(self, job: OmniSequence, speech: Speech, events: list[Event]) -> list[Event]:
+    def _feed_talker(self, job: OmniSequence, speech: Speech, events: list[Event]) -> list[Event]:
         """Gives the talker what the thinker has just written. Returns the events but for `Done`, which has to wait."""
         assert self.talker is not None
         if isinstance(job.ending, Failed):

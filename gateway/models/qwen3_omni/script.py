@@ -6,20 +6,25 @@ from gateway.broker.messages import Token
 
 
 class Script:
-    """Exactly the text that the client is sent: no thought, tool call or stop string.
+    """The tokens of a reply that the talker is to speak.
+
+    Exactly the text that the client is sent: no thought, tool call or stop string.
 
     The talker reads token ids, and gets the thinker's own wherever they spell that text.
     """
 
-    def __init__(self, spell: Callable[[int], bytes], encode: Callable[[str], list[int]]) -> None:
+    def __init__(self, token_bytes: Callable[[int], bytes], encode: Callable[[str], list[int]]) -> None:
         self.tokens: list[int] = []
         self.has_words = False
         self.is_complete = False
-        self._spell, self._encode = spell, encode
+        self._token_bytes, self._encode = token_bytes, encode
         self._unreleased: list[int] = []
 
     def add(self, token: Token, *, cuts_off: bool) -> None:
-        """The token at which a reply is cut off is not spoken, as in transformers."""
+        """Adds a token's released text to the script.
+
+        The token at which a reply is cut off is not spoken, as in transformers.
+        """
         if self.is_complete:
             return
         self._unreleased.append(token.id)
@@ -32,12 +37,12 @@ class Script:
         self.is_complete = bool(token.calls)
 
     def _own_ids(self, text: bytes) -> list[int] | None:
-        """The latest tokens, if they spell the text. A reply's first space is not sent."""
+        """The thinker's latest tokens, if they decode to exactly this text. A reply's first space is not sent."""
         spelled = b""
         for count, token_id in enumerate(reversed(self._unreleased), 1):
-            spelled = self._spell(token_id) + spelled
+            spelled = self._token_bytes(token_id) + spelled
             if spelled == text or (not self.tokens and spelled == b" " + text):
-                return [each for each in self._unreleased[-count:] if self._spell(each)]
+                return [each for each in self._unreleased[-count:] if self._token_bytes(each)]
             if len(spelled) > len(text):
                 break
         return None

@@ -12,15 +12,19 @@ from gateway.runners.chat.sequence import ChatSequence
 
 
 class OmniSequence(ChatSequence):
-    """A spoken reply's `ending` is that of its text. The job goes on until its speech has ended too."""
+    """A chat job that may also be spoken.
+
+    A spoken reply's `ending` is that of its text. The job goes on until its speech has ended too.
+    """
 
     def __init__(self, task: Chat, tenant: str, prompt: Prompt, parsers: ReplyParsers, context_tokens: int) -> None:
         super().__init__(task, tenant, prompt, parsers, context_tokens)
-        self.positions = Positions((file.places[0], layout_of(file).offsets) for file in self.files)
+        self.positions = Positions((file.indexes[0], layout_of(file).offsets) for file in self.files)
         self.speech: Speech | None = None
 
     @property
     def is_only_speaking(self) -> bool:
+        """Whether its text has ended and only its speech goes on."""
         return bool(self.ending and self.speech and self.speech.script.is_complete)
 
 

@@ -36,7 +36,7 @@ FIXED_PACE = Pace(4, 0, is_exact=True)
 
 
 @dataclass
-class Heard:
+class TalkerPrompt:
     """The user's turns of the thinker's prompt, which are all that the talker is shown of it."""
 
     words: list[int]
@@ -48,26 +48,32 @@ class Heard:
     reply_opening: list[int]
 
 
-def overhear(prompt: list[int], files: list[tuple[list[int], np.ndarray | None]], config: Any) -> Heard:
-    """Each file is the indexes of its features, and their offsets, or None if they count as text does."""
+def talker_prompt(prompt: list[int], files: list[tuple[list[int], np.ndarray | None]], config: Any) -> TalkerPrompt:
+    """Extracts the user's turns from the thinker's prompt.
+
+    Each file is the indexes of its features, and their offsets, or None if they count as text does.
+    """
     tokens = np.array(prompt)
     starts = np.flatnonzero(tokens == config.im_start_token_id)
     turns = starts[np.searchsorted(starts, np.arange(len(tokens)), side="right") - 1]
     kept = tokens[turns + 1] == config.user_token_id
     index_of = kept.cumsum() - 1
-    files = [(places, offsets) for places, offsets in files if kept[places[0]]]
-    for places, _ in files:
+    files = [(indexes, offsets) for indexes, offsets in files if kept[indexes[0]]]
+    for indexes, _ in files:
         # A feature's state depends on all that the thinker read before it, and not only on what is kept here.
-        tokens[places] = -1 - hash(tuple(prompt[: places[0] + 1])) % 2**60
-    sources = [place for places, _ in files for place in places]
-    positions = Positions((index_of[places[0]], offsets) for places, offsets in files if offsets is not None)
-    return Heard(tokens[kept].tolist(), index_of[sources].tolist(), sources, positions, prompt[starts[-1] :][:3])
+        tokens[indexes] = -1 - hash(tuple(prompt[: indexes[0] + 1])) % 2**60
+    sources = [place for indexes, _ in files for place in indexes]
+    positions = Positions((index_of[indexes[0]], offsets) for indexes, offsets in files if offsets is not None)
+    return TalkerPrompt(tokens[kept].tolist(), index_of[sources].tolist(), sources, positions, prompt[starts[-1] :][:3])
 
 
 class Speech(SpeechStream):
-    """Frame n is drawn from an input that joins token n of the script to the codes of frame n - 1."""
+    """One reply's stream through the talker.
 
-    def __init__(self, heard: Heard, script: Script, speaker: int, seed: int, tenant: str, talker: Any) -> None:
+    Frame n is sampled from token n of the script and the codes of frame n - 1.
+    """
+
+    def __init__(self, heard: TalkerPrompt, script: Script, speaker: int, seed: int, tenant: str, talker: Any) -> None:
         super().__init__([], tenant, seed, FrameBounds(0, MAX_FRAMES))
         self.heard, self.script = heard, script
         self.inputs: list[Input] = []
@@ -88,6 +94,7 @@ class Speech(SpeechStream):
 
     @property
     def is_cut(self) -> bool:
+        """Whether it has reached the most frames that its script allows."""
         most = min(self.bounds.most, self._pace.spare_frames + self._pace.frames_per_token * len(self.script.tokens))
         return self.script.has_words and self.frames >= most
 
@@ -95,8 +102,11 @@ class Speech(SpeechStream):
     def is_finished(self) -> bool:
         return self.has_stopped or self.is_cut or (self.script.is_complete and not self.script.has_words)
 
-    def get_ready(self) -> bool:
-        """Whether a frame can be made. The talker waits for text, since padding in its place changes the speech."""
+    def prepare_frame(self) -> bool:
+        """Appends the next frame's input, and says whether a frame can be made.
+
+        The talker waits for text, since padding in its place changes the speech.
+        """
         if self.media is None or self.is_finished:
             return False
         script = self.script
@@ -114,8 +124,8 @@ class Speech(SpeechStream):
             self._opening, self._last_codes = [], None
         return True
 
-    def record(self, *draw: np.ndarray) -> list[Event]:
-        codes, samples = draw
+    def record(self, *sampled: np.ndarray) -> list[Event]:
+        codes, samples = sampled
         self.has_stopped = bool(codes[0] == self._config.talker_config.codec_eos_token_id)
         if self.has_stopped:
             return []

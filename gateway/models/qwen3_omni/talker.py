@@ -11,7 +11,7 @@ from gateway.broker.messages import Voice
 from gateway.engine.backbones import DenseBackbone
 from gateway.engine.batch import last_rows, splice_features
 from gateway.engine.decoder import PagedDecoder
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.graphs import CUDAGraphRunner
 from gateway.engine.pages import PAGE_TOKENS, KVPool, KVShape
 from gateway.models.qwen3_omni.predictor import Predictor
@@ -27,6 +27,8 @@ _KNOWN_VOICES = [Voice("ethan", gender="male"), Voice("chelsie", gender="female"
 
 
 class Talker(FrameNetwork[Speech]):
+    """The model that turns the thinker's text into frames of speech."""
+
     def __init__(self, stock: Any, thinker: Thinker, temperature: float, pace: Pace) -> None:
         self.config, self.pace = stock.config, pace
         self.voice_ids: dict[str, int] = stock.config.talker_config.speaker_id
@@ -59,25 +61,26 @@ class Talker(FrameNetwork[Speech]):
         self._predict.capture(hidden, *codes.new_zeros(3, rows))
         self._vocode.capture(codes, *codes.new_zeros(2, rows))
 
-    def read(self, counts: Mapping[Speech, int]) -> Tensor:
+    def forward(self, counts: Mapping[Speech, int]) -> Tensor:
         positions = np.concatenate([each.heard.positions.take(each.length, count) for each, count in counts.items()])
-        hidden = self._layers.run(self._embed(counts), upload(positions, self._device, np.float32), counts)
+        hidden = self._layers.run(self._embed(counts), to_device(positions, self._device, np.float32), counts)
         return last_rows(hidden, counts)
 
-    def draw(self, states: Tensor, streams: list[Speech]) -> list[Tensor]:
-        """Codes and their samples. Every draw is a frame, so it is decoded at once."""
+    def sample(self, states: Tensor, streams: list[Speech]) -> list[Tensor]:
+        """Samples each stream's codes, and decodes them to audio at once."""
         numbers = [(each.slot, each.frames, each.seed) for each in streams]
-        slots, frames, seeds = upload(list(zip(*numbers, strict=True)), self._device)
+        slots, frames, seeds = to_device(list(zip(*numbers, strict=True)), self._device)
         codes = self._predict(states, slots, frames, seeds)
         return [codes, self._vocode(codes, slots, frames)]
 
     def _embed(self, counts: Mapping[Speech, int]) -> Tensor:
+        """The talker's inputs: each word's projection plus its codes' embeddings, with media features spliced in."""
         inputs = [row for each, count in counts.items() for row in each.inputs[each.length : each.length + count]]
         indexes = np.zeros((len(inputs), 1 + len(self._group_starts)), np.int64)
         for line, (word, *codes) in zip(indexes, inputs, strict=True):
             line[0] = max(0, word)
             if codes:
                 line[1 : 1 + len(codes)] = codes + self._group_starts[: len(codes)]
-        uploaded = upload(indexes, self._device)
+        uploaded = to_device(indexes, self._device)
         embeddings = self._codes[uploaded[:, 1:]].sum(1) + self._project_words(self._words[uploaded[:, 0]])
         return splice_features(embeddings, counts)

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.backbones import DenseBackbone
 from gateway.engine.batch import splice_features
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.pages import PAGE_TOKENS, BlockTable, KVShape
 from gateway.models.qwen3_omni.config import Options
 from gateway.models.qwen3_omni.sequence import OmniSequence
@@ -19,7 +19,10 @@ from gateway.runners.chat.options import ChatLimits
 
 
 class Thinker(LanguageModel):
-    """A token's input is its embedding, then what is added after each of the first layers: zeros but for pictures."""
+    """The language model that writes the reply.
+
+    A token's input is its embedding, then what is added after each of the first layers: zeros but for pictures.
+    """
 
     def __init__(self, stock: Any, options: Options) -> None:
         model, head = stock.thinker.model.language_model, stock.thinker.lm_head
@@ -31,7 +34,7 @@ class Thinker(LanguageModel):
         shape = KVShape.of(model.config, table.dtype)
         limits = ChatLimits.choose(options, shape, model.config.max_position_embeddings, table.device)
         super().__init__(table, self._run_layers, head, shape, limits)
-        # One row for each place of the pool, so that a prefix which is reused brings its states along.
+        # One row for each slot of the pool, so that a prefix which is reused brings its states along.
         self._taps = table.new_empty(len(self.pool.layers[0]), self._width)
 
     def embed(self, counts: Counts) -> Tensor:
@@ -40,7 +43,7 @@ class Thinker(LanguageModel):
             for sequence, count in counts.items()
             for token in sequence.tokens[sequence.length : sequence.length + count]
         ]
-        inputs = pad(self.embedding[upload(ids, self.device)], (0, self._deeper * self._width))
+        inputs = pad(self.embedding[to_device(ids, self.device)], (0, self._deeper * self._width))
         return splice_features(inputs, counts)
 
     def positions(self, counts: Counts) -> Tensor:
@@ -49,19 +52,21 @@ class Thinker(LanguageModel):
             for sequence, count in counts.items()
             if isinstance(sequence, OmniSequence)
         ]
-        return upload(np.concatenate(parts), self.device, np.float32)
+        return to_device(np.concatenate(parts), self.device, np.float32)
 
     def states(self, row: BlockTable, indexes: list[int]) -> Tensor:
         """The tapped layer's output at positions that the row has computed and still holds."""
         pages, within = np.divmod(np.array(indexes, np.int64), PAGE_TOKENS)
-        return self._taps[upload(np.array(row.pages)[pages] * PAGE_TOKENS + within, self.device)]
+        return self._taps[to_device(np.array(row.pages)[pages] * PAGE_TOKENS + within, self.device)]
 
     def _run_layers(self, inputs: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Runs the layers, adding the pictures' deeper features and keeping one layer's output for the talker."""
         embeddings, *deeper = torch.split(inputs, self._width, 1)
 
         def visit(index: int, hidden: Tensor, branch: Tensor) -> None:
+            """After a layer: keeps its output if the talker reads it, and adds that depth's picture features."""
             if index == self._tapped_layer:
-                self._taps.index_copy_(0, metadata.places, hidden + branch)
+                self._taps.index_copy_(0, metadata.slot_mapping, hidden + branch)
             if index < len(deeper):
                 branch.add_(deeper[index])
 

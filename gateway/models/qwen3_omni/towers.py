@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 from transformers import WhisperFeatureExtractor
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.graphs import CUDAGraphRunner
 
 RATE = 16000
@@ -24,7 +24,10 @@ _GPU_WINDOWS_PER_STEP = 4
 
 
 class VisionTower:
-    """A token's row is its embedding, then what is added to it after each of the thinker's first layers."""
+    """The vision encoder.
+
+    A token's row is its embedding, then what is added to it after each of the thinker's first layers.
+    """
 
     def __init__(self, tower: Any) -> None:
         self._tower = tower
@@ -33,7 +36,10 @@ class VisionTower:
         self.token_side: int = tower.patch_size * tower.spatial_merge_size
 
     def encode(self, pairs: np.ndarray) -> Generator[None, None, Tensor]:
-        """Takes (pairs, 2 frames, height, width, 3) bytes, or 1 frame for a still. Each pair attends to itself only."""
+        """Encodes pairs of frames.
+
+        Takes (pairs, 2 frames, height, width, 3) bytes, or 1 frame for a still. Each pair attends to itself only.
+        """
         tower = self._tower
         rows, columns = (side // tower.patch_size for side in pairs.shape[2:4])
         batch = max(1, self._patches_per_step // (rows * columns))
@@ -54,22 +60,28 @@ class VisionTower:
         return torch.cat(features)
 
     def _embed(self, pairs: np.ndarray, grid: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The patches' embeddings, and their rotary cosines and sines."""
         tower, device = self._tower, self._tower.device
         side, merge, projection = tower.patch_size, tower.spatial_merge_size, tower.patch_embed.proj
-        pixels = (upload(pairs, device, np.uint8) / 127.5 - 1).to(tower.dtype).expand(-1, 2, -1, -1, -1)
+        pixels = (to_device(pairs, device, np.uint8) / 127.5 - 1).to(tower.dtype).expand(-1, 2, -1, -1, -1)
         # The patches of one token are adjacent, and a patch is (colour, frame, row, column).
         cut = pixels.unflatten(3, (-1, merge, side)).unflatten(2, (-1, merge, side))
         patches = cut.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(5).flatten(0, 4)
         indexes, weights = get_vision_interpolation_indices_and_weights(
             grid, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, merge
         )
-        learned = (tower.pos_embed(upload(indexes, device)) * upload(weights, device, np.float32)[..., None]).sum(1)
+        learned = (tower.pos_embed(to_device(indexes, device)) * to_device(weights, device, np.float32)[..., None]).sum(
+            1
+        )
         hidden = linear(patches, projection.weight.flatten(1), projection.bias) + learned.to(tower.dtype)
-        return hidden, tower.rotary_emb(hidden, upload(get_vision_position_ids(grid, merge), device))
+        return hidden, tower.rotary_emb(hidden, to_device(get_vision_position_ids(grid, merge), device))
 
 
 class AudioTower:
-    """Sound is convolved a second at a time and attends within windows of 8 s, so every window has the same shape."""
+    """The audio encoder.
+
+    Sound is convolved a second at a time and attends within windows of 8 s, so every window has the same shape.
+    """
 
     def __init__(self, tower: Any) -> None:
         self._tower = tower
@@ -84,16 +96,18 @@ class AudioTower:
         self._encode_windows.capture(mel, *mel.new_zeros(2, self._batch, dtype=torch.int64))
 
     def spectrogram(self, samples: np.ndarray) -> np.ndarray:
-        """(bands, frames). For side threads."""
+        """The log-mel spectrogram, (bands, frames). Safe on side threads."""
         samples = np.pad(samples, (0, max(0, self._extractor.n_fft - len(samples))))
         mel: np.ndarray = self._extractor(samples, sampling_rate=RATE, padding=True, truncation=False).input_features[0]
         return mel
 
     def tokens(self, mel: np.ndarray) -> int:
+        """How many tokens the encoder makes of a spectrogram."""
         seconds, rest = divmod(mel.shape[1], _FRAMES_PER_S)
         return int(seconds * TOKENS_PER_S + -(-rest // _FRAMES_PER_TOKEN))
 
     def encode(self, mel: np.ndarray) -> Generator[None, None, Tensor]:
+        """Encodes a spectrogram a few windows at a time, pausing between them."""
         (bands, frames), tokens, device = mel.shape, self.tokens(mel), self._tower.device
         padded = np.pad(mel, ((0, 0), (0, -frames % (self._window_s * _FRAMES_PER_S))))
         windows = padded.reshape(bands, -1, self._window_s, _FRAMES_PER_S).transpose(1, 2, 0, 3)
@@ -103,11 +117,12 @@ class AudioTower:
             if start:
                 yield
             part, last = (each[start : start + self._batch] for each in (windows, last_tokens))
-            lengths = upload([last, [frames] * len(last)], device)
-            features.append(self._encode_windows(upload(part, device, np.float32), *lengths).flatten(0, 1))
+            lengths = to_device([last, [frames] * len(last)], device)
+            features.append(self._encode_windows(to_device(part, device, np.float32), *lengths).flatten(0, 1))
         return torch.cat(features)[:tokens].clone()
 
     def _windows(self, mel: Tensor, last_tokens: Tensor, clip_frames: Tensor) -> Tensor:
+        """The encoder itself, on a batch of windows whose padding is masked. Can be captured."""
         tower, rows = self._tower, len(mel)
         hidden = mel.to(tower.dtype).flatten(0, 1)[:, None]
         for halvings, convolution in enumerate((tower.conv2d1, tower.conv2d2, tower.conv2d3), 1):

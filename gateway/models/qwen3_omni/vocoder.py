@@ -16,7 +16,10 @@ from gateway.models.codec.convolution import Chain, Convolution, Link, extend
 
 
 class Vocoder:
-    """Slots are 1 to `max_jobs`, and need no clearing. Slot 0 takes the writes of padding rows."""
+    """Decodes one frame of codes for each of many streams.
+
+    Slots are 1 to `max_jobs`, and need no clearing. Slot 0 takes the writes of padding rows.
+    """
 
     def __init__(self, stock: Any, max_jobs: int) -> None:
         device, shape = stock.device, KVShape.of(stock.config, stock.dtype)
@@ -36,14 +39,17 @@ class Vocoder:
         """Row r of `codes` is frame number `frames[r]` of its slot. Returns (rows, samples). Can be captured."""
         # Keys are stored rotated, so their order does not matter, and a slot's pages can be a ring.
         table = self._pages[slots]
-        places = table[:, 0] * PAGE_TOKENS + frames % self._window
-        metadata = AttentionMetadata.one_token_each(self._pool, places, table, frames.clamp_max(self._window - 1))
+        slot_mapping = table[:, 0] * PAGE_TOKENS + frames % self._window
+        metadata = AttentionMetadata.one_token_each(self._pool, slot_mapping, table, frames.clamp_max(self._window - 1))
         hidden = self._backbone(self._embedding(codes + self._group_starts).mean(1), frames, metadata)
         return self._chain.advance(hidden[:, None], self._tails, slots, frames).flatten(1).float()
 
 
 def _transformer(stock: Any) -> DenseBackbone:
-    """With each branch's scale folded into its last matrix, the layers are Llama's."""
+    """The vocoder's transformer as a backbone.
+
+    With each branch's scale folded into its last matrix, the layers are Llama's.
+    """
     for layer in stock.layers:
         layer.self_attn.o_proj.weight.mul_(layer.self_attn_layer_scale.scale[:, None])
         layer.mlp.down_proj.weight.mul_(layer.mlp_layer_scale.scale[:, None])
@@ -54,6 +60,7 @@ def _transformer(stock: Any) -> DenseBackbone:
 
 
 def _links(stock: Any) -> Iterator[Link]:
+    """The vocoder's convolutional part, as streaming layers."""
     for widen, block in stock.upsample:
         yield from (_streaming(widen), _ConvNeXt(block))
     first, *stages, last_snake, last = stock.decoder
@@ -73,7 +80,10 @@ def _streaming(stock: Any) -> Convolution:
 
 
 class _Late:
-    """Each stage drops its first outputs, so its signal starts `lag` steps late. What comes before must be zeros."""
+    """Zeroes the first `lag` steps of a stream.
+
+    Each stage drops its first outputs, so its signal starts `lag` steps late. What comes before must be zeros.
+    """
 
     tail_shape: tuple[int, int] = (1, 1)
 
@@ -86,6 +96,8 @@ class _Late:
 
 
 class _Snake:
+    """The Snake activation as a streaming layer with no state."""
+
     tail_shape: tuple[int, int] = (0, 1)
 
     def __init__(self, stock: Any) -> None:
@@ -101,6 +113,8 @@ def _snake(signal: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
 
 
 class _Residual:
+    """A residual unit as a streaming layer."""
+
     def __init__(self, stock: Any) -> None:
         self._links: list[Link] = [_Snake(stock.act1), _streaming(stock.conv1), _Snake(stock.act2)]
         self._mix = stock.conv2.conv.weight[..., 0], stock.conv2.conv.bias
@@ -114,6 +128,8 @@ class _Residual:
 
 
 class _ConvNeXt:
+    """A ConvNeXt block as a streaming layer."""
+
     def __init__(self, stock: Any) -> None:
         self._stock, depthwise = stock, stock.dwconv.conv
         self._kernel, self._bias = depthwise.weight[:, 0], depthwise.bias

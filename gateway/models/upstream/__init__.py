@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Request:
+    """One job: the request to send upstream, and the events that have arrived but are not yet handed over."""
+
     tenant: str
     send: Callable[[Deliver], Awaitable[Done | Failed]]
     arrived: deque[Event] = field(default_factory=deque)
@@ -38,6 +40,8 @@ class _Request:
 
 
 class UpstreamRunner(Runner[_Request]):
+    """Serves jobs by sending each to another server."""
+
     def __init__(self, name: str, options: Options) -> None:
         self.info = _info(options)
         self._options = options
@@ -77,6 +81,8 @@ class UpstreamRunner(Runner[_Request]):
         self._probing.cancel()
 
     async def _run(self, job: _Request) -> None:
+        """Sends a job's request, and queues its events and how it ended."""
+
         def deliver(events: Iterable[Event]) -> None:
             job.arrived.extend(events)
             self.wake()
@@ -93,6 +99,7 @@ class UpstreamRunner(Runner[_Request]):
         deliver([ending])
 
     async def _probe(self, name: str) -> NoReturn:
+        """Keeps `problem` up to date by polling the server, and logs each change."""
         logged = ""
         while True:
             if self.problem != logged:
@@ -103,6 +110,7 @@ class UpstreamRunner(Runner[_Request]):
 
 
 def _info(options: Options) -> ModelInfo:
+    """What the model can do, according to its settings."""
     info = ModelInfo(options.task, options.max_jobs, metered=not options.speculate)
     if options.task == "chat":
         info.media = list(options.media)
@@ -117,9 +125,10 @@ def _info(options: Options) -> ModelInfo:
 
 
 def download(spec: ModelSpec) -> None:
+    """Only checks the settings, since there is nothing to fetch."""
     spec.read_options(Options)
 
 
 def load(spec: ModelSpec) -> UpstreamRunner:
-    """The server may start later, or restart at any time."""
+    """Makes the runner without needing the server, which may start later, or restart at any time."""
     return UpstreamRunner(spec.name, spec.read_options(Options))

@@ -18,6 +18,7 @@ _NOT_PCM = (b"RIFF", b"OggS", b"fLaC", b"ID3")
 
 
 async def speak(client: Client, task: Speak, model: str, deliver: Deliver) -> Done | Failed:
+    """Asks the server for raw PCM, and delivers it as it arrives."""
     optional = {"instructions": task.instructions, "speed": task.speed != 1 and task.speed}
     body = {key: value for key, value in optional.items() if value} | client.options.extra_body
     body |= {"model": model, "input": task.text, "voice": task.voice, "response_format": "pcm"}
@@ -42,6 +43,8 @@ async def speak(client: Client, task: Speak, model: str, deliver: Deliver) -> Do
 
 
 class _Span(msgspec.Struct):
+    """A timed segment or word in the server's transcript."""
+
     start: float
     end: float
     text: str = ""
@@ -63,7 +66,10 @@ class _Transcription(msgspec.Struct):
 async def transcribe(
     client: Client, task: Transcribe, model: str, languages: dict[str, str], deliver: Deliver
 ) -> Done | Failed:
-    """Asks for times only if the client did and the model has them. Without any, the clip is one segment."""
+    """Has the server transcribe or translate a clip.
+
+    Asks for times only if the client did and the model has them. Without any, the clip is one segment.
+    """
     # Of OpenAI's transcribers, only whisper-1 has times.
     timestamps = "none" if model.startswith("gpt-") else task.timestamps
     fields = {"model": model, "prompt": task.prompt, "temperature": task.temperature, **client.options.extra_body}
@@ -90,6 +96,7 @@ async def transcribe(
 
 
 def _segments(heard: _Transcription, length_s: float) -> list[Segment]:
+    """The server's segments, each with the words that fall in it."""
     spans = [span for span in heard.segments or [_Span(0, length_s, heard.text)] if span.text.strip()]
     segments = [Segment(f" {span.text.strip()}", span.start, span.end) for span in spans]
     for word in (heard.words or []) if segments else ():

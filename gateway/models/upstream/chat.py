@@ -18,7 +18,7 @@ _USAGE_WAIT_S = 2
 
 
 async def chat(client: Client, task: Chat, body: Json, deliver: Deliver) -> Done | Failed:
-    """Asks again only while nothing has been delivered, so no text is repeated."""
+    """Streams a reply from the server. Asks again only while nothing has been delivered, so no text is repeated."""
     if task.resume:
         # The server would start from the beginning, and the client would get the same text twice.
         return client.failures.of("cannot resume a reply that a lost worker began", "worker_lost", 503, 1)
@@ -37,6 +37,7 @@ async def chat(client: Client, task: Chat, body: Json, deliver: Deliver) -> Done
 async def _read(
     client: Client, reply: Reply, deliver: Deliver, response: aiohttp.ClientResponse, extend: Extend
 ) -> Done | Failed:
+    """Reads a chat completion's event stream, and delivers its tokens."""
     if response.content_type != "text/event-stream":
         return client.failures.of("did not answer with an event stream", "upstream_error", 502)
     try:

@@ -27,6 +27,8 @@ Read = Callable[[aiohttp.ClientResponse, Extend], Awaitable[Done | Failed]]
 
 
 class Client:
+    """The HTTP client for one upstream server."""
+
     def __init__(self, name: str, options: Options) -> None:
         key = options.read_key(name)
         self.options, self.failures = options, Failures(name, key)
@@ -49,7 +51,10 @@ class Client:
         )
 
     async def problem(self) -> str:
-        """Empty if the server answers. Its list of models is free, and a server that has none says 404."""
+        """Why the server is not ready, or "" if it answers.
+
+        Its list of models is free, and a server with none says 404.
+        """
         try:
             async with asyncio.timeout(_CONNECT_S), aiohttp.ClientSession(headers=self._headers) as session:
                 status = (await session.get(f"{self._url}/models", allow_redirects=False)).status
@@ -58,10 +63,14 @@ class Client:
         return f"its upstream server answers with status {status}" if status in (401, 500, 502, 503, 504) else ""
 
     async def post(self, path: str, body: Callable[[], Any], read: Read) -> Done | Failed:
-        """The exceptions' own words stay out of the messages: they hold the server's address, or its headers."""
+        """Sends a request and has `read` take its response. Any failure becomes a `Failed`.
+
+        The exceptions' own words stay out of the messages: they hold the server's address, or its headers.
+        """
         fail, limit_s = self.failures.of, self.options.first_token_timeout_s
 
         def extend(seconds: float) -> None:
+            """Moves the deadline to that many seconds from now."""
             nonlocal limit_s
             limit_s = seconds
             patience.reschedule(asyncio.get_running_loop().time() + seconds)
@@ -79,6 +88,8 @@ class Client:
             return fail(f"sent something that is not {_REPLIES.get(path, 'a transcript')}", "upstream_error", 502)
 
     async def _send(self, path: str, body: Callable[[], Any]) -> aiohttp.ClientResponse:
+        """Sends the request, and once more if the connection turns out to be closed."""
+
         async def send() -> aiohttp.ClientResponse:
             return await self._session.post(self._url + path, data=body(), allow_redirects=False)
 
@@ -89,6 +100,7 @@ class Client:
             return await send()
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> Failed:
+        """The failure for a response whose status is not 200."""
         body = await read_up_to(response, _ERROR_BYTES)
         return self.failures.of_status(response.status, body, response.headers.get("Retry-After", ""))
 

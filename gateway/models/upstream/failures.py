@@ -19,12 +19,17 @@ logger = logging.getLogger(__name__)
 
 
 class Failures:
+    """Builds the `Failed` events of one upstream model."""
+
     def __init__(self, model: str, key: str | None) -> None:
         self._model = model
         self._key = key
 
     def of(self, what: str, code: str, status: int, retry_after_s: float | None = None, reason: str = "") -> Failed:
-        """The server's own `reason` may quote the prompt, so it stays out of the log."""
+        """A failure that says `what` the server did.
+
+        The server's own `reason` may quote the prompt, so it stays out of the log.
+        """
         message = f"The upstream server of model {self._model!r} {what}"
         if status >= 500:
             logger.warning("%s.", message)
@@ -35,6 +40,7 @@ class Failures:
         return self.of("closed the connection before its reply was whole", "upstream_disconnected", 502)
 
     def of_status(self, status: int, body: bytes, retry_after: str) -> Failed:
+        """The failure to give a client for the server's error response."""
         if status in (401, 403):
             # These replies tend to quote part of the key.
             return self.of(f"refused the gateway's key with status {status}", "upstream_error", 502)
@@ -50,12 +56,13 @@ class Failures:
         return self.of(f"answered with status {status}", "upstream_error", 502, reason=reason)
 
     def of_stream(self, chunk: bytes) -> Failed:
-        """Some servers check the prompt's length only after their 200."""
+        """The failure for an error inside a stream. Some servers check the prompt's length only after their 200."""
         if self._is_too_long(chunk):
             return self.of_status(400, chunk, "")
         return self.of("failed while replying", "upstream_error", 502, reason=self._reason(chunk))
 
     def _is_too_long(self, body: bytes) -> bool:
+        """Whether the server's error says that the prompt exceeds its context."""
         return bool(_CONTEXT_CODE.search(body) or _CONTEXT_WORDS.search(self._reason(body)))
 
     def _reason(self, body: bytes) -> str:

@@ -36,11 +36,15 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("`url` must be a base URL such as http://127.0.0.1:8001/v1")
 
     def length_field(self) -> str:
-        """OpenAI's reasoning models refuse the older name, and Ollama ignores the newer."""
+        """The name under which the server takes the token limit.
+
+        OpenAI's reasoning models refuse the older name, and Ollama ignores the newer.
+        """
         is_openai = (urlsplit(self.url).hostname or "").endswith((".openai.com", ".openai.azure.com"))
         return self.max_tokens_field or ("max_completion_tokens" if is_openai else "max_tokens")
 
     def read_key(self, name: str) -> str | None:
+        """The server's API key, from the environment variable that the settings name."""
         if self.api_key_env is None:
             return None
         key = os.environ.get(self.api_key_env, "").strip()

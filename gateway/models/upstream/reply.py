@@ -39,6 +39,7 @@ class _Logprob(Struct):
 
     @property
     def raw(self) -> bytes:
+        """The token's bytes."""
         return self.token.encode() if self.utf8 is None else bytes(self.utf8)
 
 
@@ -72,7 +73,7 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class Reply:
-    """Its tokens all have the id 0, since servers do not send theirs."""
+    """Parses one streamed chat completion. Its tokens all have the id 0, since servers do not send theirs."""
 
     def __init__(self) -> None:
         self.finish_reason: str | None = None
@@ -86,7 +87,10 @@ class Reply:
         """By the server's index: its id for the latest call there, and that call's number in the reply."""
 
     def read(self, line: bytes) -> list[Token]:
-        """Raises `StreamError`, or `ValueError` for a line that makes no sense."""
+        """The tokens in one line of the stream.
+
+        Raises `StreamError`, or `ValueError` for a line that makes no sense.
+        """
         name, _, data = line.partition(b":")
         data = data.strip()
         if name == b"error":
@@ -107,11 +111,15 @@ class Reply:
         return tokens
 
     def held(self) -> list[Token]:
-        """Servers interleave their calls and clients expect one at a time, so what follows the first call waits."""
+        """The tokens that were held back until the reply's end.
+
+        Servers interleave their calls and clients expect one at a time, so what follows the first call waits.
+        """
         calls = [Token(0, calls=sorted(self._held_calls, key=lambda call: call.index))] if self._held_calls else []
         return calls + ([Token(0, self._held_text)] if self._held_text else [])
 
     def done(self) -> Done:
+        """The reply's last event, with its reason and usage."""
         reason: Literal["stop", "length", "tool_calls"]
         reason = "length" if self.finish_reason == "length" else "tool_calls" if self._calls else "stop"
         usage = self._usage
@@ -120,7 +128,7 @@ class Reply:
         return Done(reason, usage.prompt_tokens or 0, cached or 0, written, filtered)
 
     def _tokens(self, choice: _Choice) -> list[Token]:
-        """A chunk may hold several tokens. The first carries what they released."""
+        """The tokens in one chunk. A chunk may hold several tokens. The first carries what they released."""
         delta = choice.delta or _Delta()
         was_calling, calls = bool(self._calls), [self._call(call) for call in delta.tool_calls or []]
         text, reasoning = delta.content or "", delta.reasoning_content or delta.reasoning or ""
@@ -138,7 +146,10 @@ class Reply:
         return [first, *(Token(0, logprob=logprob) for logprob in logprobs[1:])]
 
     def _call(self, call: _Call) -> CallDelta:
-        """Some servers give every call the same index, or none, and some repeat the name in each delta."""
+        """One piece of a tool call, numbered as the reply has it.
+
+        Some servers give every call the same index, or none, and some repeat the name in each delta.
+        """
         function, known = call.function or _Function(), self._open_calls.get(call.index)
         if known and not (function.name and call.id and call.id != known[0]):
             return CallDelta(known[1], None, function.arguments or "")

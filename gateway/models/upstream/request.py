@@ -20,7 +20,10 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def request_body(task: Chat, model: str, options: Options) -> Json:
-    """Leaves out what the client did not ask for, since servers refuse fields that they do not know."""
+    """The JSON body for the task.
+
+    Leaves out what the client did not ask for, since servers refuse fields that they do not know.
+    """
     sampling = task.sampling
     optional = {
         options.length_field(): 1 if task.prompt_only else sampling.max_tokens,
@@ -64,7 +67,10 @@ def without_oldest(messages: list[Json]) -> list[Json] | None:
 
 
 def _tools(task: Chat) -> Json:
-    """Not every server heeds "none" or a named tool, so it is shown only the tools that it may call."""
+    """The request's tool fields.
+
+    Not every server heeds "none" or a named tool, so it is shown only the tools that it may call.
+    """
     functions = [
         {"name": tool.name, "description": tool.description, "parameters": tool.parameters or _NO_PARAMETERS}
         | ({"strict": True} if tool.strict else {})
@@ -94,6 +100,7 @@ def _message(message: Message) -> Json:
 
 
 def _parts(part: str | Media) -> list[Json]:
+    """The content parts for a text or a file. A video becomes a few timed pictures."""
     if isinstance(part, str):
         return [{"type": "text", "text": part}]
     if part.kind == "image":
@@ -103,7 +110,10 @@ def _parts(part: str | Media) -> list[Json]:
 
 
 def _picture(image: Image.Image) -> Json:
-    """Always an upright JPEG, since servers differ in the formats that they read and in heeding orientation."""
+    """A picture as a content part.
+
+    Always an upright JPEG, since servers differ in the formats that they read and in heeding orientation.
+    """
     file = io.BytesIO()
     image.save(file, "JPEG", quality=95, subsampling=0)
     url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

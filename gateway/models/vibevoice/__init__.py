@@ -25,7 +25,7 @@ from gateway.runners.frame_speech.runner import FrameSpeechRunner, SpeechOptions
 
 # About 40 s of English: enough context for natural phrasing, and little to repeat after a worker is lost.
 _PIECE_CHARS = 600
-# A worker keeps one place in eight for live calls, so this many serve 256 other streams.
+# A worker keeps one slot in eight for live calls, so this many serve 256 other streams.
 _GPU_STREAMS, _CPU_STREAMS = 292, 8
 # A frame's activations and state, as a multiple of the codec's first layer's output.
 _FRAME_SIGNALS = 64
@@ -41,7 +41,7 @@ class Options(SpeechOptions):
 def download(spec: ModelSpec) -> None:
     checkpoint = Checkpoint(spec.source, spec.random_weights)
     checkpoint.download()
-    checkpoint.read(Vocabulary.read, Vocabulary.made_up)
+    checkpoint.read(Vocabulary.read, Vocabulary.for_random_weights)
     if spec.read_options(Options).stock_voices:
         checkpoint.read(lambda folder: piper.download(voices.PIPER), lambda size: None)
 
@@ -69,7 +69,7 @@ def load(spec: ModelSpec) -> FrameSpeechRunner[VibeVoiceStream]:
     stock = checkpoint.read(voices.stock_recordings, voices.stock_tones) if options.stock_voices else []
     if not (recordings := {recording.voice.name: recording for recording in stock + added}):
         raise SetupError(f"Model {spec.name!r} has no voices. Add one to its setting `voices`, or keep `stock_voices`.")
-    vocabulary = checkpoint.read(Vocabulary.read, Vocabulary.made_up)
+    vocabulary = checkpoint.read(Vocabulary.read, Vocabulary.for_random_weights)
     network = VibeVoiceNetwork(load_stock(spec), vocabulary.control_ids, streams, options.precision)
     # Random weights would stop at random, so they speak for as long as the text takes.
     bounds = checkpoint.read(lambda folder: open_bounds, lambda size: fixed_bounds)
@@ -90,12 +90,15 @@ def load(spec: ModelSpec) -> FrameSpeechRunner[VibeVoiceStream]:
 
 
 def empty_stock(spec: ModelSpec) -> Any:
-    settings = Checkpoint(spec.source, spec.random_weights).read(config.read, partial(config.made_up, spec.source))
+    """The transformers model, with empty weights."""
+    settings = Checkpoint(spec.source, spec.random_weights).read(
+        config.read, partial(config.for_random_weights, spec.source)
+    )
     return empty_model(VibeVoiceForConditionalGeneration, settings)
 
 
 def load_stock(spec: ModelSpec) -> Any:
-    """The model as transformers builds it."""
+    """The transformers model, with its weights loaded."""
     stock, device = empty_stock(spec), torch.device(spec.device)
     dtype = compute_dtype(device, spec.read_options(Options).precision, quantizes=True)
     key_map = transformers_key_map(stock, config.renames(stock.config))
@@ -105,4 +108,5 @@ def load_stock(spec: ModelSpec) -> Any:
 
 
 def _rules(spec: ModelSpec) -> Rules:
+    """Which layers the loader quantises."""
     return layer_rules(spec.device, spec.read_options(Options).precision, r"language_model\.layers")

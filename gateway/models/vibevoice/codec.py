@@ -19,11 +19,14 @@ from gateway.models.codec.convolution import Chain, Convolution, Link, extend
 
 
 class Codec(Chain):
+    """One of VibeVoice's convolutional encoders or its decoder, as streaming layers."""
+
     def __init__(self, stock: Any, precision: Precision) -> None:
         super().__init__(_layers(stock, precision))
 
 
 def _layers(stock: Any, precision: Precision) -> Iterator[Link]:
+    """A transformers encoder's or decoder's modules, as streaming layers."""
     for stage in chain([stock.stem], stock.conv_layers):
         yield Convolution(stage.convtr.convtr if hasattr(stage, "convtr") else stage.conv.conv, precision)
         yield from (_Block(block, precision) for block in stage.stage)

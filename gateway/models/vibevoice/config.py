@@ -34,7 +34,7 @@ _RENAMES = {
 
 
 def read(folder: Path) -> VibeVoiceConfig:
-    """Both layouts have the same `model_type`."""
+    """Reads config.json in Microsoft's layout or in transformers'. Both have the same `model_type`."""
     try:
         settings = json.loads((folder / "config.json").read_bytes())
         if "text_config" in settings:
@@ -45,6 +45,7 @@ def read(folder: Path) -> VibeVoiceConfig:
 
 
 def _from_original(settings: dict[str, Any]) -> VibeVoiceConfig:
+    """Converts Microsoft's configuration to transformers'."""
     text, head = settings["decoder_config"], settings["diffusion_head_config"]
     return VibeVoiceConfig(
         text_config=text,
@@ -59,7 +60,10 @@ def _from_original(settings: dict[str, Any]) -> VibeVoiceConfig:
 
 
 def renames(config: VibeVoiceConfig) -> dict[str, str]:
-    """From Microsoft's names. Replacements by regular expression, each applied to the result of those before it."""
+    """Maps Microsoft's weight names to transformers'.
+
+    Each is a regular expression, applied to the result of those before it.
+    """
     names = dict(_RENAMES)
     for stage in range(max(len(config.audio_config.depths), len(config.semantic_model_config.depths))):
         name = f"conv_layers.{stage - 1}" if stage else "stem"
@@ -69,6 +73,7 @@ def renames(config: VibeVoiceConfig) -> dict[str, str]:
 
 
 def _codec_config(codec: dict[str, Any]) -> dict[str, Any]:
+    """Converts a codec's configuration from Microsoft's names to transformers'."""
     return {
         "hidden_size": codec["vae_dim"],
         "num_filters": codec["encoder_n_filters"],
@@ -79,8 +84,11 @@ def _codec_config(codec: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def made_up(source: str, size: Size) -> VibeVoiceConfig:
-    """At full size, 7B if `source` names it, or else 1.5B. The codecs' and the head's defaults are the published."""
+def for_random_weights(source: str, size: Size) -> VibeVoiceConfig:
+    """A configuration for random weights.
+
+    At full size, 7B if `source` names it, or else 1.5B. The codecs' and the head's defaults are the published.
+    """
     codec = {}
     if size == "tiny":
         sizes, is_tied = (64, 128, 2, 4, 2, 512), True
@@ -98,6 +106,7 @@ def made_up(source: str, size: Size) -> VibeVoiceConfig:
 
 
 def adjust_random(name: str, weight: Tensor) -> None:
+    """Scales down the random weights of the decoder's head and of the diffusion head's conditioning."""
     if "audio_tower.decoder.head" in name:  # To make noise about as loud as speech.
         weight.mul_(0.02)
     # If a frame depended strongly on the one before, rounding errors would grow until its batch could be heard.

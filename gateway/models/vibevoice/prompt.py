@@ -43,6 +43,8 @@ _TOKENIZER_SOURCE = "Qwen/Qwen2.5-1.5B"
 
 
 class Vocabulary:
+    """VibeVoice's tokenizer and control tokens, and the layout of its prompt."""
+
     def __init__(self, tokenizer_json: str | bytes) -> None:
         settings = json.loads(tokenizer_json)
         added = {token["content"]: token["id"] for token in settings["added_tokens"]}
@@ -54,6 +56,7 @@ class Vocabulary:
 
     @classmethod
     def read(cls, folder: Path) -> "Vocabulary":
+        """Reads the checkpoint's tokenizer, or fetches the one that it was trained with."""
         try:
             found = (
                 folder if (folder / "tokenizer.json").exists() else locate(_TOKENIZER_SOURCE, ["tokenizer.json"], [])
@@ -63,27 +66,29 @@ class Vocabulary:
         return cls((found / "tokenizer.json").read_bytes())
 
     @classmethod
-    def made_up(cls, size: str) -> "Vocabulary":
+    def for_random_weights(cls, size: str) -> "Vocabulary":
         tokenizer = toy_tokenizer().backend_tokenizer
         tokenizer.add_special_tokens(list(CONTROL_TOKENS))
         return cls(tokenizer.to_str())
 
     def prompt(self, clips: Sequence[Clip], lines: Sequence[Line]) -> list[Part]:
-        """Speaker i has `clips[i]`."""
+        """The prompt for a script, as runs of token ids and voice clips. Speaker i has `clips[i]`."""
         start, end = self.control_ids[Control.START], self.control_ids[Control.END]
         parts: list[Part] = []
-        ids = self._spell(_TASK, " Voice input:\n")
+        ids = self._tokenize(_TASK, " Voice input:\n")
         for speaker, clip in enumerate(clips):
-            parts += [[*ids, *self._spell(f" Speaker {speaker}:"), start], clip]
-            ids = [end, *self._spell("\n")]
+            parts += [[*ids, *self._tokenize(f" Speaker {speaker}:"), start], clip]
+            ids = [end, *self._tokenize("\n")]
         script = [f" Speaker {speaker}: {text}\n" for speaker, text in lines]
-        return [*parts, [*ids, *self._spell(" Text input:\n", *script, " Speech output:\n"), start]]
+        return [*parts, [*ids, *self._tokenize(" Text input:\n", *script, " Speech output:\n"), start]]
 
-    def _spell(self, *texts: str) -> list[int]:
+    def _tokenize(self, *texts: str) -> list[int]:
         return [token for text in texts for token in self._tokenizer.encode(text, add_special_tokens=False).ids]
 
 
 class Prompter:
+    """Checks a speech task, and makes it into a stream with its prompt and voices."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -118,6 +123,7 @@ class Prompter:
         return stream
 
     def _clip(self, member: str | Sample, tenant: str) -> Clip:
+        """The cached encoding of a custom voice's sample, or of a named voice."""
         if isinstance(member, Sample):
             return self.clips.get(tenant, member.digest, None, lambda: self._lay_out(from_pcm16(member.pcm)))
         if member not in self._named:
@@ -127,6 +133,7 @@ class Prompter:
 
     @torch.inference_mode()
     def _encode_now(self, recording: Recording) -> Clip:
+        """Encodes a named voice's recording to its end, at load time."""
         # In a cache of its own, since it is no tenant's and is never evicted.
         cache: FeatureCache[list[int]] = FeatureCache(0)
         clip = cache.get("", "", None, lambda: self._lay_out(recording.samples))
@@ -135,6 +142,7 @@ class Prompter:
         return clip
 
     def _lay_out(self, samples: np.ndarray) -> tuple[list[int], Encode]:
+        """A voice sample's placeholder tokens, which are derived from its content, and the work of encoding it."""
         check_sample(samples)
         network = self._network
         padded = np.pad(level(samples), (0, -len(samples) % network.frame_samples))
@@ -144,7 +152,10 @@ class Prompter:
 
 
 def read_script(text: str, speakers: int) -> list[Line]:
-    """A line without a label goes on with the speaker before it. With one speaker, labels are just text."""
+    """Splits text into (speaker, line) by its "Speaker N:" labels.
+
+    A line without a label goes on with the speaker before it. With one speaker, labels are just text.
+    """
     lines, speaker = [], 0
     for line in map(str.strip, text.replace("’", "'").splitlines()):
         if speakers > 1 and (label := _LABEL.match(line)):
@@ -160,12 +171,16 @@ def read_script(text: str, speakers: int) -> list[Line]:
 
 
 def open_bounds(lines: Sequence[Line]) -> FrameBounds:
-    """Up to twice an ordinary reading. A digit, symbol, capital or Chinese character may be a whole word."""
+    """How many frames a script may take.
+
+    Up to twice an ordinary reading. A digit, symbol, capital or Chinese character may be a whole word.
+    """
     text = "".join(text for _, text in lines)
     slow = len(re.findall(r"[^a-z ]", text))
     return FrameBounds(0, _SPARE_FRAMES + len(text) - slow + slow * _FRAMES_PER_SLOW_CHARACTER)
 
 
 def fixed_bounds(lines: Sequence[Line]) -> FrameBounds:
+    """An exact number of frames for a script, for random weights, which do not know when to stop."""
     frames = open_bounds(lines).most // 2
     return FrameBounds(frames, frames)

@@ -49,6 +49,8 @@ def schedule(steps: int) -> np.ndarray:
 
 
 class Solver:
+    """The diffusion head and its sampler, which denoise a frame's latent."""
+
     def __init__(self, stock: Any, precision: Precision) -> None:
         like, final = stock.cond_proj.weight, stock.final_layer
         plans = np.tile(np.array(_IDLE, np.float32), (MAX_STEPS + 1, MAX_STEPS, 1))
@@ -84,6 +86,7 @@ class Solver:
         return torch.stack([latent, earlier], 1)
 
     def _velocities(self, latent: Tensor, modulation: Tensor) -> Tensor:
+        """The diffusion head: its predicted velocity for the latent on each branch."""
         hidden = self._entry(latent.to(modulation.dtype))[:, None]
         parts = modulation.split(hidden.shape[-1], -1)
         shifts, scales, gates = parts[0::3], parts[1::3], parts[2::3]
@@ -108,6 +111,7 @@ def _solver_step(
 
 @fused
 def _modulate(hidden: Tensor, gain: Tensor, epsilon: float, shift: Tensor, scale: Tensor) -> Tensor:
+    """Adaptive layer norm: normalises, then scales and shifts by the condition."""
     return shift.addcmul(rms_norm(hidden, gain, epsilon), scale)
 
 

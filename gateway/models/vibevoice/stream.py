@@ -26,7 +26,10 @@ class Control(IntEnum):
 
 
 class VibeVoiceStream(SpeechStream):
-    """It is itself the branch that has read the prompt. Each START and END counts against its bounds too."""
+    """One VibeVoice utterance.
+
+    It is itself the branch that has read the prompt. Each START and END counts against its bounds too.
+    """
 
     guidance_scale = 1.3
     solver_steps = 10
@@ -49,7 +52,7 @@ class VibeVoiceStream(SpeechStream):
         self._control_ids = control_ids
 
     def features(self) -> Iterator[tuple[list[int], Tensor | None]]:
-        return ((places, clip.value) for places, clip in self._clips)
+        return ((indexes, clip.value) for indexes, clip in self._clips)
 
     def unencoded(self) -> Clip | None:
         return next((clip for _, clip in self._clips if clip.value is None), None)
@@ -57,9 +60,9 @@ class VibeVoiceStream(SpeechStream):
     def reservations(self) -> dict[BlockTable, int]:
         return {self: self.most_positions, self.unprompted: self.bounds.most + 1}
 
-    def record(self, *draw: np.ndarray) -> list[Event]:
+    def record(self, *sampled: np.ndarray) -> list[Event]:
         chosen = self.length - self.prompt_tokens
-        self.choice = Control.FRAME if chosen < self.bounds.least else Control(int(draw[0].argmax()))
+        self.choice = Control.FRAME if chosen < self.bounds.least else Control(int(sampled[0].argmax()))
         if self.choice is Control.EOS or chosen == self.bounds.most:
             self.was_cut = self.choice is not Control.EOS and chosen > self.bounds.least
             return []

@@ -27,6 +27,8 @@ _PASSAGE = (
 
 
 class VoiceSetting(Struct, forbid_unknown_fields=True):
+    """A voice in the configuration, which is cloned from a recording."""
+
     file: str
     gender: Literal["female", "male"] | None = None
     language: str | None = None
@@ -34,12 +36,16 @@ class VoiceSetting(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Recording:
+    """A named voice and the samples that it is cloned from."""
+
     voice: Voice
     samples: np.ndarray
 
 
 @dataclass(frozen=True)
 class _Stock:
+    """How a stock voice's recording is made: by which Piper voice, and at what pitch."""
+
     reader: str
     gender: Literal["female", "male"]
     pitch: float = 1
@@ -57,19 +63,20 @@ _STOCK = {
 
 
 def stock_recordings(folder: Path) -> list[Recording]:
-    """The same on every worker, because Piper's noise is seeded."""
+    """Has Piper read a passage in each stock voice. The same on every worker, because Piper's noise is seeded."""
     readers = piper.load(PIPER)
     return [Recording(Voice(name, "en", each.gender), _read_passage(readers, each)) for name, each in _STOCK.items()]
 
 
 def stock_tones(size: str) -> list[Recording]:
-    """For random weights, with no download."""
+    """A tone in place of each stock voice's recording, for random weights, with no download."""
     phases = 700 * np.arange(_TONE_S * OUTPUT_RATE) / OUTPUT_RATE
     voices = [Voice(name, "en", stock.gender) for name, stock in _STOCK.items()]
     return [Recording(voice, np.sin(phases * harmonic)) for harmonic, voice in enumerate(voices, 1)]
 
 
 def _read_passage(readers: Runner[Any], stock: _Stock) -> np.ndarray:
+    """Has Piper speak the passage, shifted to the stock voice's pitch."""
     # Slowing a recording lowers its pitch, so it is read faster to begin with.
     slot = readers.prepare(Speak(_PASSAGE, stock.reader, speed=1 / stock.pitch), "")
     events: list[Event] = []
@@ -91,6 +98,7 @@ def read_recording(name: str, setting: str | VoiceSetting) -> Recording:
 
 
 def check_sample(samples: np.ndarray) -> None:
+    """Raises `MediaError` if a voice's sample is too short, too long or silent."""
     seconds = len(samples) / OUTPUT_RATE
     if not _MIN_SAMPLE_S <= seconds <= _MAX_SAMPLE_S:
         message = f"A voice sample must last from {_MIN_SAMPLE_S} to {_MAX_SAMPLE_S} s, and this lasts {seconds:.1f} s."
@@ -100,6 +108,6 @@ def check_sample(samples: np.ndarray) -> None:
 
 
 def level(samples: np.ndarray) -> np.ndarray:
-    """To the loudness of the training data, or as near as it gets without clipping."""
+    """Scales samples to the loudness of the training data, or as near as it gets without clipping."""
     levelled: np.ndarray = samples * (_TARGET_RMS / np.sqrt(np.square(samples).mean()))
     return levelled / max(1, np.abs(levelled).max())

@@ -70,5 +70,5 @@ def _needs(spec: ModelSpec, stock: Any) -> MemoryNeeds:
 
 
 def _key_map(stored: str) -> str:
-    """A checkpoint may have been saved without its head."""
+    """The model's name for a stored weight. A checkpoint may have been saved without its head."""
     return stored if stored.startswith(("model.", "proj_out.")) else f"model.{stored}"

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from gateway.engine.devices import download
+from gateway.engine.devices import to_host
 from gateway.models.whisper.network import POSITIONS_PER_S
 from gateway.runners.transcription.transcriber import TimedToken
 
@@ -21,7 +21,7 @@ def align(tokens: list[TimedToken], queries: Tensor, keys: Tensor) -> None:
     centred = attention - attention.mean(1, keepdim=True)
     scores = (centred / centred.square().mean(1, keepdim=True).sqrt().clamp_min(1e-9)).sum(0)
     smooth = avg_pool1d(scores, _SMOOTHED_POSITIONS, 1, _SMOOTHED_POSITIONS // 2)
-    smooth_scores, totals = download([smooth, attention.sum(0)])
+    smooth_scores, totals = to_host([smooth, attention.sum(0)])
     for token, total, (start, end) in zip(tokens, totals, pairwise(_edges(smooth_scores)), strict=False):
         # A few digits can stand for seconds of speech.
         if end - start > 2 * _REACH_POSITIONS and not any(map(str.isdigit, token.piece.decode("latin-1"))):

@@ -17,6 +17,8 @@ def slot_pool(shape: KVShape, slots: int, pages: int, device: torch.device) -> K
 
 
 class AudioCache:
+    """The cross-attention keys and values of each slot's audio."""
+
     def __init__(self, shape: KVShape, slots: int, positions: int, device: torch.device) -> None:
         self._pages = pages_for(positions)
         self._layers = slot_pool(shape, slots, self._pages, device).layers
@@ -26,7 +28,10 @@ class AudioCache:
         self._of(layer, slot)[: len(keys)] = torch.cat([keys, values], 1)
 
     def attend(self, layer: int, queries: Tensor, reach: Tensor) -> Tensor:
-        """Each row of `reach` is a query's slot, and the last position of that slot's audio."""
+        """Cross-attention from each query to its own slot's audio.
+
+        Each row of `reach` is a query's slot, and the last position of that slot's audio.
+        """
         if not queries.is_cpu:
             slots, last = reach.T.contiguous()
             group = AttentionGroup(
@@ -49,12 +54,13 @@ class AudioCache:
         return _attention(queries[None], *self._of(layer, slot)[None, :length].chunk(2, 2))[0]
 
     def _of(self, layer: int, slot: int) -> Tensor:
-        places = self._pages * PAGE_TOKENS
-        return self._layers[layer][slot * places : (slot + 1) * places]
+        """One slot's part of a layer's keys and values."""
+        slot_tokens = self._pages * PAGE_TOKENS
+        return self._layers[layer][slot * slot_tokens : (slot + 1) * slot_tokens]
 
 
 class Int8AudioCache(AudioCache):
-    """For a CPU, where reading float32 keys and values takes longer than all the rest of a decoding step."""
+    """An audio cache in int8, for a CPU, where reading float32 takes longer than all the rest of a decoding step."""
 
     def __init__(self) -> None:
         from gateway.engine.int8 import dense_attention

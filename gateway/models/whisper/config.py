@@ -55,7 +55,10 @@ def read_vocabulary(config: Any, folder: Path) -> Vocabulary:
 
 
 def random_config(size: Size, source: str) -> Any:
-    """At full size, the published shape that `source` names, or else that of whisper-base."""
+    """A configuration for random weights.
+
+    At full size, the published shape that `source` names, or else that of whisper-base.
+    """
     name = next((word for word in _PUBLISHED_SIZES if word in source.lower()), "base")
     width, encoder_layers, decoder_layers, bands = _PUBLISHED_SIZES[name] if size == "full" else (64, 2, 2, 80)
     sizes = {"encoder_layers": encoder_layers, "decoder_layers": decoder_layers, "d_model": width}
@@ -67,7 +70,10 @@ def random_config(size: Size, source: str) -> Any:
 
 
 def random_vocabulary(config: Any) -> Vocabulary:
-    """Single bytes and four-letter words, then the real control tokens, then room for the timestamps."""
+    """A vocabulary for random weights.
+
+    Single bytes and four-letter words, then the real control tokens, then room for the timestamps.
+    """
     names = ["endoftext", "startoftranscript", *LANGUAGES, "translate", "transcribe", "startoflm", "startofprev"]
     control = [f"<|{name}|>" for name in [*names, "nospeech", "notimestamps"]]
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet())

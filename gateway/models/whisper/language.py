@@ -13,6 +13,7 @@ _UNLIKELY = 0.05
 
 
 def likeliest_language(probabilities: dict[str, float], clip: Clip) -> str:
+    """The likeliest language, with the caller's hint favoured in a short clip."""
     favoured = clip.task.likely_language if clip.duration_s < _SHORT_CLIP_S else None
     return max(probabilities, key=lambda code: probabilities[code] * (_PRIOR if code == favoured else 1))
 

@@ -12,8 +12,8 @@ from gateway.engine import batcher
 from gateway.engine.attention import AttentionMetadata
 from gateway.engine.batch import embed_tokens, last_rows
 from gateway.engine.decoder import PagedDecoder
-from gateway.engine.devices import upload
-from gateway.engine.graphs import CUDAGraphRunner, finish
+from gateway.engine.devices import to_device
+from gateway.engine.graphs import CUDAGraphRunner, run_to_end
 from gateway.engine.linear import Precision
 from gateway.engine.pages import KVShape, pages_for
 from gateway.models.whisper.audio_cache import AudioCache, Int8AudioCache, slot_pool
@@ -35,10 +35,13 @@ class DecoderSequence(batcher.Sequence):
 
 
 def stream_bytes(config: Any, dtype: torch.dtype) -> int:
+    """The size of one clip's keys and values, for its audio and its text."""
     return (config.max_source_positions + config.max_target_positions) * _kv_shape(config, dtype).token_bytes
 
 
 class Network:
+    """Whisper's encoder and decoder, batched over clips that each have a slot."""
+
     def __init__(self, stock: Any, precision: Precision, heads: Sequence[tuple[int, int]] | None, slots: int) -> None:
         """`heads` are the (layer, head) pairs that follow the audio in time."""
         config = self.config = stock.config
@@ -50,7 +53,7 @@ class Network:
         self._encoder, self._decoder, self._head = stock.model.encoder, stock.model.decoder, stock.proj_out
         self._text_pages = pages_for(config.max_target_positions)
         self._paged = PagedDecoder(self._decoder_layers, slot_pool(shape, slots, self._text_pages, self.device))
-        self._encoder_graphs = CUDAGraphRunner(lambda mels: finish(self._encode(mels)))
+        self._encoder_graphs = CUDAGraphRunner(lambda mels: run_to_end(self._encode(mels)))
         self._audio_lengths = [1] * (1 + slots)
         positions = config.max_source_positions
         self._audio = Int8AudioCache() if precision == "int8" else AudioCache(shape, slots, positions, self.device)
@@ -69,10 +72,11 @@ class Network:
 
     @property
     def _frames(self) -> int:
-        """Of a whole window's spectrogram."""
+        """How many frames a whole window's spectrogram has."""
         return 2 * self.config.max_source_positions
 
     def _encode(self, mels: Tensor) -> Generator[None, None, Tensor]:
+        """The encoder itself, which a CPU pauses between layers."""
         encoder, width = self._encoder, self.config.d_model
         hidden = gelu(encoder.conv2(gelu(encoder.conv1(mels.to(encoder.conv1.weight))))).mT
         clips, positions, _ = hidden.shape
@@ -109,14 +113,17 @@ class Network:
             for index in range(each.length, len(each.tokens))
         ]
         embeddings = embed_tokens(self._decoder.embed_tokens.weight, counts)
-        output = last_rows(self._paged.run(embeddings, upload(positions, self.device), dict(counts.items())), counts)
+        output = last_rows(self._paged.run(embeddings, to_device(positions, self.device), dict(counts.items())), counts)
         for each in sequences:
             each.length = len(each.tokens)
         hidden, queries = output.tensor_split([self.config.d_model], 1)
         return self._head(hidden.contiguous()).float(), self._by_head(queries)
 
     def _decoder_layers(self, embeddings: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """Each row of `positions` is a token's index, its slot, and the last position of that slot's audio."""
+        """Runs the decoder, and returns its hidden states beside the alignment heads' queries.
+
+        Each row of `positions` is a token's index, its slot, and the last position of that slot's audio.
+        """
         hidden = embeddings + self._decoder.embed_positions.weight[positions[:, 0]]
         scale, asked = self._shape.head_size**-0.5, []
         for index, layer in enumerate(self._decoder.layers):

@@ -30,7 +30,7 @@ class Generation(msgspec.Struct):
 
 
 class Vocabulary:
-    """Ids below `end` are text."""
+    """Whisper's tokenizer, control tokens and languages. Ids below `end` are text."""
 
     def __init__(self, tokenizer: Tokenizer, generation: Generation) -> None:
         # A tokenizer that knows no added tokens cannot be talked into making one.
@@ -71,6 +71,7 @@ class Vocabulary:
         return [self.previous, *self._text.encode(" " + text).ids[1 - limit :]]
 
     def opening(self, language: str, translate: bool) -> list[int]:
+        """The control tokens that start a transcript: its language, its task, and no timestamps."""
         tokens = [self.start]
         if self.multilingual:
             tokens += [self.language_tokens[language], self._translate if translate else self._transcribe]
@@ -83,5 +84,5 @@ class Vocabulary:
         bias[1, self.generation.begin_suppress_tokens or []] = -torch.inf
         return bias
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         return bytes(_BYTES[character] for character in self._text.id_to_token(token) or "")

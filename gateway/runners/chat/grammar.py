@@ -20,7 +20,9 @@ _GRAMMAR_REFERENCE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema
 
 
 class Constraint:
-    """One reply's way through the grammar of a call, that of its JSON answer, or both, in that order.
+    """Keeps one reply to its grammar, token by token.
+
+    One reply's way through the grammar of a call, that of its JSON answer, or both, in that order.
 
     They cannot be one grammar: where both begin with a brace, llguidance's lexer would always take the call.
     """
@@ -35,6 +37,7 @@ class Constraint:
         return all(matcher.is_stopped() for matcher in self._matchers)
 
     def allowed(self) -> NDArray[np.bool_]:
+        """A mask of the tokens that may come next."""
         bits = np.bitwise_or.reduce([np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers])
         self._drop_failed()
         return np.unpackbits(bits, count=self._tokenizer.vocab_size, bitorder="little").view(np.bool_)
@@ -45,7 +48,7 @@ class Constraint:
         self._drop_failed()
 
     def advance_text(self, text: str) -> bool:
-        """Takes all of the text or, if it does not fit, none."""
+        """Moves past all of the text and returns True, or past none of it if it does not fit the grammar."""
         ids = self._tokenizer.greedy_tokenize(text)
         fitting = [
             each for each in self._matchers if each.validate_tokens(ids) == len(ids) and each.consume_tokens(ids)
@@ -54,12 +57,15 @@ class Constraint:
         return bool(fitting)
 
     def rule_out_answer(self) -> None:
+        """Drops the JSON answer's grammar, once the reply has begun a call."""
         del self._matchers[1:]
 
     def begin_again(self) -> None:
+        """Resets the call's grammar, for another call."""
         self._matchers[0].reset()
 
     def _drop_failed(self) -> None:
+        """Drops the grammars that the reply has left. Raises if none remains."""
         alive = [matcher for matcher in self._matchers if not matcher.is_error()]
         if not alive:
             raise TaskError(f"The reply could not be kept to its schema: {_cause(self._matchers[0])}", "invalid_schema")
@@ -67,7 +73,10 @@ class Constraint:
 
 
 class Grammars:
-    """One per model. Building it walks the whole vocabulary."""
+    """Compiles each task's tools and schema into a `Constraint`.
+
+    One per model, since building it walks the vocabulary.
+    """
 
     def __init__(self, vocabulary: Vocabulary, call_format: CallFormat) -> None:
         self._format = call_format
@@ -91,11 +100,13 @@ class Grammars:
         return Constraint(matchers, self._tokenizer)
 
     def _call(self, tools: list[Tool]) -> str:
+        """The Lark rule for a call to any of the tools."""
         for tool in (tool for tool in tools if tool.strict):
             self._compile(_json(_arguments(tool), True), f"The parameters of tool {quoted(tool.name)}", "tools")
         return self._format.rule({tool.name: _arguments(tool) for tool in tools}, _json)
 
     def _compile(self, rule: str, subject: str, param: str) -> LLMatcher:
+        """Compiles a Lark rule. If that fails, raises a `TaskError` that blames `subject`."""
         lark = well_formed(f"start: /[ \\n]{{1,2}}/? {rule}")
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
         if matcher.is_error():
@@ -122,7 +133,7 @@ class _Tokens:
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens for text that the grammar forces. They must spell it exactly."""
-        ids = self._vocabulary.spell(text.decode(errors="replace"))
+        ids = self._vocabulary.tokenize(text.decode(errors="replace"))
         if b"".join(map(self._vocabulary.piece, ids)) == text:
             return ids
         ids = []
@@ -136,6 +147,7 @@ class _Tokens:
 
 
 def _arguments(tool: Tool) -> Schema:
+    """The JSON schema of a tool's arguments."""
     schema = {"type": "object"} | (tool.parameters or {"properties": {}})
     if schema["type"] != "object":
         raise TaskError(f"The parameters of tool {quoted(tool.name)} must be an object.", "invalid_schema", "tools")
@@ -143,6 +155,7 @@ def _arguments(tool: Tool) -> Schema:
 
 
 def _json(schema: Schema, strict: bool = False) -> str:
+    """The Lark rule for JSON that follows the schema."""
     return f"%json {json.dumps(enforceable(schema, strict=strict), ensure_ascii=False)}"
 
 

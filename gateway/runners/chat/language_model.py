@@ -10,7 +10,7 @@ from gateway.config.catalogue import FAMILY_OF_MODEL_TYPE
 from gateway.engine.backbones import DenseBackbone, GemmaBackbone, sliding_windows
 from gateway.engine.batch import embed_tokens, last_rows, splice_features, token_positions
 from gateway.engine.decoder import Backbone, PagedDecoder
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.linear import Precision, compact, compute_dtype
 from gateway.engine.memory import trim_heap
 from gateway.engine.pages import KVPool, KVShape
@@ -58,7 +58,9 @@ class DenseParts(NamedTuple):
 
 
 class LanguageModel:
-    """A family with other needs overrides `embed`, `positions` or `hidden`, and brings a backbone to match.
+    """A decoder with its embeddings, head and KV pool.
+
+    A family with other needs overrides `embed`, `positions` or `hidden`, and brings a backbone to match.
 
     Whatever a backbone needs for each token, such as more axes, deeper features or the number of a slot, travels as
     more columns of the embeddings or positions, and so reaches a captured graph too.
@@ -90,6 +92,7 @@ class LanguageModel:
 
     @classmethod
     def dense(cls, parts: DenseParts, config: Any, options: ChatOptions) -> "LanguageModel":
+        """The model for a dense decoder's parts, with the limits that `options` set."""
         device = parts.embedding.device
         shape = kv_shape(config, options.precision, device)
         limits = ChatLimits.choose(options, shape, config.max_position_embeddings, device)
@@ -113,10 +116,11 @@ class LanguageModel:
         return self.head(last) if len(last) else None
 
     def hidden(self, counts: Counts) -> Tensor:
+        """Runs the layers on the step's tokens, and returns their hidden states."""
         return self.decoder.run(self.embed(counts), self.positions(counts), dict(counts.items()))
 
     def embed(self, counts: Counts) -> Tensor:
         return splice_features(embed_tokens(self.embedding, counts).to(self.dtype), counts)
 
     def positions(self, counts: Counts) -> Tensor:
-        return upload(token_positions(counts), self.device)
+        return to_device(token_positions(counts), self.device)

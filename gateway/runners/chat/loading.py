@@ -36,12 +36,12 @@ def download(spec: ModelSpec) -> None:
 
 
 def has_experts(config: Any) -> bool:
-    """On a CPU, only `int4` and `bfloat16` make experts smaller."""
+    """Whether the model is a mixture of experts. On a CPU, only `int4` and `bfloat16` make experts smaller."""
     return bool(config.model_type == "qwen3_moe")
 
 
 class ChatLoader:
-    """Holds the transformers model, which has no weights until `load`."""
+    """Plans a chat model's memory and loads it. Holds the transformers model, which has no weights until `load`."""
 
     def __init__(
         self, spec: ModelSpec, options: ChatOptions, architecture: Any, random_config: Callable[[Size], Any]
@@ -63,7 +63,10 @@ class ChatLoader:
         self._awq_group = None if self._device.type == "cpu" else awq.group_size(self.config)
 
     def memory_needs(self, state_bytes: int = 0) -> MemoryNeeds:
-        """`state_bytes` is what each job has besides its pages. The jobs share one pool of pages."""
+        """What the model would take on its device.
+
+        `state_bytes` is what each job has besides its pages. The jobs share one pool of pages.
+        """
         options, text = self._options, self.config.get_text_config()
         job_bytes = state_bytes + _LOGIT_COPIES * text.vocab_size * torch.float32.itemsize
         if window := max(filter(None, sliding_windows(text)), default=0):
@@ -97,11 +100,13 @@ class ChatLoader:
         return self.checkpoint.converted("chat", (self._options.precision, *settings), convert)
 
     def read_weights(self, **settings: Any) -> Any:
+        """Fills the transformers model with the checkpoint's weights, and returns it."""
         settings |= {"key_map": transformers_key_map(self._stock), "rules": self.rules}
         self.checkpoint.load(self._stock, self._device, self._weight_dtype, **settings)
         return self._stock
 
     def _kv_cache_needs(self, text: Any, jobs: int) -> KVCacheNeeds:
+        """The least and the most KV cache that is of use to that many jobs."""
         options = self._options
         context = options.choose_context(text.max_position_embeddings, self._device)
         if options.kv_cache_mb:

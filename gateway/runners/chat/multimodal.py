@@ -32,7 +32,7 @@ class MediaLayout:
 
 
 class MultiModalProcessor(ABC):
-    """The methods run on side threads."""
+    """Turns a family's pictures, video or sound into prompt tokens and features. The methods run on side threads."""
 
     kinds: tuple[Literal["image", "video", "audio"], ...]
 
@@ -41,12 +41,18 @@ class MultiModalProcessor(ABC):
 
     @abstractmethod
     def scales(self, media: Media) -> list[MediaSize]:
-        """Largest first, and found without decoding. Few, so that a file stays cached as its conversation grows."""
+        """The sizes at which the file can be shown, largest first, found without decoding.
+
+        They are few, so that a file stays cached as its conversation grows.
+        """
 
     def label(self, media: Media, number: int) -> list[int]:
         """Tokens that go before the file, which follows `number` others of its kind in the prompt."""
         return []
 
     @abstractmethod
-    def read(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
-        """Decodes the file. The result may depend only on its kind, its content and the setting."""
+    def decode(self, media: Media, setting: int) -> tuple[MediaLayout, Encode]:
+        """Decodes the file into its prompt tokens and the work of encoding it.
+
+        The result may depend only on its kind, its content and the setting.
+        """

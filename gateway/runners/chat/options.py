@@ -19,7 +19,7 @@ _INT8_TYPES = ("llama", "qwen2", "qwen3", "mistral", "granite", "granitemoehybri
 
 
 class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
-    """What is left out is chosen to suit the device."""
+    """A chat model's settings. What is left out is chosen to suit the device."""
 
     precision: Precision = "auto"
     max_jobs: Count | None = None
@@ -37,9 +37,11 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
         return self.max_jobs or (16 if device.type == "cpu" else 128)
 
     def choose_prefill(self, device: torch.device) -> int:
+        """The most prompt tokens in one step."""
         return self.prefill_tokens or (64 if device.type == "cpu" else 2048)
 
     def choose_context(self, trained_tokens: int, device: torch.device) -> int:
+        """The context's length in tokens. Raises if more is asked for than the model was trained on."""
         context = self.context_tokens or min(trained_tokens, 8192 if device.type == "cpu" else 32768)
         if context > trained_tokens:
             raise SetupError(f"context_tokens is {context:,}, and the model has only {trained_tokens:,} positions.")
@@ -47,7 +49,10 @@ class ChatOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def runs_on_int8_kernels(config: Any, precision: Precision, device: torch.device) -> bool:
-    """Whether all of a text model's layers do. Otherwise `int8` or `int4` on a CPU is for its products alone."""
+    """Whether all of a text model's layers run on the CPU's kernels.
+
+    If not, `int8` or `int4` is for its products alone.
+    """
     if precision not in ("int8", "int4") or device.type != "cpu" or config.model_type not in _INT8_TYPES:
         return False
     is_plain = config.hidden_act == "silu" and not any(sliding_windows(config))
@@ -55,7 +60,7 @@ def runs_on_int8_kernels(config: Any, precision: Precision, device: torch.device
 
 
 def kv_shape(config: Any, precision: Precision, device: torch.device) -> KVShape:
-    """Recurrent layers keep nothing in the pool."""
+    """The shape of the model's keys and values. Recurrent layers keep nothing in the pool."""
     is_int8 = runs_on_int8_kernels(config, precision, device)
     dtype = torch.bfloat16 if is_int8 else compute_dtype(device, precision, quantizes=True)
     recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
@@ -64,6 +69,8 @@ def kv_shape(config: Any, precision: Precision, device: torch.device) -> KVShape
 
 @dataclass(frozen=True)
 class ChatLimits:
+    """A chat model's limits, once its settings and its device's memory are known."""
+
     max_jobs: int
     context_tokens: int
     kv_bytes: int
@@ -71,7 +78,10 @@ class ChatLimits:
 
     @classmethod
     def choose(cls, options: ChatOptions, shape: KVShape, trained_tokens: int, device: torch.device) -> "ChatLimits":
-        """From settings that the memory plan has filled in. The default context is no longer than the cache holds."""
+        """The limits, from settings that the memory plan has filled in.
+
+        The default context is no longer than the cache holds.
+        """
         assert options.kv_cache_mb is not None
         kv_bytes, context = round(options.kv_cache_mb * MB), options.choose_context(trained_tokens, device)
         page_bytes = shape.token_bytes * PAGE_TOKENS

@@ -27,14 +27,16 @@ _CHEAP_CONTEXTS = 4
 
 @dataclass
 class Placeholder:
-    """A file in a prompt. Row n of its features goes at index `places[n]`."""
+    """A file in a prompt. Row n of its features goes at index `indexes[n]`."""
 
     features: Features[MediaLayout]
-    places: list[int]
+    indexes: list[int]
 
 
 @dataclass
 class Prompt:
+    """A prompt's token ids, and the files whose features replace some of them."""
+
     tokens: list[int] = field(default_factory=list)
     """Where a feature goes, a negative number that identifies its file and scale."""
     files: list[Placeholder] = field(default_factory=list)
@@ -42,11 +44,14 @@ class Prompt:
 
 @dataclass
 class _UnsizedPrompt:
+    """A rendered prompt whose files each still have several possible sizes."""
+
     pieces: list[list[int] | Media]
     scales: list[list[MediaSize]]
     """For each file, those still open to it."""
 
     def tokens(self, scale_index: int) -> int:
+        """The prompt's length with every file at that index of its sizes: 0 for the largest, -1 for the smallest."""
         text = sum(len(piece) for piece in self.pieces if isinstance(piece, list))
         return text + sum(scales[scale_index].max_tokens for scales in self.scales)
 
@@ -59,7 +64,7 @@ class _UnsizedPrompt:
 
 
 class PromptBuilder:
-    """Safe to use from several threads at once."""
+    """Builds prompts that fit a model's context. Safe to use from several threads at once."""
 
     def __init__(self, renderer: PromptRenderer, processor: MultiModalProcessor | None, context_tokens: int) -> None:
         self._renderer = renderer
@@ -67,7 +72,10 @@ class PromptBuilder:
         self._context_tokens = context_tokens
 
     def build(self, task: Chat, tenant: str) -> Prompt:
-        """Takes no account of `task.resume`, so that every attempt at a task gets the same prompt."""
+        """The task's prompt.
+
+        Takes no account of `task.resume`, so that every attempt at a task gets the same prompt.
+        """
         context = self._context_tokens
         room = context - min(task.sampling.max_tokens or _USUAL_REPLY_TOKENS, context // 4)
         unsized = self._unsized(task)
@@ -87,6 +95,7 @@ class PromptBuilder:
         return prompt
 
     def _check_length(self, needed: int, unsized: _UnsizedPrompt) -> None:
+        """Raises if `needed` tokens leave no room for a reply."""
         if needed >= self._context_tokens:
             scaled = ", with their media at the smallest size" if unsized.scales else ""
             raise self.too_long(f"{needed} tokens{scaled}")
@@ -115,7 +124,7 @@ class PromptBuilder:
         return False
 
     def _unsized(self, task: Chat) -> _UnsizedPrompt | None:
-        """None if it is far too long."""
+        """Renders the conversation, with its files' sizes left open. None if it is far too long."""
         if self._cannot_fit(task):
             return None
         files = [part for message in task.messages for part in message.parts if isinstance(part, Media)]
@@ -130,7 +139,10 @@ class PromptBuilder:
         return _UnsizedPrompt(pieces, scales)
 
     def _latest_turns(self, task: Chat, room: int) -> Chat:
+        """The task without as many of its oldest turns as it takes to fit in `room` tokens."""
+
         def is_enough(index: int) -> bool:
+            """Whether dropping the turns before message `index` makes the prompt fit."""
             shorter = _turns_from(task, index)
             if shorter is None:
                 return True
@@ -143,15 +155,16 @@ class PromptBuilder:
         return _turns_from(task, rounded) or _turns_from(task, start) or _turns_from(task, start - 1) or task
 
     def _append_media(self, prompt: Prompt, media: Media, setting: int, tenant: str) -> None:
+        """Adds a file's placeholder tokens to the prompt. They are derived from its content, for the prefix cache."""
         processor = self._processor_for(media)
         features = processor.cache.get(
-            tenant, media.digest, (media.kind, setting), lambda: processor.read(media, setting)
+            tenant, media.digest, (media.kind, setting), lambda: processor.decode(media, setting)
         )
         identity = -1 - (int.from_bytes(hashlib.sha256(repr(features.key).encode()).digest()[:8]) >> 1)
         tokens = features.layout.tokens
-        places = [place for place, token in enumerate(tokens, len(prompt.tokens)) if token == FEATURE]
+        indexes = [index for index, token in enumerate(tokens, len(prompt.tokens)) if token == FEATURE]
         prompt.tokens += [identity if token == FEATURE else token for token in tokens]
-        prompt.files.append(Placeholder(features, places))
+        prompt.files.append(Placeholder(features, indexes))
 
     def _processor_for(self, media: Media) -> MultiModalProcessor:
         if self._processor is None or media.kind not in self._processor.kinds:

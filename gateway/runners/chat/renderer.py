@@ -18,14 +18,14 @@ _MAX_DEPTH = 64
 
 
 class PromptRenderer:
-    """Safe to use from several threads at once."""
+    """Applies a model's chat template and tokenizer. Safe to use from several threads at once."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.template = ChatTemplate(tokenizer)
         self._encoder = TextEncoder(tokenizer)
 
     def encode(self, text: str, special: bool) -> list[int]:
-        """With `special`, control tokens in the text count as such, so it must not be a user's."""
+        """Tokenises text. With `special`, control tokens in the text count as such, so it must not be a user's."""
         return self._encoder.with_controls(text) if special else self._encoder.plain(text)
 
     def render(self, task: Chat) -> list[list[int] | Media]:
@@ -47,20 +47,21 @@ class PromptRenderer:
         return [piece for piece in [*pieces, ids[start:]] if piece != []]
 
     def _text(self, task: Chat) -> str:
+        """The prompt as text, with the conversation reshaped as far as the template needs."""
         if not task.messages:
             raise TaskError("There must be at least one message.", "invalid_value", "messages")
         template, messages, tools = self.template, task.messages, callable_tools(task)
         if not template.takes_tools:
             messages = _with_calls_as_text(messages)
             if tools:
-                messages = _instructed(messages, describe(tools))
+                messages = _with_instruction(messages, describe(tools))
         elif template.call_format is LLAMA:
             messages = _one_call_at_a_time(messages)
         if tools and template.lists_tools_in_first_turn:
             messages = _opened_by_user(messages)
         if task.json_schema is not None and task.tool_choice != "required":
             schema = to_json(task.json_schema)
-            messages = _instructed(messages, f"Give your answer as JSON that fits this schema:\n{schema}")
+            messages = _with_instruction(messages, f"Give your answer as JSON that fits this schema:\n{schema}")
         declarations = self._encoder.escape([declaration(tool) for tool in tools if template.takes_tools])
 
         def render(messages: list[Message]) -> str:
@@ -77,6 +78,7 @@ class PromptRenderer:
         return render(_alternating(messages, template.takes_system))
 
     def _turn(self, message: Message) -> Turn:
+        """A message as the chat template takes it, with the client's text escaped."""
         escape = self._encoder.escape
         turn: Turn = {"role": message.role, "content": self._content(message.parts)}
         if message.tool_calls:
@@ -86,10 +88,12 @@ class PromptRenderer:
         return turn
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
+        """A tool call as the chat template takes it."""
         arguments = self.template.call_format.replayed(_parsed(call))
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _content(self, parts: list[str | Media]) -> str | list[dict[str, str]]:
+        """A message's content as the chat template takes it: one string, or a list of parts."""
         texts = [self._encoder.escape(part) if isinstance(part, str) else self._encoder.gap for part in parts]
         has_media = any(isinstance(part, Media) for part in parts)
         if not self.template.takes_parts or (len(parts) < 2 and not has_media):
@@ -104,7 +108,9 @@ class PromptRenderer:
 
 
 def without_oldest_turn(task: Chat) -> Chat | None:
-    """None when only the leading system messages and the last turn are left.
+    """The task with its oldest turn dropped.
+
+    None when only the leading system messages and the last turn are left.
 
     A turn runs from one user message to the next, so a call and its result go together.
     """
@@ -137,25 +143,28 @@ def _parsed(call: ToolCall) -> Any:
 
 
 def _depth(value: Any) -> int:
+    """How deeply a JSON value is nested."""
     if isinstance(value, dict):
         value = list(value.values())
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def _joined(first: list[str | Media], second: list[str | Media], separator: str) -> list[str | Media]:
+    """Concatenates two messages' parts, joining the texts that meet with `separator`."""
     if first and second and isinstance(first[-1], str) and isinstance(second[0], str):
         return [*first[:-1], separator.join(filter(None, (first[-1], second[0]))), *second[1:]]
     return first + second
 
 
-def _instructed(messages: list[Message], instruction: str) -> list[Message]:
+def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    """The messages with `instruction` added to the system message."""
     if messages[0].role != "system":
         return [Message("system", [instruction]), *messages]
     return [Message("system", _joined(messages[0].parts, [instruction], "\n\n")), *messages[1:]]
 
 
 def _opened_by_user(messages: list[Message]) -> list[Message]:
-    """With an empty turn of the user's, unless a user speaks first."""
+    """The messages with an empty user's turn put first, unless a user speaks first already."""
     systems = len(leading_system(messages))
     if messages[systems:] and messages[systems].role == "user":
         return messages
@@ -182,7 +191,10 @@ def _with_calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
-    """Llama's templates refuse a message with several calls, and drop the words of a message with one."""
+    """Gives each tool call a message of its own.
+
+    Llama's templates refuse a message with several calls, and drop the words of a message with one.
+    """
     split = []
     for message in messages:
         if not message.tool_calls or any(message.parts):

@@ -26,6 +26,8 @@ _MAX_SEPARATOR_CHARACTERS = 4
 
 
 class _Phase(Enum):
+    """Which part of a reply the model is writing."""
+
     THOUGHT = auto()
     PROSE = auto()
     """Free text, in which a thought or a call may begin."""
@@ -38,7 +40,7 @@ class _Phase(Enum):
 
 
 class ReplyParser:
-    """One reply as it is written. The same tokens always give the same events."""
+    """Parses one reply's tokens into text, reasoning and tool calls. The same tokens always give the same events."""
 
     def __init__(
         self, task: Chat, vocabulary: Vocabulary, template: ChatTemplate, constraint: Constraint | None
@@ -107,7 +109,7 @@ class ReplyParser:
 
         if complete and self._phase is _Phase.CALL and self._calls.count < self._most_calls:
             self._phase, self._separator = _Phase.AFTER_CALL, ""
-        elif complete or self._has_left_off_calling():
+        elif complete or self._is_done_calling():
             ended = True
 
         # What comes before a call is not the beginning of a stop string, since no more text follows.
@@ -119,12 +121,14 @@ class ReplyParser:
             self.finished = "tool_calls" if self._calls.count else "stop"
         return token
 
-    def _has_left_off_calling(self) -> bool:
+    def _is_done_calling(self) -> bool:
+        """Whether the reply should end here: it has gone on to prose after a call, or begun a call with no tools."""
         if self._phase is _Phase.AFTER_CALL:
             return bool(self._separator.strip(" \n;,")) or len(self._separator) > _MAX_SEPARATOR_CHARACTERS
         return self._phase is _Phase.CALL and not self._tools
 
     def _all_but(self, *token_ids: int) -> NDArray[np.bool_]:
+        """A mask that allows every token but these."""
         mask = np.ones(self._vocabulary.size, np.bool_)
         mask[list(token_ids)] = False
         return mask
@@ -153,6 +157,7 @@ class ReplyParser:
         return None
 
     def _read_thought(self, text: str, token: Token, last: bool) -> str | None:
+        """Reads reasoning. At its closing tag, returns the text that follows."""
         thought, tag, rest = self._tag_scanner.feed(text, [END_THINK], last)
         token.reasoning += thought
         if not tag:
@@ -161,6 +166,7 @@ class ReplyParser:
         return rest if self._phase is _Phase.PROSE else self._begin_grammar("", rest)
 
     def _read_prose(self, text: str, token: Token, last: bool) -> str | None:
+        """Reads ordinary text. At a tag that begins a thought or a call, returns the text for that phase."""
         words, tag, rest = self._tag_scanner.search(text, self._tags, last)
         token.text += words
         if not tag:
@@ -171,18 +177,20 @@ class ReplyParser:
         return self._begin_call(tag, rest)
 
     def _read_after_call(self, text: str, last: bool) -> str | None:
+        """Reads what follows a call. If another call begins, returns its text."""
         assert self._constraint is not None
         separator, tag, rest = self._tag_scanner.search(text, self._tags, last)
         self._separator += separator + (tag if _NOT_A_CALL.fullmatch(tag) else "")
-        if not tag or self._has_left_off_calling():
+        if not tag or self._is_done_calling():
             return None
         self._constraint.begin_again()
         return self._begin_call(tag, rest)
 
     def _read_choice(self, text: str) -> str | None:
+        """Decides from the first text whether the reply is a call or a JSON answer, and then returns that text."""
         assert self._constraint is not None
-        signs = self._format.signs(self._tools) if self._tools else []
-        before, sign, rest = self._tag_scanner.feed(text, signs, last=False)
+        start_markers = self._format.start_markers(self._tools) if self._tools else []
+        before, sign, rest = self._tag_scanner.feed(text, start_markers, last=False)
         if before.strip():
             self._phase = _Phase.JSON
             return before.lstrip() + sign + rest + self._tag_scanner.feed("", [], last=True).before
@@ -196,13 +204,17 @@ class ReplyParser:
         self._phase, self._after_tag = phase, True
 
     def _begin_call(self, start: str, rest: str) -> str | None:
+        """Enters a call whose opening the model wrote freely, and returns the call's text so far."""
         self._phase = _Phase.CALL
         if not self._tools:
             return None
-        return self._begin_grammar(self._format.mended(start, self._tools), rest)
+        return self._begin_grammar(self._format.canonical_start(start, self._tools), rest)
 
     def _begin_grammar(self, opening: str, rest: str) -> str:
-        """The token that ends a tag was drawn freely, so what else it holds is dropped unless it fits the grammar."""
+        """Moves the grammar past `opening`, and returns the text that it took.
+
+        The token that ends a tag was drawn freely, so what else it holds is dropped unless it fits the grammar.
+        """
         assert self._constraint is not None
         self._utf8.reset()
         self._constraint.advance_text(opening)
@@ -210,7 +222,7 @@ class ReplyParser:
 
 
 class ReplyParsers:
-    """What one model's replies share."""
+    """Makes a `ReplyParser` for each of one model's replies, and holds what they share."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

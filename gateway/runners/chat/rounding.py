@@ -19,6 +19,7 @@ PASSAGE = (
 
 @torch.no_grad()
 def exact_logits(model: Any, head: nn.Linear, tokens: list[int]) -> Tensor:
+    """The passage's logits from the unquantised weights, in float32."""
     return linear(_exact_hidden(model, tokens), head.weight.float()) * Multipliers.of(model.config).logits
 
 
@@ -38,7 +39,7 @@ def input_power(model: Any, tokens: list[int]) -> dict[nn.Module, Tensor]:
 
 @torch.no_grad()
 def _exact_hidden(model: Any, tokens: list[int]) -> Tensor:
-    """In float32, whatever type the weights have. Only one layer at a time is widened."""
+    """The passage's hidden states in float32, whatever type the weights have. Only one layer at a time is widened."""
     layers, stored_dtype = model.layers, model.embed_tokens.weight.dtype
 
     def widen(layer: Any, *_: Any) -> None:
@@ -60,7 +61,7 @@ def _exact_hidden(model: Any, tokens: list[int]) -> Tensor:
 def perplexity_cost(
     parts: tuple[Tensor, Backbone, nn.Module], shape: KVShape, tokens: list[int], exact: Tensor
 ) -> float:
-    """The share by which perplexity rises, averaged over all that the exact model might write next at each place.
+    """The share by which perplexity rises, averaged over all that the exact model might write next at each position.
 
     That is far less noisy than the perplexity of the passage's own few words.
     """

@@ -29,6 +29,8 @@ def checked_chat(task: Task, vocab_size: int, sampling_defaults: dict[str, Any])
 
 
 class ChatRunner(Runner[ChatSequence]):
+    """Serves chat tasks from one language model, with continuous batching."""
+
     sequence_type = ChatSequence
     """A family with more state for each job, or with prefixes that cannot be shared, names its own subclass."""
     may_run_ahead = True
@@ -96,12 +98,13 @@ class ChatRunner(Runner[ChatSequence]):
         return self.sequence_type(task, tenant, prompt, self._parsers, self.network.limits.context_tokens)
 
     def _example(self) -> ChatSequence:
+        """A tiny job, for warming up and capturing."""
         example = self._start(Chat([Message("user", ["Hello"])], Sampling(max_tokens=2, top_p=0.9)), "", Prompt([0, 0]))
         example.has_read_prompt = True  # So that it stays out of the cache's statistics.
         return example
 
     def _encode(self, sequences: list[ChatSequence]) -> list[ChatSequence]:
-        """One chunk of the most urgent file. Returns the jobs that were waiting for it."""
+        """Encodes one chunk of the most urgent file. Returns the jobs that were waiting for it."""
         waiting = {sequence: features for sequence in sequences if (features := sequence.unencoded())}
         if not waiting or self._processor is None:
             return []
@@ -122,6 +125,7 @@ class ChatRunner(Runner[ChatSequence]):
         return {sequence: [] for sequence in counts}
 
     def _sample(self, sequences: list[ChatSequence]) -> dict[ChatSequence, list[Event]]:
+        """Samples a token for each sequence whose logits are ready, and returns its events."""
         if not (writing := [each for each in sequences if each in self._logits]):
             return {}
         logits = torch.stack([self._logits.pop(each) for each in writing])

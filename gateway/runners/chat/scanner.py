@@ -7,19 +7,27 @@ import regex
 
 
 class Scanned(NamedTuple):
+    """Text split at a match. With no match, `before` has all that could be released."""
+
     before: str
     found: str = ""
     after: str = ""
 
 
 class Scanner:
-    """Holds back the end of the text for as long as it could be the beginning of a string that is looked for."""
+    """Searches streamed text.
+
+    Holds back the end of the text for as long as it could be the beginning of a string that is looked for.
+    """
 
     def __init__(self) -> None:
         self._held = ""
 
     def feed(self, text: str, wanted: Collection[str], last: bool) -> Scanned:
-        """Of several matches, the one that ends first wins, so that where the pieces are cut makes no difference."""
+        """Adds text, and looks for any of the `wanted` strings.
+
+        Of several matches, the one that ends first wins, so that where the pieces are cut makes no difference.
+        """
         text, self._held = self._held + text, ""
         if matches := [(start + len(string), start) for string in wanted if (start := text.find(string)) >= 0]:
             end, start = min(matches)
@@ -29,6 +37,10 @@ class Scanner:
         return Scanned(text[:cut])
 
     def search(self, text: str, pattern: regex.Pattern[str], last: bool) -> Scanned:
+        """Adds text, and looks for the pattern.
+
+        A partial match at its end is held back, unless this is the `last` piece.
+        """
         text, self._held = self._held + text, ""
         match = pattern.search(text, partial=not last)
         if not match:

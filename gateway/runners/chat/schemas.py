@@ -17,7 +17,10 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 
 def enforceable(schema: Schema, *, strict: bool) -> Schema:
-    """Unless it is `strict`, keywords that no grammar can express, such as `not` and `if`, are passed over."""
+    """The schema in a form that llguidance can enforce.
+
+    Unless it is `strict`, keywords that no grammar can express, such as `not` and `if`, are passed over.
+    """
     schema = deepcopy(schema)
     nodes = list(_nodes(schema))
     composed = any(map(_is_composed, nodes))

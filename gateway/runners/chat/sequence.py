@@ -1,4 +1,4 @@
-"""One reply in the making: its place in the KV pool, and what becomes of each token chosen for it."""
+"""One reply in the making: its pages in the KV pool, and what becomes of each token chosen for it."""
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +14,8 @@ from gateway.runners.chat.reply import ReplyParsers
 
 
 class ChatSequence(Sequence):
+    """One chat job: its tokens and pages, its sampling state, and the parser of its reply."""
+
     def __init__(self, task: Chat, tenant: str, prompt: Prompt, parsers: ReplyParsers, context_tokens: int) -> None:
         super().__init__(prompt.tokens, tenant)
         self.files = prompt.files
@@ -27,7 +29,7 @@ class ChatSequence(Sequence):
             self._append(token_id)
 
     def features(self) -> list[tuple[list[int], Tensor | None]]:
-        return [(file.places, file.features.value) for file in self.files]
+        return [(file.indexes, file.features.value) for file in self.files]
 
     def unencoded(self) -> Features[MediaLayout] | None:
         """The first file that the encoder has yet to finish."""
@@ -42,6 +44,7 @@ class ChatSequence(Sequence):
             return None
 
     def accept(self, choice: SampledToken) -> list[Event]:
+        """Appends a sampled token to the reply, and returns its events."""
         if self.ending:
             return []
         try:
@@ -49,13 +52,16 @@ class ChatSequence(Sequence):
         except TaskError as error:
             self._fail(error)
             return []
-        spell = self._parsers.token_bytes
+        token_bytes = self._parsers.token_bytes
         # The token that ends a reply spells nothing, and is not part of it.
-        if choice.logprob is not None and (spelling := spell(choice.token)):
-            token.logprob = Logprob(spelling, choice.logprob, [(spell(each), value) for each, value in choice.top])
+        if choice.logprob is not None and (spelling := token_bytes(choice.token)):
+            token.logprob = Logprob(
+                spelling, choice.logprob, [(token_bytes(each), value) for each, value in choice.top]
+            )
         return [token]
 
     def _append(self, token_id: int) -> Token:
+        """Adds a token to the sequence and parses it. Sets `ending` if the reply is over."""
         self.tokens.append(token_id)
         self.sampling.record(token_id)
         made = len(self.tokens) - self.input_tokens

@@ -28,6 +28,8 @@ _TEXT_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", "title", "d
 
 @dataclass(frozen=True)
 class TaggedFormat(CallFormat):
+    """The call format in which each argument stands between `<parameter>` tags."""
+
     def head(self, name: str) -> str:
         return f"{self.opening}<function={name}>\n"
 
@@ -43,6 +45,7 @@ class TaggedFormat(CallFormat):
         terminals: dict[str, str] = {}
 
         def value(schema: Any, root: Schema) -> str:
+            """The Lark rule for one argument's value and its closing tag."""
             if not (texts := _texts(schema, root)):
                 return f"{json_rule(_standalone(schema, root))} {to_json(_END_VALUE)}"
             # One terminal with its closing tag, since the lexer would otherwise take the tag for more text.
@@ -70,7 +73,7 @@ TAGGED = TaggedFormat("<tool_call>\n", "arguments", "\n</tool_call>")
 
 
 class _Reader(CallReader):
-    """Gives each argument as JSON once it is whole."""
+    """Reads tagged calls as they stream, and gives each argument as JSON once it is whole."""
 
     def __init__(self, tools: list[Tool]) -> None:
         super().__init__()
@@ -98,6 +101,7 @@ class _Reader(CallReader):
         return deltas
 
     def _as_json(self, key: str, value: str) -> str:
+        """An argument's bare text as JSON, of the type that its schema asks for."""
         texts = _texts(_parameters(self._root)[0].get(key, {}), self._root)
         if not texts or (value == "null" and any(None in _choices(each) or "null" in _types(each) for each in texts)):
             return value
@@ -117,7 +121,7 @@ def _parameters(root: Schema) -> tuple[Schema, list[Any]]:
 
 
 def _resolved(schema: Schema, root: Schema) -> Schema:
-    """With what it refers to in place of its reference, if that can be found."""
+    """The schema with its `$ref` replaced by what that refers to, if it can be found."""
     with suppress(LookupError, TypeError, AttributeError):
         target = root
         for key in schema["$ref"].removeprefix("#/").split("/"):
@@ -137,6 +141,7 @@ def _texts(schema: Any, root: Schema) -> list[Schema]:
 
 
 def _is_text(schema: Any) -> bool:
+    """Whether the schema allows only strings or null, so that its value can be written unquoted."""
     if not isinstance(schema, dict) or not schema.keys() <= _TEXT_KEYWORDS:
         return False
     choices = schema.get("enum", [schema.get("const")])
@@ -155,6 +160,7 @@ def _choices(schema: Schema) -> list[str | None]:
 
 
 def _text_rule(schema: Schema) -> str:
+    """The Lark terminal for an unquoted string that follows the schema."""
     if choices := _choices(schema):
         return " | ".join(to_json("null" if choice is None else choice) for choice in choices)
     least, most = (each if isinstance(each := schema.get(key), int) else "" for key in ("minLength", "maxLength"))

@@ -21,6 +21,8 @@ _ASSISTANT = {"role": "assistant", "content": "Hello"}
 
 
 class ChatTemplate:
+    """A checkpoint's chat template, with flags for what it supports, such as tools and system messages."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self._tokenizer = tokenizer
         self._takes_strings = True
@@ -69,6 +71,7 @@ class ChatTemplate:
         return text
 
     def probe(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, think: bool = False) -> str:
+        """Renders a trial conversation. Empty if the template refuses it."""
         try:
             return self.render(turns, tools, think)
         except TaskError:
@@ -76,5 +79,6 @@ class ChatTemplate:
 
 
 def _with_parts(turn: Turn) -> Turn:
+    """The turn with its content as a list of parts, for templates that take no plain string."""
     content = turn["content"]
     return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn

@@ -20,7 +20,7 @@ GAP_ID = -1
 
 
 def well_formed(text: str) -> str:
-    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
+    """Replaces lone surrogates, which JSON can carry and UTF-8 cannot."""
     return _SURROGATE.sub("\ufffd", text)
 
 
@@ -30,7 +30,10 @@ def _is_control(token: AddedToken) -> bool:
 
 
 class TextEncoder:
-    """A twin of the tokenizer that knows each control token only by a secret name. It never changes once built."""
+    """Tokenises text with a copy of the tokenizer that knows each control token only by a secret name.
+
+    So no user's text can become one. It never changes once built.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         # Digits pass unchanged through a template's filters, such as `tojson`, `trim` and `upper`.
@@ -52,12 +55,13 @@ class TextEncoder:
         self._escapes = {ord(control[0]): f"{self._secret}{ord(control[0]):07}" for control in controls}
 
     def plain(self, text: str) -> list[int]:
+        """Tokenises text, taking anything that looks like a control token as ordinary text."""
         # Unlike `encode`, the batch call lets go of the GIL, so a long prompt does not hold up the steps.
         ids: Iterable[int] = self._twin.encode_batch_fast([well_formed(text)], add_special_tokens=False)[0].ids
         return [self._true_ids.get(token_id, token_id) for token_id in ids]
 
     def with_controls(self, text: str) -> list[int]:
-        """Control tokens count as such, except in what went through `escape`."""
+        """Tokenises a rendered prompt. Control tokens count as such, except in what went through `escape`."""
         text = self._control.sub(lambda found: self._secret_name(found[0]), text)
         for code, escape in self._escapes.items():
             text = text.replace(escape, chr(code))
@@ -77,6 +81,7 @@ class TextEncoder:
         return f"#{self._secret}{control}"
 
     def _twin_of(self, token: AddedToken) -> AddedToken:
+        """The added token as the tokenizer's copy knows it: under its secret name if it is a control token."""
         return AddedToken(
             self._secret_name(token.content) if _is_control(token) else token.content,
             single_word=token.single_word,

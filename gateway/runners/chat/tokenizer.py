@@ -17,12 +17,16 @@ from gateway.runners.chat.vocabulary import Vocabulary
 
 
 class _Generation(msgspec.Struct):
+    """The sampling defaults in generation_config.json."""
+
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
     top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     top_k: int | None = None
 
 
 class ChatTokenizer:
+    """A model's prompt renderer, reply parsers and sampling defaults."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerFast,
@@ -43,7 +47,9 @@ class ChatTokenizer:
         end_tokens: Sequence[str] = (),
         toy: Callable[[], PreTrainedTokenizerFast] = toy_tokenizer,
     ) -> "ChatTokenizer":
-        """`template_prefix` is Jinja, for a family to set the template's variables.
+        """Reads the checkpoint's tokenizer.
+
+        `template_prefix` is Jinja, for a family to set the template's variables.
 
         `end_tokens` end a reply even if the checkpoint does not say so. `toy` makes the tokenizer for random weights.
         """
@@ -61,14 +67,15 @@ class ChatTokenizer:
                 _sampling_defaults(folder),
             )
 
-        def make_up(_: Size) -> ChatTokenizer:
+        def make_random(_: Size) -> ChatTokenizer:
             tokenizer = toy()
             return cls(tokenizer, ToyVocabulary(tokenizer, {tokenizer.eos_token_id}, size))
 
-        return checkpoint.read(read, make_up, "tokenizer*")
+        return checkpoint.read(read, make_random, "tokenizer*")
 
 
 def _template(folder: Path, tokenizer: PreTrainedTokenizerFast) -> str:
+    """The checkpoint's chat template. Raises if it has none."""
     template = tokenizer.chat_template
     # A multimodal checkpoint may keep its template with its processor.
     if not template and (file := folder / "chat_template.json").exists():
@@ -79,7 +86,10 @@ def _template(folder: Path, tokenizer: PreTrainedTokenizerFast) -> str:
 
 
 def _eos_ids(folder: Path, config: Any, tokenizer: PreTrainedTokenizerFast, end_tokens: Sequence[str]) -> set[int]:
-    """Checkpoints name the end of a turn in their tokenizer or in their settings, which may list several."""
+    """The tokens that end a reply.
+
+    Checkpoints name the end of a turn in their tokenizer or in their settings, which may list several.
+    """
     if (folder / "generation_config.json").exists():
         named = GenerationConfig.from_pretrained(folder).eos_token_id
     else:
@@ -92,7 +102,7 @@ def _eos_ids(folder: Path, config: Any, tokenizer: PreTrainedTokenizerFast, end_
 
 
 def _sampling_defaults(folder: Path) -> dict[str, Any]:
-    """From the file itself, since transformers would add defaults of its own, such as a top_k of 50."""
+    """The checkpoint's sampling defaults, from its file: transformers would add its own, such as a top_k of 50."""
     file = folder / "generation_config.json"
     settings = msgspec.json.decode(file.read_bytes(), type=_Generation) if file.exists() else _Generation()
     return {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}

@@ -14,7 +14,10 @@ from gateway.runners.chat.schemas import Schema
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A call is a JSON object with a name and arguments, between two tags that may be empty."""
+    """How a model writes tool calls.
+
+    A call is a JSON object with a name and arguments, between two tags that may be empty.
+    """
 
     opening: str
     arguments_key: str
@@ -25,6 +28,7 @@ class CallFormat:
         return f'{self.opening}{{"name": {to_json(name)}, "{self.arguments_key}": '
 
     def write(self, name: str, arguments: Any) -> str:
+        """A whole call, as the model would write it."""
         return f"{self.head(name)}{to_json(arguments)}}}{self.closing}"
 
     def replayed(self, arguments: Any) -> Any:
@@ -39,11 +43,11 @@ class CallFormat:
     def reader(self, tools: list[Tool]) -> "CallReader":
         return CallReader()
 
-    def signs(self, tools: list[Tool]) -> list[str]:
+    def start_markers(self, tools: list[Tool]) -> list[str]:
         """Under a grammar, text that can only be the start of a call."""
         return [self.opening] if self.opening else [self.head(tool.name) for tool in tools]
 
-    def mended(self, start: str, tools: list[Tool]) -> str:
+    def canonical_start(self, start: str, tools: list[Tool]) -> str:
         """As much of a well-formed call as a match of `CALL_START` amounts to."""
         heads = (
             self.head(tool.name) for tool in tools if re.search(f'"name": ?{re.escape(to_json(tool.name))}', start)
@@ -73,6 +77,7 @@ def to_json(value: Any) -> str:
 
 
 def callable_tools(task: Chat) -> list[Tool]:
+    """The tools that `tool_choice` lets the model call. Raises if it requires one that is not there."""
     if task.tool_choice != "required":
         return task.tools if task.tool_choice == "auto" else []
     tools = [tool for tool in task.tools if task.only_tool in (None, tool.name)]
@@ -89,7 +94,7 @@ def declaration(tool: Tool) -> dict[str, Any]:
 
 
 def describe(tools: list[Tool]) -> str:
-    """Instructions for a model whose template has none."""
+    """Describes the tools and how to call them, for a model whose template does not."""
     listing = "\n".join(to_json(declaration(tool)) for tool in tools)
     example = HERMES.write("the function's name", {"a parameter": "its value"})
     return (
@@ -124,6 +129,7 @@ class CallReader:
         return list(deltas.values())
 
     def _follow(self, character: str) -> None:
+        """Tracks JSON strings and braces through one more character, to find where the arguments end."""
         if self._escaped:
             self._escaped = False
         elif character == '"':

@@ -14,7 +14,7 @@ _WORDS_PER_SENTENCE = 11
 
 
 def toy_tokenizer() -> PreTrainedTokenizerFast:
-    """ChatML with one token per byte, 259 in all."""
+    """A ChatML tokenizer with one token per byte, 259 in all."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -29,6 +29,8 @@ def toy_tokenizer() -> PreTrainedTokenizerFast:
 
 
 class ToyVocabulary(Vocabulary):
+    """The vocabulary of a model with random weights, whose free text comes out as invented words."""
+
     def prose(self, token_id: int) -> bytes:
         """A different pronounceable word for every id. Some end a sentence, so that speech can start early."""
         if token_id in self.eos_ids:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gateway.engine.devices import upload
+from gateway.engine.devices import to_device
 from gateway.engine.linear import Precision, compact_linears, compute_dtype
 
 FRAMES_PER_S = 1
@@ -39,7 +39,7 @@ class VisionEncoder(ABC):
             list(self.encode([np.zeros((self.least_side, self.least_side, 3), np.uint8)]))
 
     def encode(self, crops: Sequence[np.ndarray]) -> Generator[None, None, Tensor]:
-        """A CPU pauses after each half of a layer, and a GPU after a few crops."""
+        """Encodes the crops into features. A CPU pauses after each half of a layer, and a GPU after a few crops."""
         on_cpu = self.device.type == "cpu"
         per_step = 1 if on_cpu else self.gpu_crops_per_step
         features = []
@@ -47,7 +47,7 @@ class VisionEncoder(ABC):
             if start:
                 yield
             for _, alike in groupby(crops[start : start + per_step], np.shape):
-                pixels = upload(np.stack(list(alike)), self.device, np.uint8) * self._gain + self._offset
+                pixels = to_device(np.stack(list(alike)), self.device, np.uint8) * self._gain + self._offset
                 for result in self._stages(pixels.to(self._dtype).movedim(3, 1)):
                     if result is not None:
                         features.append(result)
@@ -57,4 +57,7 @@ class VisionEncoder(ABC):
 
     @abstractmethod
     def _stages(self, pixels: Tensor) -> Iterator[Tensor | None]:
-        """Takes (crops, 3, height, width). Yields None wherever it can pause, and at last the features."""
+        """Runs the encoder.
+
+        Takes (crops, 3, height, width). Yields None wherever it can pause, and at last the features.
+        """

@@ -32,6 +32,7 @@ class Vocabulary:
         self.call_id: int | None = self._backend.token_to_id(HERMES.opening.strip())
 
     def piece(self, token_id: int) -> bytes:
+        """The bytes that a token stands for."""
         if token_id in self.eos_ids:
             return b""
         if token_id in self._added:
@@ -44,10 +45,10 @@ class Vocabulary:
         return token.replace("▁", " ").encode()
 
     def prose(self, token_id: int) -> bytes:
-        """The token where no grammar applies."""
+        """The bytes that a token stands for in free text, where no grammar applies."""
         return self.piece(token_id)
 
-    def spell(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
         """The tokenizer's own tokens for the text, which may add a space or normalise it."""
         ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return ids

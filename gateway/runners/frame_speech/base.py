@@ -24,6 +24,8 @@ class FrameBounds(NamedTuple):
 
 
 class SpeechStream(Sequence, ABC):
+    """One utterance that a model makes frame by frame: its prompt, its length so far, and how it ends."""
+
     def __init__(self, prompt: list[int], tenant: str, seed: int, bounds: FrameBounds) -> None:
         super().__init__(prompt, tenant)
         self.prompt_tokens = len(prompt)
@@ -41,14 +43,15 @@ class SpeechStream(Sequence, ABC):
 
     @property
     def most_positions(self) -> int:
+        """The most KV positions that the utterance can come to need."""
         return self.prompt_tokens + self.bounds.most
 
     @abstractmethod
-    def record(self, *draw: np.ndarray) -> list[Event]:
-        """Takes its row of each tensor that the network drew, and appends its next token unless it ends here."""
+    def record(self, *sampled: np.ndarray) -> list[Event]:
+        """Takes its row of each tensor that the network sampled, and appends its next token unless it ends here."""
 
     def accept(self, samples: np.ndarray) -> list[Event]:
-        """Takes what the network decoded."""
+        """Takes the samples that the network decoded, and returns the events to send."""
         self.frames += 1
         self.is_audible = True
         return [Audio(to_pcm16(samples))]
@@ -74,7 +77,10 @@ Stream = TypeVar("Stream", bound=SpeechStream)
 
 
 class FrameNetwork(ABC, Generic[Stream]):
-    """The methods queue work on the device, and never wait for it."""
+    """A speech model that makes a frame for many streams in each step.
+
+    The methods queue work on the device, and never wait for it.
+    """
 
     pool: KVPool
     max_streams: int
@@ -84,13 +90,13 @@ class FrameNetwork(ABC, Generic[Stream]):
     def capture(self) -> None: ...
 
     @abstractmethod
-    def read(self, counts: Mapping[Stream, int]) -> Tensor:
+    def forward(self, counts: Mapping[Stream, int]) -> Tensor:
         """Runs the layers. Returns a state for each stream that has no token pending afterwards."""
 
     @abstractmethod
-    def draw(self, states: Tensor, streams: list[Stream]) -> list[Tensor]:
-        """What those streams say next. Each tensor has a row for each."""
+    def sample(self, states: Tensor, streams: list[Stream]) -> list[Tensor]:
+        """Samples what those streams say next from their hidden states. Each tensor has a row for each stream."""
 
     def decode(self, streams: list[Stream]) -> dict[Stream, Tensor]:
-        """The samples of the frames that are due, which earlier steps drew."""
+        """The audio of the frames that are due, which earlier steps sampled."""
         return {}

@@ -23,6 +23,8 @@ class SpeechOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class FrameSpeechRunner(Runner[Stream]):
+    """Serves speech tasks from a model that makes audio frame by frame."""
+
     def __init__(
         self,
         info: ModelInfo,
@@ -101,6 +103,7 @@ class FrameSpeechRunner(Runner[Stream]):
         self._unsent |= queued()
 
     def _ending(self, stream: Stream) -> list[Event]:
+        """The last event of a stream that has finished. One that made no sound is tried again, or fails."""
         if not stream.is_finished:
             return []
         if stream.is_audible:

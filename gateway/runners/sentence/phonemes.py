@@ -26,6 +26,8 @@ _REWRITES = [
 
 @dataclass(frozen=True)
 class Phonemes:
+    """A text's phoneme ids by sentence, and where among them each word ends."""
+
     sentences: list[list[int]]
     """Phoneme ids. There are none if nothing can be spoken."""
     word_ends: list[int]
@@ -36,6 +38,8 @@ class Phonemes:
 
 
 class Phonemizer(ABC):
+    """Turns text into the phoneme ids that a voice reads."""
+
     widths: dict[str, int]
     """How many ids stand for each phoneme that the model knows."""
     opening_ids: int
@@ -50,10 +54,11 @@ class Phonemizer(ABC):
         """The phonemes of each sentence. What is between double brackets is IPA already."""
 
     @abstractmethod
-    def encode(self, sentence: list[str]) -> list[int]: ...
+    def encode(self, sentence: list[str]) -> list[int]:
+        """The ids of one sentence's phonemes."""
 
     def phonemize(self, text: str, given: dict[str, str] | None = None) -> Phonemes:
-        """`given` has the IPA of some words."""
+        """The text's phoneme ids, and its words' ends. `given` has the IPA of some words."""
         sentences: list[list[int]] = []
         phonemes: list[str] = []
         ids_spoken, lead_in_ids = [0], 0
@@ -75,6 +80,7 @@ class Phonemizer(ABC):
         return Phonemes(sentences, word_ends, len(phonemes), lead_in_ids)
 
     def _sentences(self, text: str, given: dict[str, str] | None) -> Iterator[list[str]]:
+        """The phonemes of each sentence that has any sound, cut to lengths that the voice can take."""
         for pattern, replacement in _REWRITES:
             text = pattern.sub(replacement, text)
         if given:
@@ -87,7 +93,10 @@ class Phonemizer(ABC):
                 rest = rest[cut:]
 
     def _word_ends(self, text: str, given: dict[str, str] | None, phonemes: list[str]) -> list[int]:
-        """espeak joins "of the" and makes four words of "1984", so each word is also read alone and then found."""
+        """How many phonemes come before the end of each word.
+
+        espeak joins "of the" and makes four words of "1984", so each word is also read alone and then found.
+        """
         alone: list[str] = []
         ends = []
         for word in text.split():
@@ -98,6 +107,7 @@ class Phonemizer(ABC):
 
 
 def _first_cut(phonemes: list[str], limit: int) -> int:
+    """Where to cut phonemes that exceed `limit`: at a space if possible, and best after punctuation."""
     if len(phonemes) <= limit:
         return len(phonemes)
     return max(

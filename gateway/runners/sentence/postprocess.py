@@ -20,6 +20,7 @@ _CLAUSE_PAUSE_S = 0.15
 
 
 def pause_after_s(text: str) -> float:
+    """How long a pause the text's last punctuation mark calls for."""
     if not (last := _LAST_MARK.match(text)):
         return 0
     return SENTENCE_PAUSE_S if _SENTENCE_MARK.match(last[1]) else _CLAUSE_PAUSE_S
@@ -33,7 +34,10 @@ def gain_for(speech: np.ndarray) -> float:
 
 
 class Postprocessor:
-    """For one piece. The result does not depend on how its samples are divided."""
+    """Resamples, levels, trims and fades one piece of speech.
+
+    The result does not depend on how its samples are divided.
+    """
 
     def __init__(self, rate: int, gain: float) -> None:
         self._resampler = Resampler(rate, OUTPUT_RATE, low_delay=False)
@@ -52,6 +56,10 @@ class Postprocessor:
         return np.concatenate([samples, tail * np.linspace(1, 0, len(tail), dtype=np.float32)])
 
     def _release(self, samples: np.ndarray) -> np.ndarray:
+        """Returns the samples that are safe to send.
+
+        Leading silence is cut, and what may be trailing silence is held.
+        """
         held = np.concatenate([self._held, _limit(samples * self._gain)])
         audible = np.flatnonzero(np.abs(held) > _AUDIBLE)
         # Quiet is held back until sound follows it, and so is a little more, to fade if the piece ends abruptly.

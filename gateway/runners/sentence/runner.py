@@ -45,14 +45,17 @@ class Utterance:
 
 
 class Synthesizer(ABC, Generic[Stream]):
-    """What a family brings. A stream is its own record of one utterance, hashed by identity."""
+    """What a family that speaks whole sentences implements.
+
+    A stream is its record of one utterance, hashed by identity.
+    """
 
     info: ModelInfo
     batches = False
 
     @abstractmethod
     def speaker(self, task: Speak) -> Speaker:
-        """Raises KeyError for a voice that it does not have."""
+        """The speaker for the task's voice. Raises KeyError for a voice that it does not have."""
 
     @abstractmethod
     def start(self, speaker: Any, utterance: Utterance) -> Stream: ...
@@ -70,6 +73,8 @@ def sentence_model_info(voices: list[Voice], max_jobs: int) -> ModelInfo:
 
 
 class SentenceRequest:
+    """One speech job, which turns its synthesizer's samples into events."""
+
     def __init__(self, task: Speak, speaker: Speaker, phonemes: Phonemes, synthesizer: Synthesizer[Any]) -> None:
         self._task = task
         self._phonemes = phonemes
@@ -81,6 +86,7 @@ class SentenceRequest:
         self._sent = 0
 
     def events(self, samples: np.ndarray | None) -> list[Event]:
+        """The events for the synthesizer's next samples. None means that it has finished."""
         if samples is None:
             return self._ending()
         events = self._audio(self._postprocessor.push(samples[: self._room]))
@@ -88,6 +94,7 @@ class SentenceRequest:
         return events + self._ending() if self._room < 0 else events
 
     def _ending(self) -> list[Event]:
+        """The last audio, the pause that follows it, and `Done`."""
         events, was_cut = self._audio(self._postprocessor.flush()), self._room < 0
         # The model may count some of the trimmed quiet as part of the last word.
         missing_s = 0 if was_cut else max(self._word_ends_s, default=0) - self._sent / OUTPUT_RATE
@@ -97,6 +104,7 @@ class SentenceRequest:
         return [*events, Done("length" if was_cut else "stop", self._phonemes.count, output_tokens=tokens)]
 
     def _audio(self, samples: np.ndarray) -> list[Event]:
+        """An `Audio` event for the samples, if there are any. The first also carries the words' times."""
         if not len(samples):
             return []
         event = Audio(to_pcm16(samples))
@@ -109,6 +117,8 @@ class SentenceRequest:
 
 
 class SentenceRunner(Runner[SentenceRequest]):
+    """Serves speech tasks from a model that speaks whole sentences, such as Piper or Kokoro."""
+
     def __init__(self, synthesizer: Synthesizer[Any]) -> None:
         self.info, self.batches = synthesizer.info, synthesizer.batches
         self.synthesizer = synthesizer

@@ -53,6 +53,7 @@ class Coverage:
         self._retries = retries
 
     def words(self, clip: Clip, *, is_retry: bool = False) -> Work[list[TimedWord]]:
+        """Transcribes the clip, and then again any speech that its words leave out."""
         hypothesis = yield from self._transcriber.transcribe(clip)
         if is_retry and _is_doubtful(hypothesis, clip):
             return []
@@ -78,7 +79,10 @@ class Coverage:
 
 
 def _with_first_words_joined(words: list[TimedWord], clip: Clip) -> list[TimedWord]:
-    """A model looks for a sentence's first word where the last one ended, even when it skips what is said there."""
+    """Moves a sentence's first word up to its second, where speech was skipped between them.
+
+    A model looks for a sentence's first word where the last one ended, even when it skips what is said there.
+    """
     for index, (first, second) in enumerate(pairwise(words)):
         is_first = index == 0 or ends_sentence(words[index - 1].text)
         if is_first and not ends_clause(first.text) and any(_missing(clip, (first.end_s, second.start_s))):
@@ -88,7 +92,10 @@ def _with_first_words_joined(words: list[TimedWord], clip: Clip) -> list[TimedWo
 
 
 def _is_doubtful(hypothesis: Hypothesis, clip: Clip) -> bool:
-    """Seconds of speech are no cough, however hard they are to make out."""
+    """Whether a retry's text was probably invented for a noise.
+
+    Seconds of speech are no cough, however hard they are to make out.
+    """
     speech_s = sum(end_s - start_s for start_s, end_s in clip.speech)
     is_unsure = sum(token.logprob for token in hypothesis.tokens) < _MIN_AVG_LOGPROB * len(hypothesis.tokens)
     return speech_s < _LONGEST_COUGH_S and (hypothesis.is_cut or is_unsure)
@@ -113,9 +120,13 @@ def _missing(clip: Clip, gap: Span, *, is_whole: bool = False) -> Iterator[Span]
 
 
 def _without_repeats(before: list[TimedWord], found: list[TimedWord], after: list[TimedWord]) -> list[TimedWord]:
-    """A word that was timed badly leaves its own sound in the gap, to be heard a second time."""
+    """Drops the words at either end of `found` that repeat their neighbours.
+
+    A word that was timed badly leaves its own sound in the gap, to be heard a second time.
+    """
 
     def overlap(first: list[TimedWord], second: list[TimedWord]) -> int:
+        """How many words at the end of `first` are said again at the start of `second`."""
         if not first or not second or second[0].start_s - first[-1].end_s > _MARGIN_S:
             return 0
         ends, starts = ([spoken_form(word.text) for word in words] for words in (first, second))

@@ -33,7 +33,10 @@ _AUDIO_TOKENS_PER_S = 50
 
 
 def download_with_speaker_encoder(spec: ModelSpec, *files: str) -> None:
-    """`files` are those that the family needs besides its configuration and weights."""
+    """Fetches a transcriber's files and the speaker encoder's.
+
+    `files` are those that the family needs besides its configuration and weights.
+    """
     if not spec.random_weights:
         Checkpoint(spec.source, files=[*CHECKPOINT, *files]).download()
         download_weights()
@@ -41,11 +44,14 @@ def download_with_speaker_encoder(spec: ModelSpec, *files: str) -> None:
 
 @dataclass(eq=False)
 class _RunningClip:
+    """One transcription job: its generator, and what that is waiting for the network to do."""
+
     clip: Clip
     work: Work[list[Event]] | None = None
     request: "Encode | Decode | _EncoderBatch | None" = None
 
     def resume(self, result: Any) -> list[Event]:
+        """Sends the generator its result and runs it to its next request. Returns the job's events once it ends."""
         assert self.work is not None
         self.request = None
         try:
@@ -66,6 +72,7 @@ class _EncoderBatch:
             member.request = self
 
     def advance(self) -> None:
+        """Runs the encoder to its next pause. At its end, fills `outputs`."""
         try:
             next(self._work)
         except StopIteration as end:
@@ -73,6 +80,8 @@ class _EncoderBatch:
 
 
 class TranscriptionRunner(Runner[_RunningClip]):
+    """Serves transcription tasks, batching the encoder's and the decoder's work across clips."""
+
     def __init__(self, transcriber: Transcriber, checkpoint: Checkpoint, max_jobs: int, *, fallback: bool) -> None:
         self.transcriber = transcriber
         self._speaker_encoder = SpeakerEncoder.load(checkpoint, transcriber.device)
@@ -127,7 +136,10 @@ class TranscriptionRunner(Runner[_RunningClip]):
         return [self.prepare(task, "")]
 
     def _transcribe(self, clip: Clip) -> Work[list[Event]]:
-        """Text is sent only once the whole clip is done, since missing words may belong before it."""
+        """The whole work of one job, which returns its events.
+
+        Text is sent only once the whole clip is done, since missing words may belong before it.
+        """
         task, coverage = clip.task, Coverage(self.transcriber, 0 if clip.task.tentative else self._retries)
         # A model's own opinion is not enough: some are sure that they hear words in silence.
         words = (yield from coverage.words(clip)) if clip.speech else []
@@ -147,6 +159,7 @@ class TranscriptionRunner(Runner[_RunningClip]):
         return [*(Partial(word.text) for word in words if task.stream), transcript, done]
 
     def _encode(self, slots: Sequence[_RunningClip]) -> dict[_RunningClip, list[Event]]:
+        """Advances the encoder for the most urgent clip and those that are batched with it."""
         batch = slots[0].request
         if not isinstance(batch, _EncoderBatch):
             batch = _EncoderBatch(self.transcriber, self._alike(slots))
@@ -167,6 +180,7 @@ class TranscriptionRunner(Runner[_RunningClip]):
         return chosen
 
     def _decode(self, slots: Sequence[_RunningClip]) -> dict[_RunningClip, list[Event]]:
+        """Decodes one token for as many waiting clips as fit in a step."""
         states: dict[_RunningClip, Any] = {}
         room = _MAX_STEP_TOKENS
         for each in slots:

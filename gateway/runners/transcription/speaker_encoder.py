@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn.functional import normalize
 from transformers.audio_utils import mel_filter_bank
 
-from gateway.engine.devices import download
+from gateway.engine.devices import to_host
 from gateway.engine.loader import Checkpoint
 from gateway.media.vad import RATE
 
@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 
 class SpeakerEncoder(nn.Module):
+    """An LSTM that maps speech to a voiceprint, for telling speakers apart."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lstm = nn.LSTM(_BANDS, _WIDTH, 3, batch_first=True)
@@ -48,7 +50,7 @@ class SpeakerEncoder(nn.Module):
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, device: torch.device) -> "SpeakerEncoder | None":
-        """None if the weights cannot be had, since a transcriber is of use without them."""
+        """Loads the encoder. None if the weights cannot be had, since a transcriber is of use without them."""
         encoder = cls()
         if checkpoint.random:
             checkpoint.load(encoder, torch.device("cpu"), torch.float32)
@@ -68,7 +70,7 @@ class SpeakerEncoder(nn.Module):
             _, (hidden, _) = self.lstm(batch.to(self.linear.weight.device))
             vectors.append(normalize(self.linear(hidden[-1]).relu()))
         by_phrase = torch.cat(vectors).split([len(each) for each in excerpts])
-        return download([normalize(each.sum(0), dim=0) for each in by_phrase])
+        return to_host([normalize(each.sum(0), dim=0) for each in by_phrase])
 
     def _excerpts(self, samples: np.ndarray) -> torch.Tensor:
         """(excerpts, frames, bands), overlapping to cover the phrase. A short phrase is repeated to fill one."""
@@ -87,7 +89,9 @@ class SpeakerEncoder(nn.Module):
 
 
 def download_weights() -> Path | None:
-    """The file in the hub's cache folder. pip fetches it, so that a machine's own package index is used."""
+    """Fetches the encoder's weights into the hub's cache folder, or gives None. pip fetches them, so that a machine's
+    own package index is used.
+    """
     try:
         file = cached_assets_path("omni-gateway", "resemblyzer") / "pretrained.pt"
         if not file.exists():
@@ -99,6 +103,7 @@ def download_weights() -> Path | None:
 
 
 def _download_to(file: Path) -> None:
+    """Downloads Resemblyzer's wheel, and extracts its weights to `file`."""
     if is_offline_mode():
         raise OSError("HF_HUB_OFFLINE is set.")
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:

@@ -36,7 +36,7 @@ class TranscriptionOptions(msgspec.Struct, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self:
-        """With what was left out chosen to suit the device."""
+        """The model's settings, with what was left out chosen to suit the device."""
         options = spec.read_options(cls)
         has_kernels = spec.device == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if options.precision == "auto" and has_kernels and spec.random_weights != "tiny":
@@ -47,11 +47,15 @@ class TranscriptionOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Encode(NamedTuple):
+    """A clip's request to have its features run through the encoder."""
+
     features: Tensor
     """(bands, frames), at 100 frames a second."""
 
 
 class Decode(NamedTuple):
+    """A clip's request for one step of the decoder, which reads that many tokens."""
+
     state: Any
     tokens: int = 1
     """How many tokens the decoder has to read."""
@@ -76,7 +80,7 @@ class Clip:
         return len(self.samples) / RATE
 
     def part(self, start_s: float, end_s: float, **changes: Any) -> "Clip":
-        """With its own times, and `changes` to its task."""
+        """A stretch of the clip, with times from its own start, and `changes` to its task."""
         speech = [(max(start, start_s) - start_s, min(end, end_s) - start_s) for start, end in self.speech]
         samples = self.samples[round(start_s * RATE) : round(end_s * RATE)]
         task = msgspec.structs.replace(self.task, **changes)
@@ -121,6 +125,8 @@ class Hypothesis:
 
 
 class Transcriber(ABC):
+    """What a speech recognition family implements for `TranscriptionRunner`."""
+
     languages: dict[str, str]
     """English names by code."""
     translates = False
@@ -133,15 +139,18 @@ class Transcriber(ABC):
 
     @abstractmethod
     def transcribe(self, clip: Clip) -> Work[Hypothesis]:
-        """It may leave speech out. The runner finds that by the tokens' times, and asks again for the rest."""
+        """One pass over the clip.
+
+        It may leave speech out. The runner finds that by the tokens' times, and asks again for the rest.
+        """
 
     @abstractmethod
     def encode(self, features: list[Tensor]) -> Generator[None, None, list[Tensor]]:
-        """Yields now and then, to keep steps short."""
+        """Runs the encoder on a batch of clips. Yields now and then, to keep steps short."""
 
     @abstractmethod
     def decode(self, states: list[Any]) -> list[Any]:
-        """Advances each by a token."""
+        """Runs one step of the decoder, and returns a result for each state."""
 
     @abstractmethod
     def capture(self) -> None:

@@ -35,7 +35,7 @@ class TimedWord:
 
 
 def timed_words(hypothesis: Hypothesis, samples: np.ndarray) -> list[TimedWord]:
-    """In a script without spaces, each token is a word."""
+    """Groups a hypothesis's tokens into words. In a script without spaces, each token is a word."""
     words: list[TimedWord] = []
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     text, tokens = "", []
@@ -62,7 +62,7 @@ def timed_words(hypothesis: Hypothesis, samples: np.ndarray) -> list[TimedWord]:
 
 
 def split_segments(words: list[TimedWord], pause_s: float) -> list[list[TimedWord]]:
-    """A segment ends with its sentence, or at a pause of `pause_s`."""
+    """Groups words into segments. A segment ends with its sentence, or at a pause of `pause_s`."""
     segments: list[list[TimedWord]] = []
     for word in words:
         if segments and not _ends_before(segments[-1], word, pause_s):
@@ -90,6 +90,7 @@ def as_segment(words: list[TimedWord], *, with_words: bool) -> Segment:
 
 
 def _ends_before(segment: list[TimedWord], word: TimedWord, pause_s: float) -> bool:
+    """Whether the segment should end before `word`."""
     last = segment[-1]
     if last.hypothesis is not word.hypothesis or word.start_s - last.end_s >= pause_s:
         return True
@@ -97,6 +98,7 @@ def _ends_before(segment: list[TimedWord], word: TimedWord, pause_s: float) -> b
 
 
 def _starts_word(before: str, text: str) -> bool:
+    """Whether `text` begins a new word after `before`."""
     if text[0].isspace() or before[-1].isspace():
         return True
     if not _SPOKEN.search(before):
@@ -107,7 +109,7 @@ def _starts_word(before: str, text: str) -> bool:
 
 
 def _audible_part(samples: np.ndarray, start_s: float, end_s: float) -> Span:
-    """Less any silence at either end."""
+    """The span without any silence at either end."""
     step = RATE // _FRAMES_PER_S
     start, end = (min(round(time_s * _FRAMES_PER_S), len(samples) // step) for time_s in (start_s, end_s))
     if end > start:

@@ -35,8 +35,10 @@ def crops(model, *parts):
     """For each file, how many tokens each of its crops has."""
     spans = []
     for shown in model.prepare(ask(*parts), "").files:
-        starts = [index for index, place in enumerate(shown.places) if place - 1 not in shown.places[index - 1 : index]]
-        spans.append([end - start for start, end in zip(starts, [*starts[1:], len(shown.places)], strict=True)])
+        starts = [
+            index for index, place in enumerate(shown.indexes) if place - 1 not in shown.indexes[index - 1 : index]
+        ]
+        spans.append([end - start for start, end in zip(starts, [*starts[1:], len(shown.indexes)], strict=True)])
     return spans
 
 

@@ -69,8 +69,8 @@ def test_the_seed_the_voice_and_the_instructions_each_change_the_audio(model, al
 
 
 def test_a_job_that_never_chooses_to_end_is_flushed_at_the_ceiling(model, monkeypatch):
-    draw = model.network.draw
-    monkeypatch.setattr(model.network, "draw", lambda *inputs: [draw(*inputs)[0].index_fill(1, torch.tensor(0), 0)])
+    draw = model.network.sample
+    monkeypatch.setattr(model.network, "sample", lambda *inputs: [draw(*inputs)[0].index_fill(1, torch.tensor(0), 0)])
     (events,) = run(model, [prepare(model, "Good morning.")])
     *audio, done = events
     assert (done.reason, done.output_tokens) == ("length", 44)

@@ -23,7 +23,7 @@ def load_tiny(device="cpu", **options):
 
 def assemble(sizes, window_frames, calls, *, folder=None, tokenizer=None, voices=None):
     """A runner of sizes that no setting gives, on random weights unless there is a `folder`."""
-    tokenizer, voices = tokenizer or Tokenizer.made_up(sizes.text_vocabulary), voices or {}
+    tokenizer, voices = tokenizer or Tokenizer.for_random_weights(sizes.text_vocabulary), voices or {}
     model = PersonaPlex(sizes, *weights(sizes, folder), tokenizer, voices, calls, window_frames)
     return DuplexRunner(model, ModelInfo("duplex", calls, voices=[Voice(name) for name in voices]))
 

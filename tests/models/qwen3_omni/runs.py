@@ -24,7 +24,7 @@ def load_tiny(device="cpu", folder=None, **options):
     """Each speech keeps the talker's `states`, since a small error in them seldom changes a code."""
     model = qwen3_omni.load(ModelSpec("omni", str(folder), device, None if folder else "tiny", options))
     if model.talker:
-        read = model.talker.read
+        read = model.talker.forward
 
         def watched(counts):
             states = read(counts)
@@ -33,7 +33,7 @@ def load_tiny(device="cpu", folder=None, **options):
                 vars(speech).setdefault("states", []).append(state)
             return states
 
-        model.talker.read = watched
+        model.talker.forward = watched
     return model
 
 

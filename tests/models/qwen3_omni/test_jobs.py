@@ -84,7 +84,7 @@ def test_voices_and_seeds_differ_and_a_text_request_skips_the_talker(tiny, alone
     assert len(samples(alone[0])) == 3 * 4 * FRAME_SAMPLES - LAG_SAMPLES and samples(alone[0]).std() > 300
     tasks = [spoken("Hi", voice=voice.name, max_tokens=2) for voice in tiny.info.voices]
     assert len({outcome.pcm for outcome in run(tiny, [*tasks, spoken("Hi", max_tokens=2, seed=1)])}) == 4
-    monkeypatch.setattr(tiny.talker, "read", None)
+    monkeypatch.setattr(tiny.talker, "forward", None)
     assert answer(tiny, replace(CROWD[0], voice=None)).ids == alone[0].ids
 
 
@@ -152,7 +152,7 @@ def test_a_second_question_skips_decoding_and_encoding(tiny, media):
 
 def test_media_is_scaled_to_fit_the_context_and_refused_with_the_numbers_beyond_that(small):
     def features(*parts):
-        return [len(shown.places) for shown in small.prepare(ask(*parts), "").files]
+        return [len(shown.indexes) for shown in small.prepare(ask(*parts), "").files]
 
     assert features(image(0, "high", 1024, 1024), image(1, "low", 512, 512)) == [121, 121]
     (frames_and_sound,) = features(film(6, has_sound=True))
@@ -166,7 +166,7 @@ def test_a_recording_of_a_few_samples_is_heard(tiny):
     with wave.open(data := io.BytesIO(), "wb") as writer:
         writer.setparams((1, 2, 16000, 0, "NONE", ""))
         writer.writeframes(b"\1\1" * 3)
-    assert len(answer(tiny, ask(file("audio", data.getvalue()), max_tokens=1)).job.files[0].places) == 1
+    assert len(answer(tiny, ask(file("audio", data.getvalue()), max_tokens=1)).job.files[0].indexes) == 1
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

@@ -53,7 +53,7 @@ def test_a_prefix_that_is_reused_gives_the_talker_the_same_states(greedy, expect
     monkeypatch.setattr(greedy.processor.audio_tower, "_batch", 4)
     answer(greedy, replace(TASKS["everything"], voice=None), "text first")
     outcome = answer(greedy, TASKS["everything"], "text first")
-    assert outcome.end.cached_tokens > outcome.job.files[2].places[-1]
+    assert outcome.end.cached_tokens > outcome.job.files[2].indexes[-1]
     assert_equals(outcome, expected["everything"])
 
 

@@ -37,7 +37,7 @@ def golden_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def transformers_folder(tmp_path_factory):
     """As transformers writes a checkpoint, with an output head of its own like 7B's."""
-    folder, settings = tmp_path_factory.mktemp("transformers"), config.made_up("", "tiny")
+    folder, settings = tmp_path_factory.mktemp("transformers"), config.for_random_weights("", "tiny")
     settings.tie_word_embeddings = settings.text_config.tie_word_embeddings = False
     stock = empty_model(VibeVoiceForConditionalGeneration, settings)
     Checkpoint("", "tiny").load(stock, torch.device("cpu"), torch.float32, adjust_random=config.adjust_random)

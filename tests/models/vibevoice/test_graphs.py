@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gateway.broker.messages import Speak
-from gateway.engine.devices import download
+from gateway.engine.devices import to_host
 from gateway.runners.frame_speech.runner import FrameSpeechRunner
 from tests.engine.tracing import assert_capturable, trace_replays
 from tests.models.vibevoice.runs import job_of, load_tiny, run
@@ -30,9 +30,9 @@ def test_a_step_waits_for_the_device_at_most_once(tiny, monkeypatch):
 
     def counted(tensors):
         waits[-1] += 1
-        return download(tensors)
+        return to_host(tensors)
 
-    monkeypatch.setattr("gateway.runners.frame_speech.generator.download", counted)
+    monkeypatch.setattr("gateway.runners.frame_speech.generator.to_host", counted)
     monkeypatch.setattr(FrameSpeechRunner, "step", lambda *arguments: waits.append(0) or step(*arguments))
     busy_batch(tiny)
     assert max(waits) == 1

@@ -40,7 +40,7 @@ def load(folder, prefill_tokens, precision="float32"):
 def observe(monkeypatch, noise):
     """Makes the solver start from `noise`, and collects the stages' floats, which events would round and clip."""
     seen = defaultdict(list)
-    judge, render = VibeVoiceNetwork._judge_rows, VibeVoiceNetwork._render_rows
+    judge, render = VibeVoiceNetwork._control_logits_rows, VibeVoiceNetwork._render_rows
 
     def judging(self, slots, conditions):
         seen["conditions"] += conditions
@@ -53,7 +53,7 @@ def observe(monkeypatch, noise):
         return audio
 
     monkeypatch.setattr(network, "starting_noise", lambda seeds, frames, size: torch.as_tensor(noise)[frames])
-    monkeypatch.setattr(VibeVoiceNetwork, "_judge_rows", judging)
+    monkeypatch.setattr(VibeVoiceNetwork, "_control_logits_rows", judging)
     monkeypatch.setattr(VibeVoiceNetwork, "_render_rows", rendering)
     return seen
 
