@@ -17,7 +17,9 @@ class Owner(NamedTuple):
 
 
 class FairThreadPool:
-    """Calls go first, and keys take turns.
+    """A thread pool that is shared fairly between API keys.
+
+    Calls go first, and keys take turns.
 
     An owner gets half of the threads at most, so work that cannot be cut short still leaves threads for others.
     """
@@ -31,7 +33,7 @@ class FairThreadPool:
         self._running: Counter[Owner] = Counter()
 
     def submit(self, owner: Owner, work: Callable[[], T]) -> Future[T]:
-        """Raises RuntimeError once the pool is closed."""
+        """Queues work for the owner's turn. Raises RuntimeError once the pool is closed."""
         future: Future[T] = Future()
         with self._lock:
             self._threads.submit(self._run_waiting)
@@ -52,6 +54,7 @@ class FairThreadPool:
             pass
 
     def _run_next(self) -> bool:
+        """Runs one piece of work for the owner whose turn it is. False if none may run."""
         with self._lock:
             eligible = (owner for owner in self._waiting if self._running[owner] < self._threads_per_owner)
             owner = min(eligible, key=lambda each: (not each.live, self._running[each]), default=None)

@@ -48,10 +48,10 @@ _TURN_S = 12
 def run_quick(arguments: argparse.Namespace) -> bool:
     """Prints the report, and returns whether every case was measured."""
     from gateway.workers.device import gpu_index
-    from gateway.workers.gpus import survey_gpus_apart
+    from gateway.workers.gpus import survey_gpus_in_subprocess
 
     (arguments.out / "config.json").write_text(json.dumps(QWEN3_4B))
-    gpus = [] if arguments.device == "cpu" else survey_gpus_apart().gpus
+    gpus = [] if arguments.device == "cpu" else survey_gpus_in_subprocess().gpus
     cases = [case for case in CASES_GB if not arguments.parts or case.partition(":")[0] in arguments.parts]
     waves = list(_waves(cases, 0.9e-9 * gpus[gpu_index(arguments.device)].total_bytes if gpus else 0))
     end, sections, failures = time.monotonic() + LIMIT_S, [], []

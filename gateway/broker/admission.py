@@ -14,6 +14,7 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
 
 def priority_of(*, live: bool, follow_up: bool) -> Priority:
+    """The queue priority of a job: a call's, an admitted request's later job, or a request's first."""
     return "live" if live else "ongoing" if follow_up else "standard"
 
 

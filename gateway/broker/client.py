@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 class BrokerClient(ABC):
+    """A process's connection to the broker, which keeps its lease and reads its inbox."""
+
     def __init__(self, broker: Broker, role: str, lease_s: float, inbox_type: Any) -> None:
         self.broker = broker
         self.id = f"{role}-{secrets.token_hex(6)}"
@@ -39,21 +41,29 @@ class BrokerClient(ABC):
         """Why it is not connected."""
 
     @abstractmethod
-    def _received(self, message: Any) -> None: ...
+    def _received(self, message: Any) -> None:
+        """Handles one message from the inbox."""
 
     @abstractmethod
     def _interrupted(self) -> None:
-        """The lease lapsed or the broker was away, so messages may be lost and others have given this process up."""
+        """Gives up the work in hand.
+
+        The lease lapsed or the broker was away, so messages may be lost and others have given this process up.
+        """
 
     @abstractmethod
     async def _tick(self) -> None:
-        """Calls `renew`, and acts on the leases."""
+        """Runs several times in each lease: calls `renew`, and acts on the leases."""
 
     def send(self, inbox: str, message: object) -> None:
-        """Messages to one inbox leave in order. One may arrive twice, if the broker failed while taking it."""
+        """Queues a message for another process, without waiting.
+
+        Messages to one inbox leave in order. One may arrive twice, if the broker failed while taking it.
+        """
         self._outbox.put_nowait((inbox, msgspec.msgpack.encode(message)))
 
     async def renew(self, lease: Lease) -> None:
+        """Extends this process's lease, and reads every other's."""
         async with self._renewing:
             renewal = await self.broker.renew(self.id, msgspec.msgpack.encode(lease), self._lease_s)
             self.leases = {name: msgspec.msgpack.decode(raw, type=Lease) for name, raw in renewal.leases.items()}
@@ -63,8 +73,8 @@ class BrokerClient(ABC):
             if not renewal.was_held:
                 self._interrupted()
 
-    async def _attend(self) -> None:
-        """Runs until cancelled, then gives up the lease."""
+    async def _stay_connected(self) -> None:
+        """Keeps the lease, the inbox and the outbox going until cancelled, then gives up the lease."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 for loop in (self._keep_lease, self._read_inbox, self._write_outbox):

@@ -21,7 +21,7 @@ class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ig
 
 
 def connect(url: str) -> Redis:
-    """Checks only the URL. Connections are made as commands need them."""
+    """A Redis client for the URL. It checks only the URL, and connects as commands need it to."""
     try:
         # A password with a bare `/`, `?` or `#` would be read as the host, which errors name.
         if not url.startswith("unix:") and "@" in url and "@" not in urlsplit(url).netloc:
@@ -45,6 +45,7 @@ def connect(url: str) -> Redis:
 
 
 def _sentinel_pool(url: str, options: dict[str, Any]) -> ConnectionPool:
+    """A pool of connections to whichever primary the URL's Sentinels name."""
     parts = urlsplit(url)
     login, at, hosts = parts.netloc.rpartition("@")
     name, _, database = parts.path.strip("/").partition("/")

@@ -36,11 +36,14 @@ _LIVE_FAILOVER_S = 15
 
 
 class QueueFull(Exception):
-    pass
+    """A model's queue has no room for another request."""
 
 
 class Attempt:
-    """One job's events. The last is `Done` or `Failed`, whatever happens to the worker or the broker."""
+    """One submitted job, as a stream of its events.
+
+    The last is `Done` or `Failed`, whatever happens to the worker or the broker.
+    """
 
     def __init__(self, dispatcher: "Dispatcher", job: Job, queue: str) -> None:
         self.id = job.id
@@ -59,6 +62,7 @@ class Attempt:
         self._taken = 0
 
     async def next(self) -> Event:
+        """The job's next event. It gives the worker more credit once half is used."""
         event = await self._events.get()
         self._taken += 1
         if self.worker and self._credit - self._taken <= self._window // 2:
@@ -80,6 +84,8 @@ class Attempt:
 
 
 class Dispatcher(BrokerClient):
+    """Submits an API process's jobs, and routes the workers' events to each job's `Attempt`."""
+
     def __init__(self, broker: Broker, settings: Queue, metrics: ApiMetrics) -> None:
         super().__init__(broker, "api", settings.lease_s, Results)
         self._settings = settings
@@ -90,7 +96,7 @@ class Dispatcher(BrokerClient):
         self._refreshing: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        await self._attend()
+        await self._stay_connected()
 
     def hosts(self, model: str) -> dict[str, Hosted]:
         """The workers that announce `model`."""
@@ -99,7 +105,7 @@ class Dispatcher(BrokerClient):
     async def refresh(self) -> None:
         """Reads the leases now rather than at the next renewal. All who ask at once share one reading."""
         if self._refreshing is None or self._refreshing.done():
-            self._refreshing = self._start(self.renew(Lease()))
+            self._refreshing = self._in_background(self.renew(Lease()))
         await asyncio.wait([self._refreshing])
 
     async def submit(self, job: Job, *, follow_up: bool, prefer: str | None = None) -> Attempt:
@@ -120,17 +126,18 @@ class Dispatcher(BrokerClient):
             attempt.close()
             raise
         if worker:
-            self._start(self._share_if_unclaimed(attempt, body, queue_name(job.model, priority)))
+            self._in_background(self._share_if_unclaimed(attempt, body, queue_name(job.model, priority)))
         return attempt
 
     def cancel(self, attempt: Attempt) -> None:
+        """Stops a job, whether it is running or still in its queue."""
         if not self._forget(attempt.id):
             return
         if attempt.worker:
             self.send(attempt.worker, Cancel(attempt.id))
         else:
             # If a worker takes it first, the claim arrives for an unknown job and is answered with a cancel.
-            self._start(self.broker.withdraw(attempt.queue, attempt.id))
+            self._in_background(self.broker.withdraw(attempt.queue, attempt.id))
 
     async def _with_input_stored(self, job: Job) -> Job:
         """Moves a large conversation out of its job. The choices of one request share one copy."""
@@ -142,7 +149,7 @@ class Dispatcher(BrokerClient):
             stored = StoredInput(self.broker, task, self._settings.wait_s + self._settings.failover_s)
             self._inputs.append(stored)
         stored.users.add(job.id)
-        return msgspec.structs.replace(job, task=await stored.taken_out_of(task), input_key=stored.key)
+        return msgspec.structs.replace(job, task=await stored.strip_from(task), input_key=stored.key)
 
     def _forget(self, job: str) -> bool:
         """Drops all that is kept for a job. Returns whether its attempt was still open."""
@@ -150,7 +157,7 @@ class Dispatcher(BrokerClient):
             stored.users.remove(job)
             if not stored.users:
                 self._inputs.remove(stored)
-                self._start(stored.delete())
+                self._in_background(stored.delete())
         return self._attempts.pop(job, None) is not None
 
     async def _enqueue(self, attempt: Attempt, body: bytes, limit: int | None) -> None:
@@ -162,12 +169,15 @@ class Dispatcher(BrokerClient):
             raise QueueFull
 
     async def _share_if_unclaimed(self, attempt: Attempt, body: bytes, shared: str) -> None:
+        """Moves a job from its preferred worker's queue to the shared one, unless it is claimed soon."""
         await asyncio.sleep(_AFFINITY_S)
         if not attempt.worker and await self.broker.withdraw(attempt.queue, attempt.id):
             attempt.queue = shared
             await self._enqueue(attempt, body, None)
 
-    def _start(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
+    def _in_background(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
+        """Runs a broker command as a task, ignoring its failure."""
+
         async def run() -> None:
             with suppress(BrokerError):
                 await work
@@ -178,6 +188,7 @@ class Dispatcher(BrokerClient):
         return task
 
     def _received(self, message: Results) -> None:
+        """Hands each chunk to its attempt in order. A gap loses the attempt, and an unknown job is cancelled."""
         unknown = set()
         for chunk in message.chunks:
             attempt = self._attempts.get(chunk.job)
@@ -207,6 +218,7 @@ class Dispatcher(BrokerClient):
         self._inputs.clear()  # The broker may have lost them.
 
     async def _tick(self) -> None:
+        """Renews the lease, and fails the attempts whose worker has gone or that have waited too long."""
         # A worker announces itself before it claims, so only leases read after the claim can be trusted to list it.
         claimed = [attempt for attempt in self._attempts.values() if attempt.worker]
         await self.renew(Lease())
@@ -222,6 +234,7 @@ class Dispatcher(BrokerClient):
                 self._check_unclaimed(attempt, attempt.id in waiting)
 
     def _check_unclaimed(self, attempt: Attempt, is_waiting: bool) -> None:
+        """Fails an unclaimed attempt that has vanished from its queue or waited too long."""
         now, settings = time.monotonic(), self._settings
         failover_s = min(settings.failover_s, _LIVE_FAILOVER_S) if attempt.live else settings.failover_s
         if is_waiting:
@@ -236,6 +249,7 @@ class Dispatcher(BrokerClient):
             self._lose(attempt, f"No worker had room within {settings.wait_s:g} s.", "queue_timeout")
 
     def _lose(self, attempt: Attempt, reason: str, code: str = "worker_lost") -> None:
+        """Ends an attempt with a failure that is the worker's fault, and cancels its job."""
         if attempt.id in self._attempts:
             attempt.deliver(Failed(reason, code, "worker"))
             self.cancel(attempt)

@@ -25,6 +25,7 @@ def text_size(task: Chat) -> int:
 
 
 def input_size(task: Chat) -> int:
+    """Roughly the bytes of a chat task's text and files."""
     return text_size(task) + sum(len(file.data) for file in _files(task))
 
 
@@ -41,10 +42,12 @@ class StoredInput:
         self._storing = asyncio.create_task(self._store(ttl_s))
 
     def holds(self, task: Chat) -> bool:
+        """Whether this is the stored copy of that task's input."""
         own = self._task
         return task.messages is own.messages and task.tools is own.tools and task.json_schema is own.json_schema
 
-    async def taken_out_of(self, task: Chat) -> Chat:
+    async def strip_from(self, task: Chat) -> Chat:
+        """The task without the stored parts, once they are in the broker."""
         await asyncio.shield(self._storing)
         return replace(task, messages=[], tools=[], json_schema=None)
 
@@ -59,7 +62,7 @@ class StoredInput:
 
 
 async def read_input(broker: Broker, key: str) -> Chat | None:
-    """None if it is gone, as it is once its request has ended."""
+    """Fetches a stored input with its files. None if it is gone, as it is once its request has ended."""
     if (packed := await broker.get(key)) is None:
         return None
     stored = msgspec.msgpack.decode(packed, type=Chat)
@@ -71,6 +74,7 @@ async def read_input(broker: Broker, key: str) -> Chat | None:
 
 
 def with_input(task: Chat, stored: Chat) -> Chat:
+    """The task with its stored messages, tools and schema put back."""
     return replace(task, messages=stored.messages, tools=stored.tools, json_schema=stored.json_schema)
 
 
@@ -83,4 +87,5 @@ def _is_large(file: Media) -> bool:
 
 
 def _without_data(part: str | Media) -> str | Media:
+    """A message's part, emptied if it is a large file, which is stored apart."""
     return replace(part, data=b"") if isinstance(part, Media) and _is_large(part) else part

@@ -18,7 +18,10 @@ class _Waiting(NamedTuple):
 
 
 class MemoryBroker(Broker):
-    """Jobs and messages need no expiry here, because their owner cannot die and leave the broker running."""
+    """A broker in this process's memory.
+
+    Jobs and messages need no expiry here, because their owner cannot die and leave the broker running.
+    """
 
     def __init__(self) -> None:
         self._queues: defaultdict[str, deque[_Waiting]] = defaultdict(deque)
@@ -107,16 +110,19 @@ class MemoryBroker(Broker):
         return value if expires > time.monotonic() else None
 
     def _take(self, queue: str, wanted: Callable[[_Waiting], bool]) -> bytes | None:
+        """Removes a queue's first job that is `wanted`, and returns its body."""
         found = next(filter(wanted, self._queues[queue]), None)
         if found:
             self._queues[queue].remove(found)
         return found.body if found else None
 
     def _wake(self, name: str) -> None:
+        """Wakes whoever waits on that queue or inbox."""
         for event in self._watchers[name]:
             event.set()
 
     async def _wait(self, names: Sequence[str], ready: Callable[[], bool], timeout_s: float) -> None:
+        """Waits on those queues or inboxes until `ready`, or the timeout."""
         event = asyncio.Event()
         for name in names:
             self._watchers[name].add(event)

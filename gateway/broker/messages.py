@@ -11,11 +11,14 @@ PROTOCOL_VERSION = 1
 
 
 class _Plain(Struct, omit_defaults=True):
-    pass
+    """A message whose default values are left off the wire."""
 
 
 class _Tagged(_Plain):
-    """Each subclass spells out its tag, which is on the wire and so must outlive any renaming."""
+    """A message that belongs to a union.
+
+    Each subclass states its tag, which is on the wire and so must outlive any renaming.
+    """
 
 
 # What a model is asked to do.
@@ -78,7 +81,10 @@ class Transcribe(_Tagged, tag="Transcribe"):
 
 
 class Media(_Plain):
-    """A file as the client sent it, already checked against the limits. `digest` is the SHA-256 of `data`."""
+    """A picture, video or recording as the client sent it, already checked against the limits.
+
+    `digest` is the SHA-256 of `data`.
+    """
 
     kind: Literal["image", "video", "audio"]
     digest: str
@@ -107,6 +113,8 @@ class Tool(_Plain):
 
 
 class Sampling(_Plain):
+    """How a chat model chooses its tokens, and when it stops."""
+
     max_tokens: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
@@ -176,11 +184,11 @@ Task = Speak | Transcribe | Chat | Converse
 
 
 class Claimed(_Tagged, tag="Claimed"):
-    """Always a job's first event."""
+    """A worker has taken the job. Always its first event."""
 
 
 class Audio(_Tagged, tag="Audio"):
-    """24 kHz mono 16-bit PCM."""
+    """More of a job's speech, as 24 kHz mono 16-bit PCM."""
 
     pcm: bytes
     word_ends_s: list[float] = []
@@ -225,6 +233,8 @@ class Word(_Plain):
 
 
 class Segment(_Plain):
+    """A stretch of a transcript, with its times and the model's confidence."""
+
     text: str
     start_s: float
     end_s: float
@@ -242,7 +252,10 @@ class Segment(_Plain):
 
 
 class Transcript(_Tagged, tag="Transcript"):
-    """Its text is the segments' texts joined with nothing between: they carry their own leading spaces."""
+    """The result of a `Transcribe`.
+
+    Its text is the segments' texts joined with nothing between: they carry their own leading spaces.
+    """
 
     language: str
     segments: list[Segment]
@@ -250,6 +263,8 @@ class Transcript(_Tagged, tag="Transcript"):
 
 
 class Done(_Tagged, tag="Done"):
+    """A job's last event if it succeeded, with why it ended and the tokens that it used."""
+
     reason: Literal["stop", "length", "tool_calls"] = "stop"
     input_tokens: int = 0
     cached_tokens: int = 0
@@ -261,6 +276,8 @@ class Done(_Tagged, tag="Done"):
 
 
 class Failed(_Tagged, tag="Failed"):
+    """A job's last event if it failed, with whose fault that was."""
+
     message: str
     code: str
     blame: Literal["request", "step", "worker"]
@@ -304,6 +321,8 @@ class Job(_Plain):
 
 
 class Chunk(Struct, array_like=True):
+    """One event of a job, numbered so that a loss or a repeat shows."""
+
     job: str
     sequence: int
     event: Event
@@ -362,6 +381,8 @@ class Voice(_Plain):
 
 
 class ModelInfo(_Plain):
+    """What a loaded model can do, as its worker announces it."""
+
     task: Literal["speech", "transcription", "chat", "duplex"]
     max_jobs: int
     media: list[Literal["image", "video", "audio"]] = []
@@ -406,6 +427,8 @@ MODEL_STATES: tuple[ModelState, ...] = get_args(ModelState)
 
 
 class Hosted(_Plain):
+    """One model on one worker, with its load and its state."""
+
     info: ModelInfo
     jobs: int
     problem: str = ""
@@ -415,7 +438,7 @@ class Hosted(_Plain):
 
 
 class Lease(_Plain):
-    """A process's announcement. An API process hosts no models."""
+    """What a live process announces to the others. An API process hosts no models."""
 
     models: dict[str, Hosted] = {}
     device: str = ""

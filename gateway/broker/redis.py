@@ -149,7 +149,7 @@ class RedisBroker(Broker):
         pipeline = self._redis.pipeline(transaction=False)
         pipeline.rpush(key, *messages)
         pipeline.pexpire(key, _INBOX_TTL_MS)
-        await _answer(pipeline.execute())
+        await _await_reply(pipeline.execute())
 
     async def receive(self, inbox: str, timeout_s: float) -> list[bytes]:
         popped = await self.command("BLMPOP", timeout_s, 1, _key("inbox", inbox), "LEFT", "COUNT", _RECEIVE_COUNT)
@@ -187,14 +187,17 @@ class RedisBroker(Broker):
         await self._redis.aclose()
 
     async def script(self, script: str, keys: Sequence[str], *arguments: Any) -> Any:
+        """Runs a Lua script in Redis."""
         # The scripts are short and Redis caches their compiled form, so sending the text costs next to nothing.
         return await self.command("EVAL", script, len(keys), *keys, *arguments)
 
     async def command(self, *words: Any) -> Any:
-        return await _answer(self._redis.execute_command(*words))
+        """Runs one Redis command."""
+        return await _await_reply(self._redis.execute_command(*words))
 
 
-async def _answer(request: Awaitable[Any]) -> Any:
+async def _await_reply(request: Awaitable[Any]) -> Any:
+    """Awaits a Redis command with a timeout, and turns its failure into a `BrokerError`."""
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             return await request

@@ -8,7 +8,7 @@ from gateway.config import Config, complete
 from gateway.config.presets import best_preset, preset_models
 from gateway.engine.memory import free_bytes
 from gateway.workers.device import gpu_index, resolve_device
-from gateway.workers.gpus import GpuSurvey, survey_gpus_apart
+from gateway.workers.gpus import GpuSurvey, survey_gpus_in_subprocess
 from gateway.workers.loader import ModelLoader, by_device, model_loaders
 
 
@@ -24,7 +24,7 @@ def survey_for(arguments: argparse.Namespace) -> GpuSurvey:
     """Leaves the GPUs alone if no model could be put on one."""
     tables = load_config(arguments.config).models.values()
     on_cpu = arguments.device == "cpu" and all(table.get("device", "cpu") == "cpu" for table in tables)
-    return GpuSurvey() if on_cpu else survey_gpus_apart()
+    return GpuSurvey() if on_cpu else survey_gpus_in_subprocess()
 
 
 def select(arguments: argparse.Namespace, survey: GpuSurvey) -> Selection:

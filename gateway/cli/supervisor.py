@@ -71,8 +71,8 @@ class Supervisor:
 
     async def _manage(self, api: ApiServer, workers: LocalWorkers, url: str, reload: asyncio.Event) -> None:
         await workers.start(self._selection, self._config_file())
-        if misfit := api.services.registry.misfit():
-            raise SetupError(misfit)
+        if misconfiguration := api.services.registry.misconfiguration():
+            raise SetupError(misconfiguration)
         self._was_ready = True
         examples = _examples(api.services, url, self._selection.best_preset)
         print(f"\nomni-gateway is ready at {url}\n\n{examples}\n", flush=True)

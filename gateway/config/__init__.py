@@ -28,10 +28,12 @@ Name = Annotated[str, Meta(min_length=1)]
 
 
 class _Table(Struct, forbid_unknown_fields=True):
-    pass
+    """A table of the configuration file, in which an unknown key is an error."""
 
 
 class Limits(_Table):
+    """The `[limits]` table: the most that a client may send or ask for."""
+
     speech_input_chars: Count = 100_000
     request_body_mb: Amount = 200
     recording_s: Amount = 4 * 3600
@@ -47,6 +49,8 @@ class Limits(_Table):
 
 
 class Queue(_Table):
+    """The `[queue]` table: how many jobs may wait, and the timeouts between API and workers."""
+
     max_waiting: Count = 256
     wait_s: Amount = 300
     failover_s: Amount = 60
@@ -56,6 +60,8 @@ class Queue(_Table):
 
 
 class Fetch(_Table):
+    """The `[fetch]` table: limits on downloading the URLs in a request."""
+
     timeout_s: Amount = 20
     max_mb: Amount = 200
     allowed_networks: list[str] = []
@@ -66,6 +72,8 @@ class Fetch(_Table):
 
 
 class Access(_Table):
+    """The `[access]` table: which web pages and host names may reach the server."""
+
     origins: list[str] | None = None
     """The web pages that may use the server, besides its own. None means all if it has keys, and otherwise none."""
     hosts: list[str] = []
@@ -87,6 +95,8 @@ class IceServer(_Table):
 
 
 class WebRtc(_Table):
+    """The `[webrtc]` table: the addresses and ports of calls over WebRTC."""
+
     public_address: str | None = None
     """Where callers send their audio. None is the address at which the server took their offer."""
     ports: tuple[Port, Port] | None = None
@@ -106,6 +116,8 @@ class WebRtc(_Table):
 
 
 class KeyTable(_Table):
+    """A `[keys.NAME]` table: one API key's hash, tenant and limits."""
+
     sha256: str
     tenant: str
     """Has no default, so that neither renaming a key nor replacing it can part it from its voices."""
@@ -115,11 +127,15 @@ class KeyTable(_Table):
 
 
 class Speech(_Table):
+    """The `[speech]` table: how text is read aloud."""
+
     clean_text: bool = True
     lexicon: dict[str, str] = {}
 
 
 class Responses(_Table):
+    """The `[responses]` table: whether responses are stored, for how long, and how much."""
+
     store: bool = True
     lifetime_s: Amount = 24 * 3600
     max_mb: Amount = 10
@@ -137,7 +153,10 @@ class Defaults(_Table):
 
 
 class Cascade(_Table):
-    """A part that is None is the first served model that suits, if there is one."""
+    """The models that together act as one that hears, sees and speaks.
+
+    A part that is None is the first served model that suits, if there is one.
+    """
 
     transcriber: Name | None = None
     chat: Name | None = None
@@ -146,6 +165,8 @@ class Cascade(_Table):
 
 
 class Config(_Table):
+    """The whole configuration file."""
+
     serve: list[Name] = []
     models: dict[Name, dict[str, Any]] = {}
     """Read by the worker that loads each model, since the keys depend on its family."""
@@ -169,12 +190,12 @@ class Config(_Table):
     wyoming: Wyoming = field(default_factory=Wyoming)
 
     def listeners(self) -> dict[str, Listener]:
-        """Those that are on, by the names of their tables."""
+        """The SIP and Wyoming listeners that are on, by the names of their tables."""
         return {name: table for name, table in asdict(self).items() if isinstance(table, Listener) and table.listen}
 
 
 def read_config(path: Path | None) -> Config:
-    """The file as it is written."""
+    """Parses the file as it is written, with no models filled in."""
     if path is None:
         return Config()
     try:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CatalogueEntry:
+    """What a short model name stands for."""
+
     family: str
     source: str
     serves: str

@@ -13,7 +13,10 @@ def visible_cpus() -> int:
 
 
 def usable_cpus() -> int:
-    """A container sees all of its host's processors, and is paused whenever its threads overspend its quota."""
+    """How many processors this process may keep busy, within its cgroup's quota.
+
+    A container sees all of its host's processors, and is paused whenever its threads overspend its quota.
+    """
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # Version 2 of cgroups, then 1.
         # Without a quota the files are missing, or say "max" or -1.
         with suppress(OSError, ValueError):

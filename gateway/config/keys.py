@@ -13,6 +13,8 @@ _TENANT_DIGITS = 32
 
 @dataclass(frozen=True)
 class ApiKey:
+    """An API key's name, tenant and limits. The key itself is not kept."""
+
     name: str
     """What metrics and logs call it."""
     sha256: str = ""
@@ -27,12 +29,15 @@ ANONYMOUS = ApiKey("anonymous")
 
 
 def digest(key: str) -> str:
-    """All that is kept of a key, so that none reaches Redis, and the time a lookup takes says nothing about them."""
+    """A key's SHA-256.
+
+    All that is kept of a key, so that none reaches Redis, and the time a lookup takes says nothing about them.
+    """
     return hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
 
 
 def read_keys(config: Config) -> dict[str, ApiKey]:
-    """Those of GATEWAY_API_KEYS and of the configuration, by digest. With none, the server is open."""
+    """The keys of GATEWAY_API_KEYS and of the configuration, by digest. With none, the server is open."""
     given = filter(None, map(str.strip, os.environ.get("GATEWAY_API_KEYS", "").split(",")))
     digests = dict.fromkeys(map(digest, given))
     from_environment = {each: ApiKey(f"env-{n}", each, each[:_TENANT_DIGITS]) for n, each in enumerate(digests, 1)}
@@ -54,7 +59,10 @@ def read_keys(config: Config) -> dict[str, ApiKey]:
 
 
 def _check(key: ApiKey) -> None:
-    """No message repeats the digest, in case it is the key itself."""
+    """Raises if a configured key's name, digest or tenant is malformed.
+
+    No message repeats the digest, in case it is the key itself.
+    """
     if not re.fullmatch(r"\w[\w.@-]{0,63}", key.name) or re.fullmatch(r"env-\d+", key.name):
         raise SetupError(f"A key cannot be named {key.name!r}. Use up to 64 letters, digits and `._@-`, and not env-N.")
     if not re.fullmatch(r"[0-9a-f]{64}", key.sha256):

@@ -10,7 +10,10 @@ from gateway.errors import SetupError
 
 
 class Listener(Struct, forbid_unknown_fields=True):
-    """Each field of `Config` that is one of these is checked and started with the API."""
+    """The settings of a port whose protocol carries no API key.
+
+    Each field of `Config` that is one of these is checked and started with the API.
+    """
 
     listen: str | None = None
     """An IP address and a port. None turns it off."""
@@ -40,6 +43,7 @@ class Listener(Struct, forbid_unknown_fields=True):
         raise ValueError(f"`listen` must be an IP address and a port, such as '127.0.0.1:10300', not {self.listen!r}")
 
     def admits(self, peer: str) -> bool:
+        """Whether a peer at that IP address may connect."""
         address = ip_address(peer)
         if isinstance(address, IPv6Address):
             address = address.ipv4_mapped or address
@@ -58,5 +62,7 @@ class Listener(Struct, forbid_unknown_fields=True):
 
 
 class Wyoming(Listener):
+    """The `[wyoming]` table: the port for Home Assistant."""
+
     zeroconf: bool = False
     """Whether to announce the port on the local network, for Home Assistant to find."""

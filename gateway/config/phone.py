@@ -18,6 +18,8 @@ SipUri = Annotated[str, Meta(pattern=r"^(sips?|tel):[\w.!~*'()%&=+$,;?/:@\[\]#-]
 
 
 class Sip(Listener):
+    """The `[sip]` table: the port for telephone calls, and how they are answered."""
+
     session: dict[str, Any] = field(default_factory=dict)
     """As in `session.update`, with a `greeting` and `transfers` too. It answers calls if there is no webhook."""
     webhook_url: Url | None = None
@@ -41,6 +43,8 @@ class Sip(Listener):
 
 
 class Calls(Struct, forbid_unknown_fields=True):
+    """The `[calls]` table: what is recorded and reported after a call."""
+
     webhook_url: Url | None = None
     record: bool = False
     recording_days: Seconds = 7

@@ -24,7 +24,7 @@ CARD_BYTES_PER_GB = 97 * 10**7
 
 
 def preset_models(name: str, card_bytes: int) -> dict[str, str]:
-    """`card_bytes` is the GPU's whole memory, or 0 without one."""
+    """A preset's model for each part of the assistant. `card_bytes` is the GPU's whole memory, or 0 without one."""
     if name != "gpu":
         return STARTER if name == "starter" else QUALITY
     for size_gb, models in GPU_SETS.items():
@@ -35,6 +35,7 @@ def preset_models(name: str, card_bytes: int) -> dict[str, str]:
 
 
 def best_preset(card_bytes: int, free_host_bytes: int) -> str:
+    """The largest preset that this machine can hold."""
     if card_bytes >= min(GPU_SETS) * CARD_BYTES_PER_GB:
         return "gpu"
     # A smaller card would be given the models all the same, and could not hold them.

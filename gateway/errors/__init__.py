@@ -22,7 +22,7 @@ class SetupError(Exception):
 
 
 class ApiError(Exception):
-    """Reaches the client in OpenAI's error envelope."""
+    """A request's failure, which reaches the client in OpenAI's error envelope."""
 
     def __init__(
         self,
@@ -87,4 +87,5 @@ def quoted(text: str) -> str:
 
 
 def first_error(error: BaseException) -> BaseException:
+    """The error itself, or the first inside an exception group."""
     return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -70,8 +70,8 @@ class Connections:
             return ApiError(f"{problem}.", "invalid_api_key", status=401)
         if new.models is None or new.models == old.models:
             return None
-        behind = context.services.registry.behind
-        if old.models is None or behind(old.models) - behind(new.models):
+        expand = context.services.registry.expand
+        if old.models is None or expand(old.models) - expand(new.models):
             message = f"The API key's models have been narrowed to: {', '.join(new.models) or 'none'}. Connect again."
             return ApiError(message, "model_not_allowed", status=403)
         return None

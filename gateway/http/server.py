@@ -136,8 +136,8 @@ class ApiServer:
         self.check(config)
         retired = self._retired.union(retiring).difference(config.serve)
         services = self.services.with_config(config, retired)
-        if misfit := services.registry.misfit():
-            raise SetupError(misfit)
+        if misconfiguration := services.registry.misconfiguration():
+            raise SetupError(misconfiguration)
         self._app.use(services)
         for host in self._hosts:
             host.services = services

@@ -19,7 +19,7 @@ _SLACK_S = 0.08
 
 
 class SpeedControl:
-    """Gives `speed` to models that have no control of their pace."""
+    """Stretches a job's audio to `speed`, for a model that has no control of its pace."""
 
     def __init__(self, pool: ThreadPool, speed: float) -> None:
         self._pool = pool
@@ -27,7 +27,7 @@ class SpeedControl:
         self._stretcher: Stretcher | None = None
 
     async def apply(self, event: E) -> list[E | Audio]:
-        """What takes the place of a job's next event: its audio is stretched, with its word times to match."""
+        """The events to send for a job's next event: its audio is stretched, with its word times to match."""
         if isinstance(event, Audio) and self._speed != 1:
             self._stretcher = self._stretcher or await self._pool.run(Stretcher, self._speed)
             pcm = await self._pool.run(self._stretcher.push, event.pcm)
@@ -40,7 +40,10 @@ class SpeedControl:
 
 
 class StreamEncoder:
-    """Whoever makes one must close it. A plain stream of wav or pcm needs no trip to a thread."""
+    """Encodes a reply's PCM into an audio format, off the event loop.
+
+    Whoever makes one must close it. A plain stream of wav or pcm needs no trip to a thread.
+    """
 
     def __init__(
         self, pool: ThreadPool, format: AudioFormat, rate: int = OUTPUT_RATE, file: IO[bytes] | None = None
@@ -64,6 +67,7 @@ class StreamEncoder:
         return await self._pool.run(self._locked, step) if self._pool else step()
 
     def _locked(self, step: Callable[[], bytes | None]) -> bytes:
+        """Runs a step of the encoder while no other thread does."""
         with self._in_use:
             return step() or b""
 
@@ -83,6 +87,7 @@ class PlaybackClock:
         return max(0.0, (self._runs_out or 0.0) - time.monotonic())
 
     def add(self, pcm: bytes) -> None:
+        """Notes audio that has been sent to the listener."""
         now, metrics, timings = time.monotonic(), self._context.services.metrics, self._context.timings
         if self._runs_out is None:
             self._context.record_time(metrics.first_audio.labels(self._model))

@@ -70,6 +70,8 @@ class ThreadPool:
 
 
 class Services:
+    """What all of an API process's requests share: configuration, broker, registry, storage and thread pools."""
+
     def __init__(self, config: Config, broker: Broker, storage: VoiceStorage | None = None) -> None:
         self.config = config
         self.broker = broker
@@ -96,13 +98,14 @@ class Services:
         """Recent chat recordings' words, by tenant, transcriber and digest, since each turn sends them all again."""
 
     def with_config(self, config: Config, retired: frozenset[str]) -> "Services":
-        """For the requests that come after a reload. All but the configuration and the registry is shared."""
+        """A copy for the requests that come after a reload. All but the configuration and the registry is shared."""
         changed = copy(self)
         changed.config, changed.registry = config, ModelRegistry(config, self.dispatcher, retired)
         return changed
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Warms up, keeps the background tasks going while the block runs, and then shuts down."""
         await self.streaming.run(vad.VoiceDetector().push, np.zeros(vad.FRAME_SAMPLES, np.float32))
         await self.streaming.run(load_readings, "en", "US")
         self.decoding.start(self._load_turn_model)
@@ -133,7 +136,10 @@ class Services:
             await asyncio.sleep(600)
 
     def _load_turn_model(self) -> None:
-        """It may have to be downloaded, and calls work without it, so the server does not wait."""
+        """Loads the model that tells whether a caller has finished.
+
+        It may have to be downloaded, and calls work without it, so the server does not wait.
+        """
         try:
             self.turn_model = SmartTurn(locate_model())
         except Exception as error:
@@ -148,6 +154,7 @@ class DeferredMetrics:
         self.held: list[Callable[[], None]] = []
 
     def release(self) -> None:
+        """Records all that was held back, now that the reply is wanted."""
         self.released = True
         while self.held:
             self.held.pop()()
@@ -155,7 +162,10 @@ class DeferredMetrics:
 
 @dataclass(frozen=True)
 class RequestContext:
-    """One request, or one turn of a call. A call makes each turn's with `replace`."""
+    """Who is asking, and the services to answer with, for one request or one turn of a call.
+
+    A call makes each turn's with `replace`.
+    """
 
     services: Services
     request_id: str
@@ -183,21 +193,23 @@ class RequestContext:
         self.once_released(partial(histogram.observe, time.monotonic() - self.started))
 
     def once_released(self, record: Callable[[], None]) -> None:
+        """Calls `record` now or, for a speculative reply, once it is released to its listener."""
         if self.timings and not self.timings.released:
             self.timings.held.append(record)
         else:
             record()
 
     def record_real_time_factor(self, model: str, waited_s: float, audio_s: float) -> None:
-        """The time spent waiting for `model`, over the length of the audio that it made or heard."""
+        """Records the time spent waiting for `model`, over the length of the audio that it made or heard."""
         if audio_s:
             self.services.metrics.real_time_factor.labels(model).observe(waited_s / audio_s)
 
     def may_use(self, model: str) -> bool:
-        """`model` is the one that would run, whichever alias or cascade led to it."""
-        return self.key.models is None or model in self.services.registry.behind(self.key.models)
+        """Whether the API key may use `model`: the one that would run, whichever alias or cascade led to it."""
+        return self.key.models is None or model in self.services.registry.expand(self.key.models)
 
     def check_model(self, model: str) -> None:
+        """Raises a 403 unless the API key may use `model`."""
         if not self.may_use(model):
             allowed = ", ".join(self.key.models or ["none"])
             message = f"This API key may not use model {model!r}. It may use: {allowed}."

@@ -34,11 +34,13 @@ _PURPOSES: dict[Part, str] = {
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A model that a worker has announced, with what it can do."""
+
     name: str
     info: ModelInfo
 
     def adapted(self, task: Task) -> Task | None:
-        """Another model's task as this one can take it, if it can."""
+        """Another model's task, changed to suit this one as its fallback. None if it cannot take it."""
         if isinstance(task, Speak) and self.info.task == "speech" and not task.cast:
             known = task.voice in (*self.info.voice_aliases, *(voice.name for voice in self.info.voices))
             return replace(task, voice=self.voice(task.voice if known else None).name)
@@ -72,7 +74,10 @@ class ServedModel:
 
 
 class ModelRegistry:
-    """Names come from the configuration; what each model can do comes from the workers that announce it."""
+    """Finds the model that answers to a name.
+
+    Names come from the configuration; what each model can do comes from the workers that announce it.
+    """
 
     def __init__(self, config: Config, dispatcher: Dispatcher, retired: frozenset[str] = frozenset()) -> None:
         """`retired` models are no longer served, though a worker may have them for requests under way."""
@@ -98,7 +103,7 @@ class ModelRegistry:
         return self._infos
 
     def cascades(self) -> list[str]:
-        """Those that have a chat model."""
+        """The names of the cascades that can answer, which are those with a chat model."""
         return [name for name, cascade in self._config.cascades.items() if cascade.chat or self._first("chat")]
 
     def parts(self, name: str) -> dict[Part, str]:
@@ -107,16 +112,17 @@ class ModelRegistry:
         chosen = {part: getattr(cascade, part) or self._first(part) for part in _SUITS if cascade}
         return {part: model for part, model in chosen.items() if model}
 
-    def behind(self, names: list[str]) -> set[str]:
+    def expand(self, names: list[str]) -> set[str]:
         """The models that these models, aliases and cascades stand for. OpenAI's names stand for none."""
-        known = filter(None, map(self._named, names))
+        known = filter(None, map(self._resolve_alias, names))
         return {model for name in known for model in self.parts(name).values() or [name]}
 
     def is_ready(self, model: str) -> bool:
+        """Whether some worker announces the model without a problem."""
         return any(not host.problem for host in self._dispatcher.hosts(model).values())
 
     def state(self, name: str) -> ModelState | Literal["down"]:
-        """That of a model on its best worker, or of a cascade's worst part. All but "down" take requests."""
+        """The state of a model on its best worker, or of a cascade's worst part. All but "down" take requests."""
         order: tuple[ModelState | Literal["down"], ...] = ("awake", "asleep", "loading", "down")
         if parts := self.parts(name):
             return max(map(self.state, parts.values()), key=order.index)
@@ -124,6 +130,7 @@ class ModelRegistry:
         return min(states, key=MODEL_STATES.index) if states else "down"
 
     def fallback(self, model: str) -> ServedModel | None:
+        """The model that takes over when `model` is down or busy, if one is configured and known."""
         name = self._config.fallbacks.get(model)
         return ServedModel(name, info) if name and (info := self.models().get(name)) else None
 
@@ -144,11 +151,11 @@ class ModelRegistry:
             for host in self._dispatcher.hosts(name).values()
             if not self.is_ready(name)
         ]
-        if problem := self.misfit() or next(iter(problems), None):
+        if problem := self.misconfiguration() or next(iter(problems), None):
             raise ApiError(problem, "model_unavailable", status=503, retry_after_s=2)
 
-    def misfit(self) -> str | None:
-        """Names a model that the configuration gives a job that it cannot do."""
+    def misconfiguration(self) -> str | None:
+        """A message if the configuration gives a model a role that it cannot fill."""
         models = self.models()
         for name, cascade in self._config.cascades.items():
             for part, suits in _SUITS.items():
@@ -165,24 +172,26 @@ class ModelRegistry:
 
     def name(self, requested: str, endpoint: Literal["speech", "transcription", "chat", "realtime"]) -> str:
         """The model or cascade that `requested` means at an endpoint."""
-        if named := self._named(requested):
+        if named := self._resolve_alias(requested):
             return named
-        if self.leaves_choice(requested):
+        if self.means_default(requested):
             return getattr(self._config.defaults, endpoint) or ASSISTANT
         served = ", ".join([*self.models(), *self.cascades()])
         message = f"The model {quoted(requested)} is not served here. Served: {served}."
         raise ApiError(message, "model_not_found", status=404, param="model")
 
-    def leaves_choice(self, requested: str) -> bool:
-        """Whether `requested` is one of OpenAI's names, or none, and the configuration gives it no meaning."""
-        return bool(_OPENAI_NAME.fullmatch(requested.strip().casefold())) and not self._named(requested)
+    def means_default(self, requested: str) -> bool:
+        """Whether `requested` means the default model: it is one of OpenAI's names, or none, and is not configured."""
+        return bool(_OPENAI_NAME.fullmatch(requested.strip().casefold())) and not self._resolve_alias(requested)
 
     def cloner(self) -> ServedModel | None:
+        """A speech model that can clone voices, if one is served."""
         return self._speech_model(lambda info: info.clones)
 
     def designer(self, requested: str) -> ServedModel:
+        """The model that makes a voice from a description. Raises if `requested` cannot, or none can."""
         first = self._speech_model(lambda info: info.designs)
-        model = first if self.leaves_choice(requested) else self.speech(requested)
+        model = first if self.means_default(requested) else self.speech(requested)
         if model and model.info.designs:
             return model
         if not first and (unseen := [name for name, info in self.models().items() if info is None]):
@@ -198,12 +207,15 @@ class ModelRegistry:
         return self.require(self.name(requested, "transcription"), "transcriber")
 
     def language_code(self, model: ServedModel, requested: str | None) -> str | None:
-        """None if the transcriber is to tell the language by ear."""
+        """The transcriber's code for the language, or None if it is to detect it.
+
+        Raises for one that it does not know.
+        """
         if requested is None or requested.strip().casefold() in ("", "auto"):
             return None
         if code := model.language(requested):
             return code
-        advice = self._other_transcriber(lambda other: bool(other.language(requested)), "knows 99 languages")
+        advice = self._transcriber_advice(lambda other: bool(other.language(requested)), "knows 99 languages")
         message = f"Model {model.name!r} does not know the language {quoted(requested)}. {advice}"
         raise ApiError(
             f"{message} Languages have ISO 639-1 codes, such as 'en'.", "unsupported_language", param="language"
@@ -211,12 +223,12 @@ class ModelRegistry:
 
     def check_translates(self, model: ServedModel) -> None:
         if not model.info.translates:
-            advice = self._other_transcriber(lambda other: other.info.translates, "translates")
+            advice = self._transcriber_advice(lambda other: other.info.translates, "translates")
             message = f"Model {model.name!r} was not trained to translate. {advice}"
             raise ApiError(message, "unsupported_model", param="model")
 
     def find(self, name: str, part: Part) -> ServedModel | None:
-        """The model that plays `part` for a name from `name`: one of a cascade's, or the model itself if it suits."""
+        """The model that plays `part` for `name`: one of a cascade's, or the model itself if it suits."""
         if cascade := self._config.cascades.get(name):
             chosen = getattr(cascade, part) or self._first(part)
             if chosen is None:
@@ -230,6 +242,7 @@ class ModelRegistry:
         return ServedModel(name, info) if _SUITS[part](info) else None
 
     def require(self, name: str, part: Part) -> ServedModel:
+        """As `find`, but raises an error that names the models that would do."""
         if found := self.find(name, part):
             return found
         others = [other for other, info in self.models().items() if info and _SUITS[part](info)]
@@ -240,12 +253,13 @@ class ModelRegistry:
             f"Model {name!r} does not support {_PURPOSES[part]}. {advice}", "unsupported_model", param="model"
         )
 
-    def _named(self, requested: str) -> str | None:
+    def _resolve_alias(self, requested: str) -> str | None:
+        """The model or cascade that a name or alias means, in any letter case."""
         wanted, names = requested.strip().casefold(), [*self.models(), *self._config.cascades]
         meanings = [*self._config.aliases.items(), *zip(names, names, strict=True)]
         return next((target for name, target in meanings if name.casefold() == wanted), None)
 
-    def _other_transcriber(self, can: Callable[[ServedModel], bool], starter_can: str) -> str:
+    def _transcriber_advice(self, can: Callable[[ServedModel], bool], starter_can: str) -> str:
         """Advice that names the served models that `can`, or else the starter model."""
         served = [ServedModel(name, info) for name, info in self.models().items() if info]
         if able := [model.name for model in served if model.info.task == "transcription" and can(model)]:
@@ -253,7 +267,7 @@ class ModelRegistry:
         return f"No model served here can help. Of those that can be served, {STARTER['transcriber']} {starter_can}."
 
     def _speech_model(self, can: Callable[[ModelInfo], bool]) -> ServedModel | None:
-        """The first that can, and is ready if any is."""
+        """The first speech model that passes `can`, and is ready if any is."""
         able = [
             ServedModel(name, info)
             for name, info in self.models().items()
@@ -262,6 +276,7 @@ class ModelRegistry:
         return max(able, key=lambda model: self.is_ready(model.name), default=None)
 
     def _first(self, part: Part) -> str | None:
+        """The first served model that suits a cascade's `part`."""
         suited = {name: info for name, info in self.models().items() if info and _SUITS[part](info)}
         # A duplex model reads no text, so it chats only where no other does.
         return min(suited, key=lambda name: suited[name].task == "duplex", default=None)

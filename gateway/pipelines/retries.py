@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Restarted:
-    """The events that follow come from a new attempt."""
+    """Marks a retry in a task's stream: the events that follow come from a new attempt."""
 
 
 class TaskStream:
@@ -108,7 +108,7 @@ class TaskStream:
         event = await self.receive()
         if isinstance(event, Failed):
             try:
-                self._allow_retry(event)
+                self._prepare_retry(event)
             except ApiError as error:
                 if not self._fall_back(error.status):
                     self._span.end(error.outcome, code=error.code, retries=self._retries)
@@ -143,7 +143,8 @@ class TaskStream:
         self._fallback, self._attempt, self._number, self._retries = None, None, next(_numbers), 0
         return True
 
-    def _allow_retry(self, failure: Failed) -> None:
+    def _prepare_retry(self, failure: Failed) -> None:
+        """Sets up the next attempt, or raises if the failure is final."""
         if failure.blame == "request":
             raise ApiError(
                 failure.message,
@@ -164,6 +165,7 @@ class TaskStream:
         self._follow_up, self._lead_s, self._attempt = True, 0.0, None
 
     async def _submit_or_refuse(self) -> Attempt:
+        """Submits a request's first job, or raises a 429 or 503 at once."""
         if not self._dispatcher.connected:
             raise broker_unavailable(self._dispatcher.failure)
         if not self._dispatcher.hosts(self._model):
@@ -180,7 +182,7 @@ class TaskStream:
             raise ApiError(message, "rate_limit_exceeded", status=429, retry_after_s=1) from None
 
     async def _submit_patiently(self) -> Attempt:
-        """The client already has part of its reply, so this waits for the broker to come back."""
+        """Submits a later job. The client already has part of its reply, so this waits for the broker to come back."""
         deadline = time.monotonic() + self._context.services.config.queue.failover_s
         while time.monotonic() < deadline:
             if self._dispatcher.connected:
@@ -215,6 +217,7 @@ class TaskStream:
 
 
 def _fallback_for(context: RequestContext, model: str) -> ServedModel | None:
+    """The model's fallback, if the API key may use it."""
     fallback = context.services.registry.fallback(model)
     return fallback if fallback and context.may_use(fallback.name) else None
 
@@ -224,5 +227,6 @@ def broker_unavailable(cause: BrokerError | None = None) -> ApiError:
 
 
 def speech_lost(model: str) -> ApiError:
+    """The error for a model's own speech that broke off, which no retry can resume."""
     message = f"The worker for model {model!r} failed in mid-reply, and its speech cannot be resumed."
     return ApiError(message, "worker_lost", status=503)

@@ -10,7 +10,10 @@ _REPORT_BYTES = 10 * 2 * OUTPUT_RATE
 
 
 class UsageMeter:
-    """Counts one task. Output is counted as it comes, so a cancelled task's counts too."""
+    """Counts one task's tokens, audio and characters against its API key.
+
+    Output is counted as it comes, so a cancelled task's counts too.
+    """
 
     def __init__(self, context: RequestContext, model: str) -> None:
         self.task: Task | None = None
@@ -37,6 +40,7 @@ class UsageMeter:
             self.report()
 
     def report(self) -> None:
+        """Adds to the key's totals the output that has come since the last report."""
         if self._tokens > self._reported_tokens:
             self._count("tokens", "output", self._tokens - self._reported_tokens)
         if self._audio_bytes:
@@ -46,7 +50,7 @@ class UsageMeter:
         self._reported_tokens, self._audio_bytes = self._tokens, 0
 
     def _count(self, unit: str, direction: str, amount: float) -> None:
-        """Work that was begun on a guess counts only once its client gets it."""
+        """Adds to the key's usage. Speculative work counts only once its client gets it."""
         context = self._context
 
         def count() -> None:

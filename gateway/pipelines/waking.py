@@ -20,7 +20,7 @@ def wake(context: RequestContext, models: Iterable[str]) -> None:
 
 
 async def keep_awake(context: RequestContext, models: Callable[[], Iterable[str]]) -> NoReturn:
-    """For as long as a call lasts, so that a pause in it unloads nothing."""
+    """Keeps on-demand models loaded for as long as a call lasts, so that a pause in it unloads nothing."""
     while True:
         if context.services.dispatcher.connected:
             wake(context, models())

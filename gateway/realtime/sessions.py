@@ -20,7 +20,7 @@ async def resolve(request: RequestContext, settings: Settings, before: Session |
     """The session that `settings` come to, in place of `before`. Raises if they cannot be served to this key."""
     registry = request.services.registry
     # Agents SDKs send their default model's name in every update, whichever model the URL asked for.
-    if before and registry.leaves_choice(settings.model) and not registry.leaves_choice(before.settings.model):
+    if before and registry.means_default(settings.model) and not registry.means_default(before.settings.model):
         settings = structs.replace(settings, model=before.settings.model)
     name = registry.name(settings.model, "realtime")
     info = registry.models().get(name)
@@ -62,7 +62,7 @@ def transcriber(registry: ModelRegistry, settings: Settings) -> tuple[ServedMode
     """The transcriber that the settings name, or the cascade's own, or the server's default, and its task."""
     wanted = settings.transcription or Transcription()
     name = registry.name(settings.model, "transcription" if settings.type == "transcription" else "realtime")
-    own = registry.find(name, "transcriber") if registry.leaves_choice(wanted.model) else None
+    own = registry.find(name, "transcriber") if registry.means_default(wanted.model) else None
     model = own or registry.transcriber(wanted.model)
     named = [wanted.language] if wanted.language else wanted.languages
     codes = sorted({code for language in named if (code := registry.language_code(model, language))})

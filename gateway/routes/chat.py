@@ -12,7 +12,7 @@ from gateway.errors import ApiError
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import encode_whole
 from gateway.pipelines.audio import StreamEncoder
-from gateway.pipelines.chat.cascade import ReplyEvent, make_readable, reply, voice_model
+from gateway.pipelines.chat.cascade import ReplyEvent, reply, transcribe_recordings, voice_model
 from gateway.pipelines.chat.merge import merge
 from gateway.pipelines.chat.messages import AUDIO_LIFETIME_S, load_messages, remember_audio
 from gateway.pipelines.context import RequestContext
@@ -38,7 +38,7 @@ async def create_chat_completion(exchange: Exchange, context: RequestContext) ->
         )
         options = SpeechOptions(voices, seed=request.seed)
     task.messages = await load_messages(context, request.turns(), "messages")
-    task = await make_readable(context, name, task)
+    task = await transcribe_recordings(context, name, task)
     _check_copies(task, request.n, context.services.config.limits.request_body_mb)
 
     choices = [Choice(index, spoken=bool(options), logprobs=request.logprobs) for index in range(request.n)]

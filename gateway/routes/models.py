@@ -25,7 +25,7 @@ async def get_model(request: Request, name: FromPath[str]) -> dict[str, Any]:
     context, name = authenticate(request), name.removeprefix("/").lower()
     registry = context.services.registry
     # What one of OpenAI's names means depends on the endpoint that it is a name for.
-    if not registry.leaves_choice(name):
+    if not registry.means_default(name):
         served = registry.name(name, "chat")
     elif "tts" in name:
         served = registry.name(name, "speech")

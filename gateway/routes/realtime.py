@@ -94,10 +94,10 @@ def _asked(connection: ASGIConnection) -> Json:
 
 async def _session(context: RequestContext, grant: client_secrets.Grant | None, *updates: Json) -> Session:
     """The session that a new call has, once the updates are applied to its secret's settings, or to the defaults."""
-    settings, leaves_choice = grant.settings if grant else Settings(), context.services.registry.leaves_choice
+    settings, means_default = grant.settings if grant else Settings(), context.services.registry.means_default
     for update in updates:
         named, settings = settings.model, updated(settings, update)
-        if leaves_choice(settings.model) and not leaves_choice(named):
+        if means_default(settings.model) and not means_default(named):
             settings = structs.replace(settings, model=named)
     session = await resolve(context, settings)
     if grant:

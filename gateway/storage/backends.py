@@ -1,4 +1,4 @@
-"""Where custom voices are kept: the only data that lasts. Every later release must read these names and places."""
+"""Where custom voices are kept: the only data that lasts. Every later release must read these names and paths."""
 
 import asyncio
 import logging
@@ -31,22 +31,25 @@ logger = logging.getLogger(__name__)
 
 
 class VoiceStorage(ABC):
-    """A voice is a small record and its audio. Tenants and ids are the server's own, never a client's text."""
+    """Keeps each tenant's custom voices.
+
+    A voice is a small record and its audio. Tenants and ids are the server's own, never a client's text.
+    """
 
     recordings: RecordingStorage
     """Calls' recordings, which are kept beside the voices."""
 
     @abstractmethod
     async def records(self, tenant: str) -> dict[str, bytes]:
-        """By id."""
+        """The tenant's stored records, by voice id."""
 
     @abstractmethod
     async def audio(self, tenant: str, id: str) -> bytes:
-        """Empty if it is missing."""
+        """A voice's PCM, or nothing if it is missing."""
 
     @abstractmethod
     async def add(self, tenant: str, id: str, record: bytes, audio: bytes, *, limit: int) -> bool:
-        """Makes the voice appear whole or not at all, unless the tenant already has `limit`."""
+        """Stores a voice whole or not at all. False if the tenant already has `limit`."""
 
     @abstractmethod
     async def remove(self, tenant: str, id: str) -> None: ...
@@ -72,7 +75,7 @@ class RedisVoiceStorage(VoiceStorage):
 
 
 class FolderVoiceStorage(VoiceStorage):
-    """Creates nothing until a voice is added."""
+    """Keeps voices as files in the data folder. It creates nothing until a voice is added."""
 
     def __init__(self, data_dir: Path | None = None) -> None:
         default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "omni-gateway")
@@ -103,7 +106,7 @@ class FolderVoiceStorage(VoiceStorage):
                 except OSError:
                     _unlink(pcm, draft)
                     raise
-                _sync_names(folder)
+                _fsync_folder(folder)
                 return True
 
         return await self._run(add)
@@ -113,7 +116,7 @@ class FolderVoiceStorage(VoiceStorage):
         await self._run(lambda: _unlink(folder / f"{id}.json", folder / f"{id}.pcm"))
 
     def _folder(self, tenant: str) -> Path:
-        return self._root / _owner(tenant)
+        return self._root / _tenant_name(tenant)
 
     def _record_paths(self, tenant: str) -> list[Path]:
         try:
@@ -122,6 +125,7 @@ class FolderVoiceStorage(VoiceStorage):
             return []
 
     async def _run(self, work: Callable[[], T]) -> T:
+        """Runs file work on a thread, and turns its failure into an error for the client."""
         try:
             return await asyncio.to_thread(work)
         except OSError as error:
@@ -130,16 +134,18 @@ class FolderVoiceStorage(VoiceStorage):
             raise ApiError(message, "voice_store_failed", status=500) from None
 
 
-def _owner(tenant: str) -> str:
+def _tenant_name(tenant: str) -> str:
+    """The tenant as it stands in a path or a key. A server without API keys has one, called "open"."""
     return tenant or "open"
 
 
 def _keys(tenant: str) -> tuple[str, str]:
-    return f"gateway:voices:{_owner(tenant)}:records", f"gateway:voices:{_owner(tenant)}:audio"
+    """The Redis hashes of a tenant's voice records and of their audio."""
+    return f"gateway:voices:{_tenant_name(tenant)}:records", f"gateway:voices:{_tenant_name(tenant)}:audio"
 
 
 def _read(path: Path) -> bytes:
-    """A file that cannot be read spoils only its own voice."""
+    """A file's bytes, or nothing if it cannot be read, so that it spoils only its own voice."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -159,8 +165,8 @@ def _unlink(*paths: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync_names(folder: Path) -> None:
-    """So that a power cut does not undo the renaming. Some file systems cannot."""
+def _fsync_folder(folder: Path) -> None:
+    """Flushes a folder's entries, so that a power cut does not undo a renaming. Some file systems cannot."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -26,11 +26,11 @@ logger = logging.getLogger(__name__)
 
 
 async def separate_stores(queue: RedisBroker, voices: RedisBroker) -> None:
-    """Keeps trying until both answer."""
+    """Moves voices to their own Redis, and the queue's data out of it. Keeps trying until both answer."""
     has_warned = False
     while queue is not voices:
         try:
-            if not await _are_one(queue, voices):
+            if not await _is_same_database(queue, voices):
                 await _move_voices(queue, voices)
                 await _clear_queue_data(queue, voices)
             return
@@ -41,8 +41,8 @@ async def separate_stores(queue: RedisBroker, voices: RedisBroker) -> None:
             await asyncio.sleep(_RETRY_S)
 
 
-async def _are_one(queue: RedisBroker, voices: RedisBroker) -> bool:
-    """Two URLs can name one database, and moving a key there would delete it."""
+async def _is_same_database(queue: RedisBroker, voices: RedisBroker) -> bool:
+    """Whether the two URLs name one database, in which moving a key would delete it."""
     probe = f"gateway:probe:{secrets.token_hex(8)}"
     await queue.command("SET", probe, 1, "PX", _PROBE_MS)
     return bool(await voices.command("EXISTS", probe))
@@ -72,7 +72,10 @@ async def _clear_queue_data(queue: RedisBroker, voices: RedisBroker) -> None:
 
 
 async def _copy(key: bytes, source: RedisBroker, target: RedisBroker) -> None:
-    """By value, since a dump opens only in the same or a later release of Redis."""
+    """Copies a key with its expiry.
+
+    It goes by value, since a dump opens only in the same or a later release of Redis.
+    """
     if b":group:" in key:
         write, values = "RPUSH", await source.command("LRANGE", key, 0, -1)
     else:

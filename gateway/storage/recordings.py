@@ -11,7 +11,7 @@ from gateway.broker.redis import RedisBroker
 
 
 class RecordingStorage(ABC):
-    """Tenants and ids must be the server's own, or be checked first."""
+    """Keeps calls' recordings until they expire. Tenants and ids must be the server's own, or be checked first."""
 
     @abstractmethod
     async def put(self, tenant: str, call_id: str, audio: bytes, lifetime_s: float) -> None: ...
@@ -45,7 +45,7 @@ def _key(tenant: str, call_id: str) -> str:
 
 
 class FolderRecordingStorage(RecordingStorage):
-    """A file's name starts with the Unix time at which it expires."""
+    """Keeps recordings as files, each with a name that starts with the Unix time at which it expires."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -81,6 +81,7 @@ def _has_expired(path: Path) -> bool:
 
 
 def _delete(paths: list[Path]) -> bool:
+    """Deletes the files. False if there were none."""
     for path in paths:
         path.unlink(missing_ok=True)
     return bool(paths)

@@ -12,12 +12,16 @@ _ID = re.compile(r"resp_[0-9a-f]{24}")
 
 
 class StoredResponse(msgspec.Struct):
+    """A response of the Responses API, kept so that a later one can follow it."""
+
     response: Json
     input: list[Json]
     """All that it answered, earlier turns included, so that it outlives the responses that it follows."""
 
 
 class ResponseStore:
+    """One tenant's stored responses, in the broker."""
+
     def __init__(self, broker: Broker, settings: Responses, tenant: str) -> None:
         self._broker = broker
         self._settings = settings

@@ -17,11 +17,16 @@ FORMAT = 1
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that a stored voice has in every format."""
+
     format: int
 
 
 class VoiceRecord(_Versioned, omit_defaults=True):
-    """Every later release must open this. A new field has a default; any other change needs a new `FORMAT`."""
+    """What is stored about a custom voice, besides its audio.
+
+    Every later release must open this. A new field has a default; any other change needs a new `FORMAT`.
+    """
 
     name: str
     type: Literal["audio_sample", "prompt"]
@@ -50,12 +55,14 @@ class VoiceListing:
 
 
 class CustomVoices:
+    """Lists, adds and removes each tenant's custom voices, up to a limit."""
+
     def __init__(self, storage: VoiceStorage, limit: int) -> None:
         self._storage = storage
         self._limit = limit
 
     async def list(self, tenant: str) -> VoiceListing:
-        opened = {id: _open(id, stored) for id, stored in (await self._storage.records(tenant)).items()}
+        opened = {id: _decode_record(id, stored) for id, stored in (await self._storage.records(tenant)).items()}
         records = [(id, record) for id, record in opened.items() if isinstance(record, VoiceRecord)]
         return VoiceListing(
             dict(sorted(records, key=lambda entry: entry[1].created_at)),
@@ -63,15 +70,16 @@ class CustomVoices:
         )
 
     async def sample(self, tenant: str, id: str, record: VoiceRecord) -> Sample:
+        """A voice's recording, checked against its record's hash."""
         sample = await asyncio.to_thread(as_sample, await self._storage.audio(tenant, id))
         if sample.digest != record.sha256:
-            raise _damaged(id, "audio")
+            raise _damaged_error(id, "audio")
         return sample
 
     async def check_room(self, tenant: str) -> None:
         """Raises if the tenant has no room for another voice."""
         if len(await self._storage.records(tenant)) >= self._limit:
-            raise self._full()
+            raise self._limit_error()
 
     async def add(
         self, tenant: str, name: str, sample: Sample, *, consent: str | None, prompt: str | None
@@ -81,16 +89,16 @@ class CustomVoices:
             FORMAT, name, "prompt" if prompt else "audio_sample", time.time(), sample.digest, consent, prompt
         )
         if not await self._storage.add(tenant, id, msgspec.json.encode(record), sample.pcm, limit=self._limit):
-            raise self._full()
+            raise self._limit_error()
         return id, record
 
     async def remove(self, tenant: str, id: str) -> bool:
-        """Even a voice that cannot be read. False if there is none with that id."""
+        """Deletes a voice, even one that cannot be read. False if there is none with that id."""
         if found := id in await self._storage.records(tenant):
             await self._storage.remove(tenant, id)
         return found
 
-    def _full(self) -> ApiError:
+    def _limit_error(self) -> ApiError:
         return ApiError(f"The limit of {self._limit} custom voices has been reached. Delete one.", "limit_exceeded")
 
 
@@ -98,17 +106,18 @@ def as_sample(pcm: bytes) -> Sample:
     return Sample(hashlib.sha256(pcm).hexdigest(), pcm)
 
 
-def _open(id: str, stored: bytes) -> VoiceRecord | ApiError:
+def _decode_record(id: str, stored: bytes) -> VoiceRecord | ApiError:
+    """A stored record, or the error that says why it cannot be read."""
     try:
         version = msgspec.json.decode(stored, type=_Versioned).format
         if version <= FORMAT:
             return msgspec.json.decode(stored, type=VoiceRecord)
     except (ValueError, RecursionError, msgspec.MsgspecError):
-        return _damaged(id, "record")
+        return _damaged_error(id, "record")
     message = f"The voice {quoted(id)} is stored in format {version}, and this server reads up to {FORMAT}. Upgrade it."
     return ApiError(message, "voice_unreadable", status=500, param="voice")
 
 
-def _damaged(id: str, part: str) -> ApiError:
+def _damaged_error(id: str, part: str) -> ApiError:
     message = f"The stored {part} of the voice {quoted(id)} is damaged. Restore it from a backup, or delete the voice."
     return ApiError(message, "voice_unreadable", status=500, param="voice")

@@ -46,7 +46,7 @@ def fields(**values: object) -> dict[str, object]:
 
 @contextmanager
 def nothing_private() -> Iterator[None]:
-    """For work that touches no request, so that its errors can be logged with their messages."""
+    """Lets errors in the block be logged with their messages, for work that touches no request."""
     try:
         yield
     except Exception as error:
@@ -55,6 +55,8 @@ def nothing_private() -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
+    """Writes a log record as JSON or text, without passwords or clients' data."""
+
     def __init__(self, *, as_json: bool, all_messages: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -85,7 +87,7 @@ class _Formatter(logging.Formatter):
 
 
 def _trace(error: BaseException, seen: set[int], all_messages: bool) -> Iterator[str]:
-    """Python's own layout, causes first, but with only the messages that cannot hold a client's data."""
+    """A traceback in Python's own layout, causes first, but with only the messages that cannot hold a client's data."""
     seen.add(id(error))
     all_messages |= _NOT_PRIVATE in getattr(error, "__notes__", ())
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
@@ -105,12 +107,13 @@ def _trace(error: BaseException, seen: set[int], all_messages: bool) -> Iterator
 
 
 def _cleaned(text: str) -> str:
-    """Without the passwords in URLs, or the lone surrogates that a path may hold and JSON may not."""
+    """The text without the passwords in URLs, or the lone surrogates that a path may hold and JSON may not."""
     text = _URL_PASSWORD.sub("***", text) if "://" in text else text
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _setting(variable: str, choices: tuple[str, ...], default: str) -> str:
+    """An environment variable's value, which must be one of `choices`."""
     value = os.environ.get(variable, "").strip().lower() or default
     if value not in choices:
         raise SetupError(f"{variable} is {value!r}, which is not one of {', '.join(choices)}.")

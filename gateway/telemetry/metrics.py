@@ -15,6 +15,8 @@ _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
 class _Metrics:
+    """A process's Prometheus registry, with the metrics that every process has."""
+
     def __init__(self, prefix: str) -> None:
         self.registry = CollectorRegistry()
         self._prefix = prefix
@@ -87,6 +89,8 @@ class WorkerMetrics(_Metrics):
 
 
 class _Merged:
+    """Presents ready-made metric families as a collector, so that the library can format them."""
+
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
@@ -97,7 +101,7 @@ class _Merged:
 def exposition(
     registry: CollectorRegistry, others: dict[str, bytes], keys: Collection[str] | None, label: str = "worker"
 ) -> bytes:
-    """The registry's text, with the text of each other process folded in under `label`.
+    """The body of /metrics: the registry's text, with that of each other process folded in under `label`.
 
     Of the series that name an API key, it has those of `keys`, or all if that is None.
     """

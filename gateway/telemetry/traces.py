@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def set_up_tracing() -> None:
+    """Starts to export spans, if OpenTelemetry's environment variables ask for it."""
     global _provider
     setting = os.environ.get
     wanted = setting("OTEL_TRACES_EXPORTER", "")
@@ -68,11 +69,12 @@ class Span:
             self._span.set_attributes({key: value for key, value in attributes.items() if value})
 
     def mark(self, event: str) -> None:
+        """Adds a timed event to the span."""
         if self._span:
             self._span.add_event(event)
 
     def end(self, outcome: str, name: str = "", **attributes: str | int | None) -> None:
-        """Only the first ending counts. `name` replaces the first one."""
+        """Ends the span, and renames it if given a `name`. Only the first ending counts."""
         span, self._span = self._span, None
         if not span:
             return

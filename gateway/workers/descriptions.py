@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class Description(msgspec.Struct):
+    """What is known of an on-demand model while it is not loaded."""
+
     info: ModelInfo
     needs: MemoryNeeds | None
     fingerprint: str
@@ -26,7 +28,10 @@ class Description(msgspec.Struct):
 
 
 def describe(loader: ModelLoader, device: str, random_weights: RandomWeights) -> Description:
-    """Loads the model once if it is new or has changed, which also downloads, checks and converts it."""
+    """The model's description, from the cache if that is still true.
+
+    Loads the model once if it is new or has changed, which also downloads, checks and converts it.
+    """
     folder, fingerprint = cache_folder(), _fingerprint(loader)
     path = folder / f"{_digest((loader.name, loader.source, device, random_weights))}.json" if folder else None
     with suppress(OSError, msgspec.DecodeError):
@@ -49,7 +54,10 @@ def describe(loader: ModelLoader, device: str, random_weights: RandomWeights) ->
 
 
 def _fingerprint(loader: ModelLoader) -> str:
-    """Takes any setting that names a file or folder as one that the model reads."""
+    """A hash of the model's settings, and of when its code and files last changed.
+
+    Takes any setting that names a file or folder as one that the model reads.
+    """
     package = Path(gateway.__file__).parent
     files = [file for part in ("engine", "models", "runners") for file in (package / part).rglob("*.py")]
     for setting in filter(None, (loader.source, *loader.options.values())):

@@ -35,7 +35,10 @@ job_logger = logging.getLogger("gateway.jobs")
 
 
 class Executor:
-    """Lives on the event loop, and touches a runner's slots only between its steps."""
+    """Runs a worker's jobs on their models, one step at a time.
+
+    It lives on the event loop, and touches a runner's slots only between its steps.
+    """
 
     def __init__(
         self,
@@ -65,9 +68,11 @@ class Executor:
         return [running.job for running in self._jobs.values()]
 
     def calls(self, model: str) -> int:
+        """How many duplex calls the model holds."""
         return sum(running.is_call and running.model == model for running in self._jobs.values())
 
     def start(self, job: Job, lane: Priority) -> None:
+        """Takes on a job that was claimed from the queue of priority `lane`, and tells its API process."""
         running = self._jobs[job.id] = RunningJob(job, self._runners[job.model], lane)
         self.scheduler.add(running, job.lead_s, time.monotonic())
         running.preparing = asyncio.create_task(self._prepare(running))
@@ -85,16 +90,19 @@ class Executor:
         self._flush()
 
     def grant(self, job: str, total: int) -> None:
+        """Raises to `total` the number of events that the job may send."""
         if (running := self._jobs.get(job)) and total > running.job.credit:
             running.credit += total - running.job.credit
             running.job.credit = total
             self._work.set()
 
     def feed(self, job: str, pcm: bytes) -> None:
+        """Buffers a duplex call's input audio for its next ticks."""
         if (running := self._jobs.get(job)) and self._ticker.feed(running, pcm, time.monotonic()):
             self._work.set()
 
     async def run(self, step_thread: ThreadPoolExecutor) -> NoReturn:
+        """Steps the most urgent batch again and again, and sleeps while there is none."""
         loop = asyncio.get_running_loop()
         for runner in self._runners.values():
             runner.wake = lambda: loop.call_soon_threadsafe(self._work.set)
@@ -114,10 +122,11 @@ class Executor:
                 threads.close()
 
     async def _prepare(self, running: RunningJob) -> None:
+        """Makes the job's slot on a side thread, after loading its model if that is on demand."""
         job, runner = running.job, running.runner
         try:
             if isinstance(runner, OnDemandRunner):
-                await runner.enter(job.id)
+                await runner.pin(job.id)
                 if job.model not in self._recoveries:
                     self.scheduler.max_jobs[job.model] = runner.info.max_jobs
             prepare = partial(runner.prepare, job.task, job.tenant)
@@ -130,25 +139,28 @@ class Executor:
             self._flush()
 
     def _next_batch(self) -> list[RunningJob]:
+        """Releases ended jobs, admits waiting ones, and returns those to step next."""
         while self._to_release:
             running = self._to_release.pop()
             running.runner.release(running.slot)
-            _leave(running)
+            _unpin_model(running)
         self._admit()
         now = time.monotonic()
-        self._ticker.keep_time(now)
+        self._ticker.tick_if_due(now)
         batch = self.scheduler.pick(lambda each: each.admitted and each.runner.can_step(each.slot), now)
-        if not self._ticker.allow(batch, now):
+        if not self._ticker.allows_step(batch, now):
             return []
         return batch if batch and batch[0].runner.batches else batch[:1]
 
     def _admit(self) -> None:
+        """Gives slots to prepared jobs. A call that does not fit is refused, since it cannot wait."""
         waiting = [running for running in self._jobs.values() if not running.admitted and not running.preparing]
         for refused in self.scheduler.admit(waiting, self._reserve):
             if refused.is_call:
                 self._emit(refused, [Failed("The worker has no free seat.", "rate_limit_exceeded", "worker")])
 
     def _reserve(self, running: RunningJob) -> bool:
+        """Asks the runner for the job's memory. False if there is none."""
         try:
             return running.runner.admit(running.slot)
         except Exception as error:
@@ -156,13 +168,14 @@ class Executor:
             return False
 
     async def _step(self, batch: list[RunningJob], thread: ThreadPoolExecutor) -> None:
+        """Runs one step of the batch on `thread`, and reports its events or its failure."""
         runner, name = batch[0].runner, batch[0].model
         started = self.step_started = time.monotonic()
         try:
             made = await asyncio.get_running_loop().run_in_executor(thread, runner.step, [each.slot for each in batch])
         except Exception as error:
             if _is_out_of_memory(error):
-                self._shed(batch)
+                self._back_off_after_oom(batch)
             else:
                 self._fail(batch, error)
             error.__traceback__ = None  # Its frames hold the step's tensors.
@@ -179,33 +192,35 @@ class Executor:
         await asyncio.sleep(0)
         self._metrics.step_time.labels(name).observe(now - started)
         self._metrics.batch_size.labels(name).observe(len(made))
-        self._ticker.stepped(batch, now - started, now)
+        self._ticker.record_step(batch, now - started, now)
         for running, events in stepped.items():
             self._record(running, events, now)
 
-    def _shed(self, batch: list[RunningJob]) -> None:
-        """A step that stopped half way has spoilt its jobs, so they start again, and fewer run at once for a while."""
+    def _back_off_after_oom(self, batch: list[RunningJob]) -> None:
+        """Halves the model's limit on jobs for a while, and has the step's spoilt jobs start again."""
         name, limits = batch[0].model, self.scheduler.max_jobs
         limits[name] = max(1, min(limits[name], len(batch)) // 2)
         logger.warning("A step of %s ran out of memory with %d jobs. It now takes %d.", name, len(batch), limits[name])
         self._metrics.out_of_memory.labels(name).inc()
         if earlier := self._recoveries.get(name):
             earlier.cancel()
-        self._recoveries[name] = asyncio.get_running_loop().call_later(_RECOVERY_S, self._recover, name)
+        self._recoveries[name] = asyncio.get_running_loop().call_later(_RECOVERY_S, self._raise_job_limit, name)
         for running in batch:
             self._emit(running, [Failed("The worker ran out of memory.", "out_of_memory", "worker")])
 
-    def _recover(self, name: str) -> None:
+    def _raise_job_limit(self, name: str) -> None:
+        """Doubles a limit that was lowered for lack of memory, and does so again later until it is back."""
         if name not in self._runners:
             return
         limits, most = self.scheduler.max_jobs, self._runners[name].info.max_jobs
         limits[name] = min(most, 2 * limits[name])
         if limits[name] < most:
-            self._recoveries[name] = asyncio.get_running_loop().call_later(_RECOVERY_S, self._recover, name)
+            self._recoveries[name] = asyncio.get_running_loop().call_later(_RECOVERY_S, self._raise_job_limit, name)
         self.changed.set()
         self._work.set()
 
     def _record(self, running: RunningJob, events: list[Event], now: float) -> None:
+        """Tells the scheduler how much a step made for the job."""
         if not running.started:
             running.span.mark("first step")
             self.changed.set()
@@ -217,6 +232,7 @@ class Executor:
         self.scheduler.record(running, events=len(events), tokens=tokens, audio_s=audio_s, now=now)
 
     def _fail(self, batch: list[RunningJob], error: BaseException) -> None:
+        """Ends the jobs with a `Failed` that says whether the request, the step or the worker is to blame."""
         if len(batch) == 1 and isinstance(error, TaskError | MediaError):
             failure = Failed(error.message, error.code, "request", getattr(error, "param", None))
         elif isinstance(error, LoadError):
@@ -232,6 +248,7 @@ class Executor:
             self._emit(running, [failure])
 
     def _emit(self, running: RunningJob, events: Iterable[Event]) -> None:
+        """Numbers a job's events and holds them for the next `_flush`. `Done` or `Failed` ends the job."""
         for event in events:
             if self._jobs.get(running.job.id) is not running:
                 return
@@ -241,6 +258,7 @@ class Executor:
                 self._end(running, "done" if isinstance(event, Done) else "failed")
 
     def _end(self, running: RunningJob, outcome: str) -> None:
+        """Forgets a job, records its outcome, and has its slot released before the next step."""
         del self._jobs[running.job.id]
         self.scheduler.remove(running)
         self._ticker.forget(running)
@@ -253,22 +271,24 @@ class Executor:
         if running.admitted:
             self._to_release.append(running)
         else:
-            _leave(running)
+            _unpin_model(running)
         self._work.set()
         self.changed.set()
 
     def _flush(self) -> None:
+        """Sends each API process the events that are waiting for it."""
         while self._unreported:
             self._report(*self._unreported.popitem())
 
 
-def _leave(running: RunningJob) -> None:
+def _unpin_model(running: RunningJob) -> None:
+    """Lets the job's model be unloaded again, if it is an on-demand one."""
     if isinstance(running.runner, OnDemandRunner):
-        running.runner.leave(running.job.id)
+        running.runner.unpin(running.job.id)
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """By its message, since torch has a class for only one of the ways in which it reports that."""
+    """Whether a step ran out of memory. It goes by the message, since torch has a class for only one such error."""
     signs = "can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
     is_torchs = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_torchs or isinstance(error, MemoryError)

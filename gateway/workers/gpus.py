@@ -22,6 +22,8 @@ class Gpu(NamedTuple):
 
 @dataclass(frozen=True)
 class GpuSurvey:
+    """The GPUs that torch can use on this machine."""
+
     gpus: list[Gpu] = field(default_factory=list)
     problem: str | None = None
     """Why a GPU that is present cannot be used, and what to do about it."""
@@ -48,7 +50,10 @@ def driver_cuda_version() -> str | None:
 
 
 def survey_gpus(index: int = 0) -> GpuSurvey:
-    """Runs a kernel on GPU `index`, since a card that is too old for this build of torch fails only then."""
+    """Lists the usable GPUs, or says why there is none.
+
+    Runs a kernel on GPU `index`, since a card that is too old for this build of torch fails only then.
+    """
     if (driver := driver_cuda_version()) is None:
         problem = "An NVIDIA card is present, but its driver is not. Install it, or give `docker run` --gpus all."
         return GpuSurvey(problem=problem if has_nvidia_card() else None)
@@ -73,8 +78,8 @@ def survey_gpus(index: int = 0) -> GpuSurvey:
     return GpuSurvey([Gpu(card.name, card.total_memory) for card in cards])
 
 
-def survey_gpus_apart() -> GpuSurvey:
-    """For a process that should neither load torch nor hold any of a GPU's memory."""
+def survey_gpus_in_subprocess() -> GpuSurvey:
+    """`survey_gpus`, for a process that should neither load torch nor hold any of a GPU's memory."""
     if driver_cuda_version() is None:
         return survey_gpus()
     with ProcessPoolExecutor(1, get_context("spawn")) as other:

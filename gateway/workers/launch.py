@@ -35,24 +35,27 @@ async def run_worker(
     metrics_port: int | None = None,
     tag: str = "",
 ) -> None:
-    """With no port for its metrics, the worker announces them, and they appear in each API's `/metrics`."""
+    """Plans the device's memory, loads the models, and serves them until `drain` is set.
+
+    With no port for its metrics, the worker announces them, and they appear in each API's `/metrics`.
+    """
     loaders = model_loaders(names, config)
-    place, metrics = Device(device, used_here=not all(each.on_demand for each in loaders)), WorkerMetrics()
+    hardware, metrics = Device(device, used_here=not all(each.on_demand for each in loaders)), WorkerMetrics()
     ready = threading.Event()
     if metrics_port:
         serve_probes(metrics_port, metrics.registry, ready)
-    loop, thread = asyncio.get_running_loop(), place.threads(1, "step")
+    loop, thread = asyncio.get_running_loop(), hardware.threads(1, "step")
     described = {
-        each.name: await loop.run_in_executor(thread, describe, each, place.name, random_weights)
+        each.name: await loop.run_in_executor(thread, describe, each, hardware.name, random_weights)
         for each in loaders
         if each.on_demand
     }
     known = {name: each.needs for name, each in described.items()}
-    free = await loop.run_in_executor(thread, _free_bytes, place)
-    plan = await loop.run_in_executor(thread, make_plan, loaders, place.name, free, random_weights, known)
+    free = await loop.run_in_executor(thread, _free_bytes, hardware)
+    plan = await loop.run_in_executor(thread, make_plan, loaders, hardware.name, free, random_weights, known)
     if plan.allocations:
         logger.info("%s", plan)
-    shared = SharedMemory(place.name, plan.on_demand_bytes, config.queue.wait_s)
+    shared = SharedMemory(hardware.name, plan.on_demand_bytes, config.queue.wait_s)
     models: dict[str, Runner[Any]] = {}
     for loader in map(plan.apply, loaders):
         name = loader.name
@@ -60,11 +63,11 @@ async def run_worker(
             size_bytes = plan.allocations[name].total_bytes if name in plan.allocations else 0
             models[name] = OnDemandRunner(loader, described[name].info, size_bytes, random_weights, shared)
         else:
-            models[name] = await loop.run_in_executor(thread, loader.load, place.name, random_weights)
+            models[name] = await loop.run_in_executor(thread, loader.load, hardware.name, random_weights)
         if drain.is_set():
             return
     gc.freeze()  # A full collection over torch's objects would pause every stream.
-    worker = Worker(broker, models, place, config.queue, metrics, announce_metrics=not metrics_port, tag=tag)
+    worker = Worker(broker, models, hardware, config.queue, metrics, announce_metrics=not metrics_port, tag=tag)
     worker.announced = ready
     try:
         await worker.run(thread, drain)
@@ -74,7 +77,10 @@ async def run_worker(
 
 
 def _free_bytes(device: Device) -> int:
-    """Asking a GPU takes some of its memory for as long as the process lives."""
+    """The device's free memory.
+
+    A GPU that this process does not use is asked from another, since asking takes memory for good.
+    """
     if device.uses_gpu or device.name == "cpu":
         return free_bytes(device.name)
     process = ModelProcess(device.name)

@@ -53,12 +53,15 @@ class _Common(msgspec.Struct):
 
 @dataclass(frozen=True)
 class ModelLoader:
+    """One model's settings, and the means to download, size and load it through its family."""
+
     name: str
     common: _Common
     options: dict[str, Any]
 
     @classmethod
     def of(cls, name: str, config: Config) -> "ModelLoader":
+        """The loader of a named model, from its table in the configuration and its catalogue entry."""
         table = config.models.get(name, {})
         try:
             common = msgspec.convert(table, _Common)
@@ -82,10 +85,12 @@ class ModelLoader:
 
     @property
     def idle_s(self) -> float:
+        """How long the model stays loaded without a job."""
         return self.common.idle_s or math.inf
 
     @property
     def on_demand(self) -> bool:
+        """Whether the model is loaded only while it is in use."""
         return self.idle_s < math.inf
 
     @property
@@ -94,13 +99,14 @@ class ModelLoader:
 
     @property
     def is_built_in(self) -> bool:
+        """Whether its family is one of ours, and not a module that the configuration names."""
         return "." not in (self.common.family or "")
 
     def download(self) -> None:
         self._family().download(self._spec("cpu", None))
 
     def memory_needs(self, device: str, random_weights: RandomWeights) -> MemoryNeeds | None:
-        """None for a family that states none. Downloads only small files."""
+        """How much memory the model needs, or None if its family does not say. Downloads only small files."""
         with nothing_private():
             state = getattr(self._family(), "memory_needs", None)
             return state(self._spec(device, random_weights)) if state else None
@@ -126,7 +132,10 @@ class ModelLoader:
         )
 
     def _checkpoint(self) -> str:
-        """A GGUF file or an adapter is converted first, unless its family is one that reads other files."""
+        """The folder or hub id to load.
+
+        A GGUF file or an adapter is converted first, unless its family is one that reads other files.
+        """
         is_listed = any(entry.source == self.source for entry in CATALOGUE.values())
         if is_listed or self.common.family not in (None, *_READ_TRANSFORMERS_CHECKPOINTS):
             if self.common.base:
@@ -136,13 +145,17 @@ class ModelLoader:
         return as_checkpoint(self.source, CATALOGUE[base].source if base in CATALOGUE else base)
 
     def _family(self) -> ModuleType:
-        """A tuned family may have `serves(source)`, to leave to the general one a variant that it would get wrong."""
-        family = self._import(self.common.family or self._detect_family())
+        """The module that runs the model.
+
+        A tuned family may have `serves(source)`, to leave to the general one a variant that it would get wrong.
+        """
+        family = self._import_family(self.common.family or self._detect_family())
         if self.common.family or not hasattr(family, "serves") or family.serves(self._checkpoint()):
             return family
-        return self._import(GENERAL_FAMILY)
+        return self._import_family(GENERAL_FAMILY)
 
-    def _import(self, family: str) -> ModuleType:
+    def _import_family(self, family: str) -> ModuleType:
+        """Imports a family by its short name or its module path."""
         module = family if "." in family.strip(".") else f"gateway.models.{family}"
         gc.disable()  # Importing torch and transformers makes a million objects, and no garbage.
         try:
@@ -161,6 +174,7 @@ class ModelLoader:
         return found
 
     def _detect_family(self) -> str:
+        """The family for the `model_type` in the checkpoint's config.json."""
         config = locate(self._checkpoint(), ["config.json"], []) / "config.json"
         try:
             return FAMILY_OF_MODEL_TYPE.get(json.loads(config.read_bytes())["model_type"], GENERAL_FAMILY)
@@ -169,7 +183,10 @@ class ModelLoader:
             raise SetupError(f"{message} {UPSTREAM_ADVICE}") from None
 
     def _voice_aliases(self, info: ModelInfo) -> dict[str, str]:
-        """OpenAI's names are dealt out over the English voices of their gender, unless the configuration says."""
+        """Maps each alias to one of the model's voices.
+
+        OpenAI's names are dealt out over the English voices of their gender, unless the configuration says.
+        """
         names = {voice.name.casefold(): voice.name for voice in info.voices}
         english = [voice for voice in info.voices if voice.language in (None, "en")] or info.voices
         aliases: dict[str, str] = {}
@@ -186,7 +203,7 @@ class ModelLoader:
 
 
 def model_loaders(names: Sequence[str], config: Config) -> list[ModelLoader]:
-    """A cascade's name stands for its parts."""
+    """A loader for each named model. A cascade's name stands for its parts."""
     models: list[str] = []
     for name in names:
         is_cascade = name == ASSISTANT or name in config.cascades
@@ -195,7 +212,10 @@ def model_loaders(names: Sequence[str], config: Config) -> list[ModelLoader]:
 
 
 def by_device(loaders: Sequence[ModelLoader], default: str, survey: GpuSurvey) -> list[tuple[str, list[ModelLoader]]]:
-    """One worker's models for each device. Those that run elsewhere are kept apart, where no step holds them up."""
+    """Groups the models into workers, one for each device.
+
+    Upstream models are kept apart, where no step holds them up.
+    """
     groups: dict[tuple[str, bool], list[ModelLoader]] = {}
     for loader in loaders:
         device = "cpu" if loader.is_remote else resolve_device(loader.common.device or default, survey)

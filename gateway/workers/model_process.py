@@ -35,11 +35,11 @@ logger = logging.getLogger(__name__)
 
 
 class ProcessEnded(Exception):
-    pass
+    """A model's process has exited or been killed."""
 
 
 class ModelProcess:
-    """The worker's end. Any thread may use it."""
+    """Starts a child process for one model, and calls it. Any thread may use it."""
 
     def __init__(self, device: str, wake: Callable[[], object] = lambda: None) -> None:
         # -P keeps a folder named `gateway` in the working directory from being imported.
@@ -52,27 +52,29 @@ class ModelProcess:
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}
         self._lock = threading.Lock()
-        threading.Thread(target=self._read, name="model process", daemon=True).start()
+        threading.Thread(target=self._read_replies, name="model process", daemon=True).start()
 
     def call(self, method: str, *arguments: object) -> Future[Any]:
-        """Calls a method of `_Holder`."""
+        """Calls a method of the child's `_ModelHost`."""
         result: Future[Any] = Future()
         result.set_running_or_notify_cancel()
         message = pickle.dumps((number := next(self._numbers), method, arguments))
         with self._lock:
             if self._process.returncode is not None:
-                result.set_exception(self._ending())
+                result.set_exception(self._exit_error())
                 return result
             self._pending[number] = result
-            with suppress(OSError):  # `_read` is about to find that it has ended.
+            with suppress(OSError):  # `_read_replies` is about to find that it has ended.
                 _write(self._process.stdin, message)
         return result
 
     def kill(self) -> Future[None]:
+        """Kills the process. The future is done once its memory is free."""
         self._process.kill()
         return self.ended
 
-    def _read(self) -> None:
+    def _read_replies(self) -> None:
+        """Settles each call with the child's reply, and fails those that are left when it ends."""
         assert self._process.stdin and self._process.stdout
         try:
             with suppress(EOFError, pickle.UnpicklingError):
@@ -91,17 +93,20 @@ class ModelProcess:
                 pending, self._pending = self._pending, {}
             self.ended.set_result(None)
             for result in pending.values():
-                result.set_exception(self._ending())
+                result.set_exception(self._exit_error())
 
-    def _ending(self) -> ProcessEnded:
+    def _exit_error(self) -> ProcessEnded:
         status = self._process.returncode
         if status < 0:
             return ProcessEnded(f"Its process was killed by signal {-status}. It may have run out of memory.")
         return ProcessEnded(f"Its process exited with status {status}.")
 
 
-class _Holder:
-    """The model's end. A slot goes by the number that the worker gives it."""
+class _ModelHost:
+    """Holds the runner in the child process, and answers the worker's calls.
+
+    A slot goes by the worker's number for it.
+    """
 
     def __init__(self, device: Device, wake: Callable[[], None]) -> None:
         self._device = device
@@ -114,10 +119,12 @@ class _Holder:
         return free_bytes(self._device.name)
 
     def describe(self, loader: ModelLoader, random_weights: RandomWeights) -> tuple[ModelInfo, MemoryNeeds | None]:
+        """Loads the model to learn what it can do and how much memory it needs."""
         plan = make_plan([loader], self._device.name, self.free_bytes(), random_weights)
         return self.load(plan.apply(loader), random_weights)[0], loader.memory_needs(self._device.name, random_weights)
 
     def load(self, loader: ModelLoader, random_weights: RandomWeights) -> tuple[ModelInfo, bool]:
+        """Loads the model. Returns what it can do, and whether it steps in batches."""
         self._runner = loader.load(self._device.name, random_weights)
         self._runner.wake = self._wake
         gc.freeze()
@@ -135,9 +142,11 @@ class _Holder:
         self._runner.feed(self._admitted[number], pcm)
 
     def steppable(self) -> set[int]:
+        """The numbers of the slots that can step now."""
         return {number for number, slot in self._admitted.items() if self._runner.can_step(slot)}
 
     def step(self, numbers: list[int]) -> tuple[dict[int, list[Event]], set[int]]:
+        """Steps those slots. Returns their events, and the slots that can step next."""
         made = self._runner.step([self._admitted[number] for number in numbers])
         events = {number: made[slot] for number in numbers if (slot := self._admitted[number]) in made}
         # A slot that has ended is only ever released.
@@ -148,13 +157,14 @@ class _Holder:
         self._runner.release(self._admitted.pop(number))
 
     def stats(self, dropped: list[int]) -> tuple[RunnerStats, list[str]]:
+        """Forgets the `dropped` slots. Returns the runner's figures, and the fast paths that gave way."""
         for number in dropped:
             self._slots.pop(number, None)
         return self._runner.stats(), list(FALLBACKS)
 
 
 def hold_model(device_name: str) -> NoReturn:
-    """Answers the worker's calls until it closes the pipe, as it does if it dies."""
+    """The child's main loop: answers the worker's calls until it closes the pipe, as it does if it dies."""
     replies, lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)  # Libraries print.
 
@@ -164,10 +174,11 @@ def hold_model(device_name: str) -> NoReturn:
             _write(replies, message)
 
     def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        """Runs one call and replies. Exits if an error has left the GPU unusable."""
         try:
             return reply(number, getattr(holder, method)(*arguments))
         except Exception as error:
-            reply(number, error=_portable(error))
+            reply(number, error=_error_to_send(error))
         try:
             device.check()
         except Exception:
@@ -175,7 +186,7 @@ def hold_model(device_name: str) -> NoReturn:
             os._exit(1)
 
     device = Device(device_name)
-    holder = _Holder(device, lambda: reply(_WAKE))
+    holder = _ModelHost(device, lambda: reply(_WAKE))
     threads = dict.fromkeys(_ON_STEP_THREAD, device.threads(1, "step"))
     threads["prepare"] = device.threads(_MAX_PREPARING, "prepare")
     with suppress(EOFError, pickle.UnpicklingError):
@@ -188,8 +199,8 @@ def hold_model(device_name: str) -> NoReturn:
     os._exit(0)
 
 
-def _portable(error: Exception) -> tuple[type[Exception], tuple[Any, ...]]:
-    """A class and its arguments. The error itself might make the worker import torch."""
+def _error_to_send(error: Exception) -> tuple[type[Exception], tuple[Any, ...]]:
+    """An error as a class and its arguments. The error itself might make the worker import torch."""
     if isinstance(error, TaskError | MediaError):
         return TaskError, (error.message, error.code, getattr(error, "param", None))
     if isinstance(error, SetupError):

@@ -31,17 +31,19 @@ logger = logging.getLogger(__name__)
 
 
 class LoadError(Exception):
-    """The message goes to the client, in a 503."""
+    """A model could not be loaded for a job. The message goes to the client, in a 503."""
 
 
 @dataclass(eq=False)
 class _Slot:
+    """A handle on a slot that lives in the model's process."""
+
     process: ModelProcess
     number: int
 
 
 class OnDemandRunner(Runner[_Slot]):
-    """Stands for a runner in a `ModelProcess`. A job calls `enter` before `prepare`, and `leave` when it has ended."""
+    """Stands for a runner in a `ModelProcess`. A job calls `pin` before `prepare`, and `unpin` when it has ended."""
 
     def __init__(
         self,
@@ -80,7 +82,7 @@ class OnDemandRunner(Runner[_Slot]):
             return "asleep"
         return "awake" if self._loading.done() else "loading"
 
-    async def enter(self, job: str) -> None:
+    async def pin(self, job: str) -> None:
         """Returns once the model is loaded, and keeps it so. Raises `LoadError`."""
         if self.process and self.process.ended.done():
             self.unload("its process has ended")
@@ -88,14 +90,15 @@ class OnDemandRunner(Runner[_Slot]):
             self.jobs.add(job)
         else:
             self._waiting.add(job)
-            self._turn = self._turn or asyncio.create_task(self._take_turn())
+            self._turn = self._turn or asyncio.create_task(self._load_when_room())
             if failure := await asyncio.shield(self._turn):
                 raise LoadError(failure)
         assert self._loading
         if failure := await asyncio.shield(self._loading):
             raise LoadError(failure)
 
-    def leave(self, job: str) -> None:
+    def unpin(self, job: str) -> None:
+        """Notes that a job has ended or stopped waiting, so that it no longer keeps the model loaded."""
         self._waiting.discard(job)
         if self._turn and not self._waiting:
             self._turn.cancel()
@@ -106,6 +109,7 @@ class OnDemandRunner(Runner[_Slot]):
             self._memory.changed.set()
 
     def expect_job(self) -> None:
+        """Keeps the model loaded, or starts to load it, because a job is likely to come."""
         self.used_at = time.monotonic()
         if not (self.process or self.problem or self._loading_ahead):
             self._loading_ahead = asyncio.create_task(self._load_ahead())
@@ -117,7 +121,10 @@ class OnDemandRunner(Runner[_Slot]):
             logger.info("Unloaded %s: %s.", self.name, reason)
 
     def tidy(self) -> None:
-        """Called every second or so."""
+        """Unloads the model if it is idle or its process has ended, or else fetches its figures.
+
+        Called every second or so.
+        """
         now = time.monotonic()
         self.problem = self._failure if now - self._failed_at < _DOWN_S else ""
         if self.state != "awake" or not self.process:
@@ -128,7 +135,7 @@ class OnDemandRunner(Runner[_Slot]):
             self.unload(f"it has been idle for {self._loader.idle_s:g} s")
         else:
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            self.process.call("stats", dropped).add_done_callback(self._take_stats)
+            self.process.call("stats", dropped).add_done_callback(self._store_stats)
 
     def prepare(self, task: Task, tenant: str) -> _Slot:
         if not (process := self.process):
@@ -139,18 +146,18 @@ class OnDemandRunner(Runner[_Slot]):
         return slot
 
     def admit(self, slot: _Slot) -> bool:
-        return bool(self._change(slot, "admit"))
+        return bool(self._call_on_slot(slot, "admit"))
 
     def feed(self, slot: _Slot, pcm: bytes) -> None:
         with suppress(ProcessEnded):
-            self._change(slot, "feed", pcm)
+            self._call_on_slot(slot, "feed", pcm)
 
     def release(self, slot: _Slot) -> None:
         with suppress(ProcessEnded):
-            self._change(slot, "release")
+            self._call_on_slot(slot, "release")
 
     def can_step(self, slot: _Slot) -> bool:
-        """A slot whose process has ended can, so that the step fails it."""
+        """Whether the slot can step. One whose process has ended can, so that the step fails it."""
         if not slot.process.ended.done() and (self._may_have_changed or self._was_woken):
             self._may_have_changed = self._was_woken = False
             with suppress(ProcessEnded):
@@ -173,20 +180,22 @@ class OnDemandRunner(Runner[_Slot]):
             self._loading_ahead.cancel()
         self.unload("it is no longer served")
 
-    def _change(self, slot: _Slot, method: str, *arguments: object) -> Any:
+    def _call_on_slot(self, slot: _Slot, method: str, *arguments: object) -> Any:
+        """Calls the runner's `method` on a slot, which may change the slots that can step."""
         self._may_have_changed = True
         return slot.process.call(method, slot.number, *arguments).result()
 
     def _woken(self) -> None:
+        """Passes on the child runner's news that a slot may be able to step."""
         self._was_woken = True
         self.wake()
 
-    def _take_stats(self, result: Future[tuple[RunnerStats, list[str]]]) -> None:
+    def _store_stats(self, result: Future[tuple[RunnerStats, list[str]]]) -> None:
         if not result.exception() and self.process:
             self._stats, fallbacks = result.result()
             FALLBACKS.update(fallbacks)
 
-    async def _take_turn(self) -> str:
+    async def _load_when_room(self) -> str:
         """Starts the load once there is room, for all the jobs that then wait. Returns why it could not."""
         try:
             await self._memory.wait_for_room(self)
@@ -200,16 +209,17 @@ class OnDemandRunner(Runner[_Slot]):
         return ""
 
     async def _load_ahead(self) -> None:
+        """Loads the model before any job needs it, if that pushes out nothing in use."""
         try:
             with suppress(LoadError):
-                if self._memory.has_easy_room(self):
-                    await self.enter("")
+                if self._memory.fits_without_disruption(self):
+                    await self.pin("")
         finally:
-            self.leave("")
+            self.unpin("")
             self._loading_ahead = None
 
     async def _load(self, process: ModelProcess) -> str:
-        """Returns why it failed, if it did."""
+        """Loads the model in its process. Returns why that failed, if it did."""
         try:
             loaded = process.call("load", self._loader, self._random_weights)
             self.info, self.batches = await asyncio.wrap_future(loaded)
@@ -240,7 +250,10 @@ class SharedMemory:
         self._ending: set[ModelProcess] = set()
 
     async def wait_for_room(self, model: OnDemandRunner) -> None:
-        """Those who ask first go first. The caller must take the room before it next awaits anything."""
+        """Unloads other models as they fall idle, until `model` fits.
+
+        Those who ask first go first. The caller must take the room before it next awaits anything.
+        """
         async with asyncio.timeout(self._wait_s), self._turn:
             try:
                 await self._make_room(model)
@@ -248,12 +261,13 @@ class SharedMemory:
                 for each in self.models:
                     each.is_leaving = False
 
-    def has_easy_room(self, model: OnDemandRunner) -> bool:
+    def fits_without_disruption(self, model: OnDemandRunner) -> bool:
         """Whether loading it would push out nothing that is in use."""
-        now, leaving = time.monotonic(), self._in_the_way_of(model)
+        now, leaving = time.monotonic(), self._to_evict_for(model)
         return not self._turn.locked() and all(not each.jobs and now - each.used_at > _RECENT_S for each in leaving)
 
     def free(self, process: ModelProcess) -> None:
+        """Kills a model's process. Its memory counts as taken until it has ended."""
         self._ending.add(process)
         asyncio.wrap_future(process.kill()).add_done_callback(lambda _: self._freed(process))
 
@@ -262,7 +276,8 @@ class SharedMemory:
         self.changed.set()
 
     async def _make_room(self, model: OnDemandRunner) -> None:
-        while not model.process and ((leaving := self._in_the_way_of(model)) or self._ending):
+        """Unloads the models that are in the way, each as soon as it has no job."""
+        while not model.process and ((leaving := self._to_evict_for(model)) or self._ending):
             self.changed.clear()
             for each in self.models:
                 each.is_leaving = each in leaving
@@ -271,7 +286,7 @@ class SharedMemory:
             else:
                 await self.changed.wait()
 
-    def _in_the_way_of(self, model: OnDemandRunner) -> list[OnDemandRunner]:
+    def _to_evict_for(self, model: OnDemandRunner) -> list[OnDemandRunner]:
         """The models that would have to leave: idle ones before busy ones, and the least recently used first."""
         staying = [each for each in self.models if each.process and each.size_bytes]
         staying.sort(key=lambda each: (bool(each.jobs), each.used_at))

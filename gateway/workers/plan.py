@@ -33,6 +33,8 @@ _SAVINGS: list[tuple[str, Any]] = [
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """How a device's free memory is divided among its models."""
+
     device: str
     free_bytes: int
     allocations: dict[str, Allocation]
@@ -46,7 +48,7 @@ class MemoryPlan:
         return self.free_bytes - sum(each.total_bytes for each in staying)
 
     def apply(self, loader: ModelLoader) -> ModelLoader:
-        """With the settings that hold the model to its part."""
+        """The loader, with the settings that hold its model to its allocation."""
         if (allocation := self.allocations.get(loader.name)) is None:
             return loader
         cache = {"kv_cache_mb": allocation.kv_cache_bytes / MB} if allocation.kv_cache_bytes else {}
@@ -67,7 +69,9 @@ def make_plan(
     random_weights: RandomWeights,
     known: Mapping[str, MemoryNeeds | None] | None = None,
 ) -> MemoryPlan:
-    """Raises `SetupError` unless the models that stay loaded fit in `free` bytes with each on-demand one in turn.
+    """Divides a device's memory among the models.
+
+    Raises `SetupError` unless the models that stay loaded fit in `free` bytes with each on-demand one in turn.
 
     `known` has needs that the families need not be asked for.
     """
@@ -99,7 +103,10 @@ def make_plan(
 def _advice(
     loaders: list[ModelLoader], needs: dict[str, MemoryNeeds], device: str, free: int, random_weights: RandomWeights
 ) -> str:
-    """Tries each saving on the largest models first, and keeps those that help until the set fits."""
+    """Says which settings would make the models fit.
+
+    Tries each saving on the largest models first, and keeps those that help until the set fits.
+    """
     needs, changes = dict(needs), {}
     current = sorted(loaders, key=lambda each: -needs[each.name].weight_bytes)
     for key, value in _SAVINGS:
@@ -118,6 +125,7 @@ def _advice(
 
 
 def _setting(model: str, key: str, value: Any) -> str:
+    """One line of advice: a setting to write in the configuration file, or to remove."""
     path = f"models.{msgspec.json.encode(model).decode()}.{key}"
     return f"  # remove {path}" if value is None else f"  {path} = {msgspec.json.encode(value).decode()}"
 

@@ -17,6 +17,7 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 def serve_probes(port: int, registry: CollectorRegistry, ready: threading.Event) -> None:
+    """Serves /ready and the metrics on a background thread."""
     metrics = make_wsgi_app(registry)
 
     def app(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:

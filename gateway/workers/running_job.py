@@ -11,6 +11,8 @@ from gateway.workers.scheduler import SchedulerEntry
 
 
 class RunningJob(SchedulerEntry):
+    """A claimed job, with its runner, its slot and the number of its next event."""
+
     def __init__(self, job: Job, runner: Runner[Any], lane: Priority) -> None:
         super().__init__(job.model, lane, job.credit, isinstance(job.task, Speak), job.alone)
         self.job = job

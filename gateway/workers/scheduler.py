@@ -49,6 +49,7 @@ class SchedulerEntry:
 
     @property
     def deadline(self) -> float:
+        """When its next step is due, for ordering. A job that is not a call's counts as due later."""
         return self.due if self.lane == "live" else self.due + STANDARD_HANDICAP_S
 
 
@@ -56,12 +57,15 @@ Entry = TypeVar("Entry", bound=SchedulerEntry)
 
 
 class Scheduler(Generic[Entry]):
+    """Shares a worker's slots and steps among its jobs."""
+
     def __init__(self, max_jobs: dict[str, int]) -> None:
         self.max_jobs = max_jobs
         self._entries: dict[str, dict[Entry, None]] = {model: {} for model in max_jobs}
         self._last_leader = ""
 
     def held(self, model: str) -> int:
+        """How many of the model's jobs the worker holds."""
         return len(self._entries[model])
 
     def has_room(self, model: str, lane: Priority) -> bool:
@@ -86,7 +90,7 @@ class Scheduler(Generic[Entry]):
         return {entry.owner for entry in standard if entry.owner} if has_spare else set()
 
     def add(self, entry: Entry, lead_s: float, now: float) -> None:
-        """`lead_s` is how much audio the job's listener already has in hand."""
+        """Starts to schedule a job, whose listener already has `lead_s` of audio in hand."""
         entry.due = now + min(lead_s, MAX_LEAD_S) - MARGIN_S
         entry.playing = lead_s > 0
         self._entries[entry.model][entry] = None
@@ -118,8 +122,8 @@ class Scheduler(Generic[Entry]):
     def pick(self, can_step: Callable[[Entry], bool], now: float) -> list[Entry]:
         """The most urgent job that can advance, then the others of its model, which may share its step."""
         wanted = [each for entries in self._entries.values() for each in entries if each.credit > 0]
-        ready, strained = list(filter(can_step, wanted)), _strained(wanted, now)
-        ready.sort(key=lambda each: _rank(each, strained))
+        ready, near_underrun = list(filter(can_step, wanted)), _is_near_underrun(wanted, now)
+        ready.sort(key=lambda each: _rank(each, near_underrun))
         if ready and ready[0].lane != "live" and ready[0].owner:
             self._take_turns(ready, now)
         if not ready or ready[0].alone:
@@ -127,7 +131,10 @@ class Scheduler(Generic[Entry]):
         return [each for each in ready if each.model == ready[0].model and not each.alone]
 
     def _take_turns(self, ready: list[Entry], now: float) -> None:
-        """An owner with many jobs leads only every other step while an owner with few has a job that is due."""
+        """Reorders `ready` for fairness between API keys.
+
+        An owner with many jobs leads only every other step while an owner with few has a job that is due.
+        """
         first = ready[0]
         if first.owner == self._last_leader:
             counts = Counter(each.owner for each in ready)
@@ -159,7 +166,7 @@ def spare_slots(max_jobs: int) -> int:
     return (max_jobs - standard_slots(max_jobs)) // 2
 
 
-def _strained(entries: Iterable[SchedulerEntry], now: float) -> bool:
+def _is_near_underrun(entries: Iterable[SchedulerEntry], now: float) -> bool:
     """Whether a listener is close to running out of audio.
 
     One stream alone does not count: a model slower than real time would keep everyone else out.
@@ -168,9 +175,9 @@ def _strained(entries: Iterable[SchedulerEntry], now: float) -> bool:
     return len(leads_s) > 1 and min(leads_s) < min(len(leads_s) * SAFE_LEAD_PER_STREAM_S, MAX_SAFE_LEAD_S)
 
 
-def _rank(entry: SchedulerEntry, strained: bool) -> tuple[int, float]:
+def _rank(entry: SchedulerEntry, near_underrun: bool) -> tuple[int, float]:
     """The sort key for a step. A tick's answers leave one by one, so the caller who has waited longest is first."""
     if entry.ticking:
         return 0, entry.heard_at
     is_new_stream = entry.speaks and entry.lane == "standard" and not entry.started
-    return 2 if strained and is_new_stream else 1, entry.deadline
+    return 2 if near_underrun and is_new_stream else 1, entry.deadline

@@ -21,7 +21,7 @@ _SILENCE = bytes(FRAME_BYTES)
 
 
 class JitterBuffer:
-    """Gives one frame a tick, however its caller sends them."""
+    """Holds a duplex call's input, and gives one frame a tick, however its caller sends them."""
 
     def __init__(self) -> None:
         self.dropped_frames = 0
@@ -35,6 +35,7 @@ class JitterBuffer:
             self._drop()
 
     def pop(self) -> bytes:
+        """The next frame, or silence. It skips one if input has stayed ahead of the clock."""
         self._spare = [*self._spare[1:], len(self._frames) - 1]
         if min(self._spare) > 0 or (min(self._spare[-PATIENT_TICKS:]) > 0 and is_quiet(self._frames[0])):
             self._drop()
@@ -54,14 +55,14 @@ class TickClock:
         self._just_ticked = False
 
     def begin_tick(self, now: float) -> bool:
-        """Whether to begin a tick."""
+        """Whether a tick is due. If so, the clock moves on to the next."""
         if now < self.next_at:
             return False
         self.next_at += FRAME_S
         self._just_ticked = True
         return True
 
-    def ticked(self, now: float) -> int:
+    def end_tick(self, now: float) -> int:
         """Notes the end of a tick. Returns how many were missed: this one if it overran, and any that are skipped."""
         lag_s = now - self.next_at
         skipped = 1 + int(lag_s / FRAME_S) if lag_s > MAX_LAG_S else 0
@@ -69,12 +70,17 @@ class TickClock:
         return skipped + (lag_s > 0)
 
     def has_time(self, step_s: float, now: float) -> bool:
-        """The step straight after a tick may be of any length, or long ones would never run."""
+        """Whether a step of `step_s` would end before the next tick.
+
+        The step straight after a tick may be of any length, or long ones would never run.
+        """
         first, self._just_ticked = self._just_ticked, False
         return first or now + step_s <= self.next_at
 
 
 class Ticker:
+    """Feeds all duplex calls one frame at each tick, and keeps other steps from making a tick late."""
+
     def __init__(self, metrics: WorkerMetrics, fail: Callable[[list[RunningJob], Exception], None]) -> None:
         self._metrics = metrics
         self._fail = fail
@@ -83,7 +89,7 @@ class Ticker:
         self._longest_step_s: defaultdict[str, float] = defaultdict(float)
 
     def feed(self, running: RunningJob, pcm: bytes, now: float) -> bool:
-        """True for a call's first input, which starts its clock."""
+        """Buffers a call's input. True for its first, which starts its clock."""
         if is_first := running not in self._buffers:
             self._buffers[running] = JitterBuffer()
         self._buffers[running].push(pcm)
@@ -96,7 +102,7 @@ class Ticker:
     def until_tick_s(self, now: float) -> float | None:
         return self._clock.next_at - now if self._clock else None
 
-    def keep_time(self, now: float) -> None:
+    def tick_if_due(self, now: float) -> None:
         """At each tick, gives one frame to every call that is waiting for one, so that they all share a step."""
         admitted = {running: buffer for running, buffer in self._buffers.items() if running.admitted}
         self._clock = (self._clock or TickClock(now)) if admitted else None
@@ -113,16 +119,17 @@ class Ticker:
                 self._metrics.dropped_frames.labels(running.model).inc(buffer.dropped_frames)
                 buffer.dropped_frames = 0
 
-    def allow(self, batch: list[RunningJob], now: float) -> bool:
+    def allows_step(self, batch: list[RunningJob], now: float) -> bool:
         """Whether the step is a tick, or will be over before the next. An empty one uses up a tick's free turn."""
         if self._clock is None or (batch and batch[0].ticking):
             return True
         return self._clock.has_time(self._longest_step_s[batch[0].model] if batch else 0, now)
 
-    def stepped(self, batch: list[RunningJob], taken_s: float, now: float) -> None:
+    def record_step(self, batch: list[RunningJob], taken_s: float, now: float) -> None:
+        """Notes how long a step took: a tick's for the metrics, and any other's to foresee the next."""
         name = batch[0].model
         if self._clock and batch[0].ticking:
             self._metrics.tick_time.labels(name).observe(taken_s)
-            self._metrics.missed_ticks.labels(name).inc(self._clock.ticked(now))
+            self._metrics.missed_ticks.labels(name).inc(self._clock.end_tick(now))
         else:
             self._longest_step_s[name] = max(taken_s, _STEP_TIME_DECAY * self._longest_step_s[name])

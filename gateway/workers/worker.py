@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 
 class Worker(BrokerClient):
+    """Claims jobs from the broker for its models, runs them, and sends back their events."""
+
     def __init__(
         self,
         broker: Broker,
@@ -65,7 +67,7 @@ class Worker(BrokerClient):
     async def run(self, step_thread: ThreadPoolExecutor, drain: asyncio.Event) -> None:
         """Serves until `drain` is set, then takes no more jobs and finishes those it has."""
         async with asyncio.TaskGroup() as group:
-            loops = (self._attend(), self._executor.run(step_thread), self._metrics.watch_loop_lag())
+            loops = (self._stay_connected(), self._executor.run(step_thread), self._metrics.watch_loop_lag())
             background = [group.create_task(loop) for loop in loops]
             for model in self._runners:
                 self._claims[model] = [group.create_task(self._claim(model, lane)) for lane in PRIORITIES]
@@ -78,6 +80,7 @@ class Worker(BrokerClient):
                 task.cancel()
 
     async def _claim(self, model: str, lane: Priority) -> None:
+        """Takes jobs from one of a model's queues whenever there is room, until the worker drains."""
         queues = [queue_name(model, lane, self.id), queue_name(model, lane)]
         while not self._draining and model not in self._retiring:
             if not self.connected or self._leaves_to_others(model):
@@ -92,7 +95,10 @@ class Worker(BrokerClient):
                 logger.error("Dropped a job that this release cannot read: %s", error)
 
     def _leaves_to_others(self, model: str) -> bool:
-        """A sleeping model is woken only if no other worker has it loaded with room, or is a better one to load it."""
+        """Whether to let another worker take the model's jobs.
+
+        A sleeping model is woken only if no other worker has it loaded with room, or is a better one to load it.
+        """
         if not (own := self._on_demand.get(model)) or own.state != "asleep":
             return False
         others = [lease.models[model] for id, lease in self.leases.items() if id != self.id and model in lease.models]
@@ -100,7 +106,10 @@ class Worker(BrokerClient):
         return any(own.problem or host.state != "asleep" for host in able)
 
     async def _next_job(self, model: str, lane: Priority, queues: list[str]) -> bytes | None:
-        """A worker that some keys have filled still looks for a job of any other key."""
+        """Claims a job if there is room, or waits for a change and returns None.
+
+        A worker that some keys have filled still looks for a job of any other key.
+        """
         scheduler, changed = self._executor.scheduler, self._executor.changed
         if scheduler.has_room(model, lane):
             return await self.broker.claim(queues, BLOCK_S)
@@ -115,7 +124,10 @@ class Worker(BrokerClient):
         return await self.broker.claim_for_others(queues[-1], owners) if owners else None
 
     async def _start(self, job: Job, lane: Priority) -> None:
-        """A job whose input is gone is dropped. If anyone still waits for it, its API will find it lost."""
+        """Fetches the job's stored input, if it has one, and runs it.
+
+        A job whose input is gone is dropped. If anyone still waits for it, its API will find it lost.
+        """
         if job.input_key and isinstance(job.task, Chat):
             # Jobs that share an input share one copy of it here too.
             held = (other.task for other in self._executor.jobs() if other.input_key == job.input_key)
@@ -125,6 +137,7 @@ class Worker(BrokerClient):
         self._executor.start(job, lane)
 
     async def _finish(self) -> None:
+        """Lets the jobs end within `drain_s`, gives up the rest, and sends what is still unsent."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_s):
                 while self._executor.jobs():
@@ -157,6 +170,7 @@ class Worker(BrokerClient):
         self._executor.abandon("The worker lost its lease.")
 
     async def _tick(self) -> None:
+        """Renews the lease, unloads retired and idle models, updates the metrics, and cancels dead APIs' jobs."""
         limit_s = self._settings.step_timeout_s
         if (started := self._executor.step_started) and time.monotonic() - started > limit_s:
             raise TimeoutError(f"A step has run for over {limit_s:g} s (queue.step_timeout_s), so the worker stops.")
@@ -167,7 +181,7 @@ class Worker(BrokerClient):
             runner.tidy()
         held = {name: self._executor.scheduler.held(name) for name in self._runners}
         for name, count in held.items():
-            self._measure(name, count)
+            self._update_metrics(name, count)
         for path in list(FALLBACKS):
             self._metrics.fallbacks.labels(path).set(1)
         if memory := self._device.gpu_memory_bytes():
@@ -200,7 +214,7 @@ class Worker(BrokerClient):
         trim_heap()
         logger.info("Unloaded %s.", name)
 
-    def _measure(self, name: str, held: int) -> None:
+    def _update_metrics(self, name: str, held: int) -> None:
         metrics, runner = self._metrics, self._runners[name]
         stats, counted = runner.stats(), self._counted[name]
         metrics.jobs.labels(name).set(held)

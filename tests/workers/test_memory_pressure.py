@@ -41,7 +41,7 @@ async def test_the_limit_doubles_back_to_the_models_own(monkeypatch):
     monkeypatch.setattr(executor, "_RECOVERY_S", 0)
     runners = {"chat": SimpleNamespace(info=ModelInfo("chat", 12))}
     shedding = executor.Executor(runners, Device("cpu"), WorkerMetrics(), lambda *_: None)
-    shedding._shed([SimpleNamespace(model="chat", job=SimpleNamespace(id=""))] * 5)
+    shedding._back_off_after_oom([SimpleNamespace(model="chat", job=SimpleNamespace(id=""))] * 5)
     limits = [shedding.scheduler.max_jobs["chat"]]
     while limits[-1] < 12:
         await asyncio.wait_for(shedding.changed.wait(), 30)

@@ -50,13 +50,13 @@ def test_delay_is_shed_in_a_pause_rather_than_in_speech():
 def test_late_ticks_are_made_up_for_until_they_are_too_late():
     clock = TickClock(0)
     assert clock.begin_tick(0)
-    assert clock.ticked(0.01) == 0
+    assert clock.end_tick(0.01) == 0
     assert not clock.begin_tick(0.07)
     assert clock.begin_tick(0.08)
-    assert clock.ticked(0.25) == 1
+    assert clock.end_tick(0.25) == 1
     assert [clock.begin_tick(0.25) for _ in range(3)] == [True, True, False]
     assert clock.begin_tick(0.33)
-    assert clock.ticked(2.01) == 22
+    assert clock.end_tick(2.01) == 22
     assert 2.01 < clock.next_at <= 2.01 + FRAME_S
 
 

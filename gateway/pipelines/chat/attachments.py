@@ -17,7 +17,7 @@ Detail = Literal["auto", "low", "high"]
 
 
 class MediaLoader:
-    """One request's media. `param` says where in the request a part stands, for errors."""
+    """Fetches, decodes and checks one request's media. `param` says where in the request a part stands, for errors."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -25,13 +25,16 @@ class MediaLoader:
         self._bytes = 0
 
     def check_count(self, count: int, param: str) -> None:
-        """Call it first, so that nothing is fetched or decoded for a request that will be refused."""
+        """Raises if there are too many media parts.
+
+        Call it first, so that nothing is fetched for a request that will be refused.
+        """
         if count > self._limits.media_parts:
             message = f"The request has {count} media parts; the limit is {self._limits.media_parts}."
             raise ApiError(message, "limit_exceeded", param=param)
 
     async def from_url(self, kind: Kind, url: str, param: str, detail: Detail = "auto") -> Media:
-        """From a data URL, or one on http or https."""
+        """Loads a file from a data URL, or one on http or https."""
         with about(param):
             if url[:5].lower() == "data:":
                 data = await self._services.decoding.run(decode_data_url, url)
@@ -46,6 +49,7 @@ class MediaLoader:
             return await self._checked(kind, await self._services.decoding.run(decode_base64, text), "auto")
 
     def add_size(self, size_bytes: int) -> None:
+        """Counts bytes towards the limit on the request's media, and raises once they exceed it."""
         self._bytes += size_bytes
         if self._bytes > self._limits.request_body_mb * 1e6:
             message = f"The request's media together exceed the limit of {self._limits.request_body_mb:g} MB."
@@ -57,6 +61,7 @@ class MediaLoader:
 
 
 def _check_and_hash(kind: Kind, data: bytes, limits: Limits) -> str:
+    """Checks a file against the limits, and returns its SHA-256."""
     max_pixels = int(limits.picture_megapixels * 1e6)
     if kind == "image":
         check_image(data, max_pixels=max_pixels, max_aspect=limits.picture_aspect)

@@ -33,19 +33,19 @@ def voice_model(registry: ModelRegistry, name: str) -> ServedModel:
     return found
 
 
-async def make_readable(context: RequestContext, name: str, task: Chat) -> Chat:
+async def transcribe_recordings(context: RequestContext, name: str, task: Chat) -> Chat:
     """`task` with its recordings transcribed, unless the model that will answer hears them itself."""
     registry = context.services.registry
-    if "audio" not in _media_kinds(task) or "audio" in _answerer(registry, name, task).info.media:
+    if "audio" not in _media_kinds(task) or "audio" in _answering_model(registry, name, task).info.media:
         return task
     transcriber = registry.find(name, "transcriber")
     if transcriber is None:
         raise _unsupported(registry, name, "audio input", "messages")
 
-    async def written(message: Message) -> Message:
-        return replace(message, parts=[await _words(context, transcriber, part) for part in message.parts])
+    async def with_transcripts(message: Message) -> Message:
+        return replace(message, parts=[await _transcribed(context, transcriber, part) for part in message.parts])
 
-    return replace(task, messages=[await written(message) for message in task.messages])
+    return replace(task, messages=[await with_transcripts(message) for message in task.messages])
 
 
 async def reply(
@@ -56,8 +56,8 @@ async def reply(
     If a cascade's reply starts with `said`, that much is left out.
     """
     registry = context.services.registry
-    task = await make_readable(context, name, task)
-    thinker = _answerer(registry, name, task)
+    task = await transcribe_recordings(context, name, task)
+    thinker = _answering_model(registry, name, task)
     if options:
         # Or the refusal would come after the first words.
         context.check_model(options.voices.model.name)
@@ -67,7 +67,7 @@ async def reply(
     if thinker.info.task == "duplex":
         events = answer_recording(context, thinker, task, voice)
     elif options and options.voices.model.name != thinker.name:
-        events = _spoken(context, name, _after(said, chat(context, thinker, task, name)), options)
+        events = _spoken(context, name, _without_prefix(said, chat(context, thinker, task, name)), options)
     else:
         events = chat(context, thinker, replace(task, voice=voice), name, options.speed if options else 1.0)
     async with aclosing(events):
@@ -75,9 +75,10 @@ async def reply(
             yield event
 
 
-async def _after(
+async def _without_prefix(
     said: str, tokens: AsyncGenerator[Token | Audio | Done, None]
 ) -> AsyncGenerator[Token | Audio | Done, None]:
+    """Passes the tokens on, less `said` if their text starts with it."""
     held = ""
     async with aclosing(tokens):
         async for event in tokens:
@@ -92,10 +93,12 @@ async def _after(
 async def _spoken(
     context: RequestContext, name: str, tokens: AsyncGenerator[Token | Audio | Done, None], options: SpeechOptions
 ) -> AsyncGenerator[ReplyEvent, None]:
+    """Passes the tokens on, with their speech as they are written."""
     # Unbounded, so that the chat job ends and frees its slot without waiting for the slower speech.
     texts: TextStream = asyncio.Queue()
 
     async def writing() -> AsyncGenerator[ReplyEvent, None]:
+        """Passes the tokens on, and gives their text to the speaker."""
         async with aclosing(tokens):
             async for event in tokens:
                 yield event
@@ -113,7 +116,8 @@ async def _spoken(
     yield usage
 
 
-def _answerer(registry: ModelRegistry, name: str, task: Chat) -> ServedModel:
+def _answering_model(registry: ModelRegistry, name: str, task: Chat) -> ServedModel:
+    """The chat model of `name`, or its vision model if the task has pictures that the first cannot see."""
     seen = _media_kinds(task) - {"audio"}
     model: ServedModel | None = registry.require(name, "chat")
     if model and not seen <= set(model.info.media):
@@ -127,7 +131,8 @@ def _media_kinds(task: Chat) -> set[str]:
     return {part.kind for message in task.messages for part in message.parts if isinstance(part, Media)}
 
 
-async def _words(context: RequestContext, transcriber: ServedModel, part: str | Media) -> str | Media:
+async def _transcribed(context: RequestContext, transcriber: ServedModel, part: str | Media) -> str | Media:
+    """A recording's transcript, from the cache if it is there. Any other part passes unchanged."""
     if isinstance(part, str) or part.kind != "audio":
         return part
     transcripts, key = context.services.transcripts, (context.tenant, transcriber.name, part.digest)

@@ -20,7 +20,10 @@ _PATIENT_CLAIM_S = 1.5
 
 
 class DuplexStream:
-    """One live call's job. Nothing is retried, since the model's memory of the call is on its worker alone."""
+    """One live call's job on a duplex model.
+
+    Nothing is retried, since the model's memory of the call is on its worker alone.
+    """
 
     def __init__(self, context: RequestContext, model: str, task: Converse, *, had_slot: bool) -> None:
         self._dispatcher = context.services.dispatcher
@@ -31,14 +34,14 @@ class DuplexStream:
         self._unsent: list[bytes] = []
 
     def feed(self, frames: bytes) -> None:
-        """The first feed, even an empty one, starts the call's clock."""
+        """Sends the caller's audio. The first feed, even an empty one, starts the call's clock."""
         if self._attempt:
             self._attempt.feed(frames)
         else:
             self._unsent = [*self._unsent[-MAX_BURST_FRAMES:], frames]
 
     async def events(self) -> AsyncGenerator[Token | Audio, None]:
-        """Takes a slot, and holds it until closed. Ends only by raising."""
+        """The model's words and audio. It takes a slot, holds it until closed, and ends only by raising."""
         with closing(self._stream):
             attempt = self._attempt = await self._take_slot()
             while self._unsent:
@@ -49,10 +52,11 @@ class DuplexStream:
         if event.blame == "request":
             raise ApiError(event.message, event.code, param=event.param)
         if event.code == "rate_limit_exceeded":
-            raise self._full()
+            raise self._busy_error()
         raise ApiError(f"The call cannot go on. {event.message}", event.code, status=503, retry_after_s=2)
 
     async def _take_slot(self) -> Attempt:
+        """Submits the job, and raises a 429 unless a worker claims it at once."""
         attempt = await self._stream.start()
         # What workers have announced is a second or two old, so it only says how long to wait.
         has_room = any(host.jobs < host.info.max_jobs for host in self._dispatcher.hosts(self._model).values())
@@ -60,10 +64,10 @@ class DuplexStream:
             async with asyncio.timeout(_PATIENT_CLAIM_S if has_room or self._had_slot else _CLAIM_S):
                 await attempt.claimed.wait()
         if not attempt.worker:
-            raise self._full()
+            raise self._busy_error()
         return attempt
 
-    def _full(self) -> ApiError:
+    def _busy_error(self) -> ApiError:
         message = f"Model {self._model!r} is holding as many calls as it can. Try again shortly."
         return ApiError(message, "rate_limit_exceeded", status=429, retry_after_s=2)
 
@@ -76,6 +80,7 @@ async def answer_recording(
     delivered = has_words = False
 
     def attempt() -> Converse:
+        """The task for each attempt. Raises once output has been delivered, since it cannot be resumed."""
         if delivered:
             raise speech_lost(model.name)
         return task
@@ -96,6 +101,7 @@ async def answer_recording(
 
 
 def _as_task(model: ServedModel, chat: Chat, voice: str | Sample | None) -> Converse:
+    """A chat request as a duplex model's task. Raises unless it is only a role and one recording."""
     role = [part for message in chat.messages if message.role == "system" for part in message.parts]
     heard = [part for message in chat.messages if message.role != "system" for part in message.parts]
     if len(heard) != 1 or not isinstance(heard[0], Media) or not all(isinstance(part, str) for part in role):

@@ -18,7 +18,10 @@ from gateway.wire.decoding import MAX_TEXT_BYTES
 async def chat(
     context: RequestContext, model: ServedModel, task: Chat, label: str, speed: float = 1.0
 ) -> AsyncGenerator[Token | Audio | Done, None]:
-    """`label` is the model or cascade that was asked for, which the metrics go under."""
+    """Streams one chat model's reply.
+
+    `label` is the model or cascade that was asked for, which the metrics go under.
+    """
     if text_size(task) > MAX_TEXT_BYTES:
         message = f"The messages and tools have more than {MAX_TEXT_BYTES:,} characters, which no model can read."
         raise ApiError(message, "context_length_exceeded", param="messages")
@@ -28,6 +31,7 @@ async def chat(
     first_wait_s = 0.0
 
     def attempt() -> Chat:
+        """The task for each attempt, which goes on from the tokens already delivered."""
         if task.voice and delivered:
             raise speech_lost(model.name)
         return replace(task, resume=list(delivered))

@@ -21,6 +21,7 @@ async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[tu
     queue: asyncio.Queue[tuple[int, T] | Exception | None] = asyncio.Queue(len(streams))
 
     async def pump(index: int, stream: AsyncGenerator[T, None]) -> None:
+        """Copies one stream's items to the queue, and then its error or None."""
         try:
             async with aclosing(stream):
                 async for item in stream:

@@ -13,6 +13,7 @@ AUDIO_LIFETIME_S = 3600
 
 
 async def load_messages(context: RequestContext, turns: list[InputMessage], param: str) -> list[Message]:
+    """The turns as a model's messages, with their media fetched and checked."""
     attachments = MediaLoader(context.services)
     references = [part for turn in turns for part in turn.parts if isinstance(part, MediaReference)]
     attachments.check_count(sum(reference.kind != "earlier_audio" for reference in references), param)
@@ -39,12 +40,16 @@ async def load_messages(context: RequestContext, turns: list[InputMessage], para
 
 
 async def remember_audio(context: RequestContext, audio_id: str, transcript: str) -> None:
-    """Only the words are kept. If the broker is away the reply still goes out, and its id has expired early."""
+    """Keeps a spoken reply's transcript, so that a later request can cite its id.
+
+    If the broker is away the reply still goes out, and its id has expired early.
+    """
     with suppress(BrokerError):
         await context.services.broker.put(_audio_key(context, audio_id), transcript.encode(), AUDIO_LIFETIME_S)
 
 
 async def _recall_audio(context: RequestContext, cited: MediaReference) -> str:
+    """The transcript of an earlier spoken reply that a request cites by id."""
     transcript = await context.services.broker.get(_audio_key(context, cited.source[:100]))
     if transcript is None:
         message = f"The audio {quoted(cited.source)} is unknown or has expired. Send its transcript as `content`."

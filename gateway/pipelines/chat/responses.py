@@ -25,6 +25,8 @@ def response_store(context: RequestContext) -> ResponseStore:
 
 
 class ResponseRun:
+    """Answers one request to the Responses API."""
+
     def __init__(
         self, context: RequestContext, request: ResponsesRequest, recent: dict[str, bytes] | None = None
     ) -> None:
@@ -40,7 +42,7 @@ class ResponseRun:
         self._recalled_bytes = 0
 
     async def events(self) -> AsyncGenerator[Json, None]:
-        """The response can be followed by the time that its last event is sent."""
+        """Generates the response as stream events. It can be followed by the time that the last is sent."""
         context, request, pool = self._context, self._request, self._context.services.decoding
         task, items = await self._task()
         kept = await pool.run(msgspec.json.encode, items)
@@ -53,19 +55,19 @@ class ResponseRun:
 
         made: AsyncGenerator[ReplyEvent, None]
         if request.prompt_cache_options.prewarm:
-            made = _only(await self._read_prompt(task))
+            made = _only(await self._prefill(task))
         else:
             made = reply(context, self.model, task) if request.generate else _only(Done())
         async with aclosing(made):
             async for event in made:
                 for step in self.builder.add(event) if isinstance(event, Token | Done) else ():
                     if kept and step["type"] in ("response.completed", "response.incomplete"):
-                        await self._keep(kept)
+                        await self._save(kept)
                     yield step
 
     async def count_input_tokens(self) -> int:
         task, _ = await self._task()
-        return (await self._read_prompt(task)).input_tokens
+        return (await self._prefill(task)).input_tokens
 
     async def _task(self) -> tuple[Chat, list[Item]]:
         """What the model is asked, and the items that it is made of, earlier turns included."""
@@ -76,15 +78,18 @@ class ResponseRun:
         task.messages = await load_messages(self._context, self._request.turns(history, items), "input")
         return task, [*history, *items]
 
-    async def _read_prompt(self, task: Chat) -> Done:
+    async def _prefill(self, task: Chat) -> Done:
         """Has the model read the prompt into its cache, and gives the usage of that."""
         task.prompt_only = True
         async with aclosing(reply(self._context, self.model, task)) as events:
             (done,) = [event async for event in events if isinstance(event, Done)]
         return Done(input_tokens=done.input_tokens, cached_tokens=done.cached_tokens)
 
-    async def _keep(self, input: bytes) -> None:
-        """If the broker is away, the reply still goes out, and has expired early."""
+    async def _save(self, input: bytes) -> None:
+        """Stores the response with its input.
+
+        If the broker is away, the reply still goes out, and has expired early.
+        """
         response = self.builder.response
         encoded = msgspec.json.encode({"response": response, "input": msgspec.Raw(input)})
         if self._recent is not None:
@@ -94,6 +99,7 @@ class ResponseRun:
                 await self._store.put(response["id"], encoded)
 
     async def _history(self) -> list[Item]:
+        """The input and output items of the response that this one follows."""
         if not (id := self._request.previous_response_id):
             return []
         if not (previous := await self._recall(id)):
@@ -102,6 +108,7 @@ class ResponseRun:
         return await self._context.services.decoding.run(_items, [*previous.input, *previous.response["output"]])
 
     async def _resolved(self, item: Item, index: int) -> Item:
+        """The item itself or, for a reference, the stored item that it names."""
         if not isinstance(item, ItemReference):
             return item
         stored = await self._recall(response_of_item(item.id))
@@ -116,6 +123,7 @@ class ResponseRun:
         return _items(found)[0]
 
     async def _recall(self, id: str) -> StoredResponse | None:
+        """An earlier response, from this connection's own or from the store."""
         if id not in self._recalled:
             recent = (self._recent or {}).get(id)
             stored = msgspec.json.decode(recent, type=StoredResponse) if recent else await self._store.get(id)
@@ -125,6 +133,7 @@ class ResponseRun:
         return self._recalled[id]
 
     def _why_lost(self) -> str:
+        """A sentence for an error, on why a response may not be stored."""
         if not self._settings.store:
             return " This server stores no responses, so set `store` to false and send the whole conversation."
         return f" Responses are kept for {self._settings.lifetime_s:g} s, unless `store` is false."
@@ -135,4 +144,5 @@ def _items(items: list[Json]) -> list[Item]:
 
 
 async def _only(done: Done) -> AsyncGenerator[Done, None]:
+    """A reply that has no event but its last."""
     yield done

@@ -13,7 +13,7 @@ _SEGMENT_PAUSE_S = 0.6
 
 
 def subtitles_of(times: list[WordTimes], form: Literal["srt", "vtt"]) -> str:
-    """The words are as they were written, less their markup."""
+    """An SRT or VTT file of the speech. The words are as they were written, less their markup."""
     groups: list[list[Word]] = []
     for word in _words(times):
         if not groups or word.start_s - groups[-1][-1].end_s >= _SEGMENT_PAUSE_S:
@@ -27,6 +27,7 @@ def subtitles_of(times: list[WordTimes], form: Literal["srt", "vtt"]) -> str:
 
 
 def _words(times: list[WordTimes]) -> Iterator[Word]:
+    """Each written word with its times, without markup, and without those of an attempt that broke off."""
     for each, following in zip(times, [*times[1:], None], strict=False):
         shown, offset = each.piece.shown or each.piece.source, each.start.text_offset
         spans = each.spans()

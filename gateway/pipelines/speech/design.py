@@ -22,13 +22,16 @@ _ENGLISH = (
 )
 _CHINESE = "星期六的集市开得很早，那时候公交车还没有发车。要是这个时候去，通常可以挑到最新鲜的水果。"
 # Less of a passage would make a poor likeness, and more would slow every later one.
-_LEAST_OVERHEARD_S, _MOST_OVERHEARD_S = 3, 15
+_MIN_RECORDED_S, _MAX_RECORDED_S = 3, 15
 
 
 async def design_voice(
     context: RequestContext, model: ServedModel, prompt: str, script: str | None, seed: int
 ) -> Sample:
-    """One job, since each has a speaker of its own. Without a `script`, it speaks the description's language."""
+    """Records a voice made from the description `prompt`.
+
+    It is one job, since each has a speaker of its own. Without a `script`, it speaks the description's language.
+    """
     text = script or (_CHINESE if regex.search(r"\p{Han}", prompt) else _ENGLISH)
     task = Speak(text, model.voice(None).name, instructions=prompt, seed=seed)
     recording = _SampleRecorder(MAX_SAMPLE_S)
@@ -47,16 +50,16 @@ class DesignedSpeakers:
         self._may_use = context.may_use
         self._voices = voices
         self._samples: dict[int, Sample] = {}
-        self._overheard: tuple[int, _SampleRecorder] | None = None
+        self._recording: tuple[int, _SampleRecorder] | None = None
 
     async def voices_for(self, speakers: Sequence[int]) -> ResolvedVoices:
-        """For the next passage."""
+        """The voices for the next passage: a clone of a designed speaker once it has been recorded."""
         given = ResolvedVoices(self._voices.model, [self._voices.speakers[speaker] for speaker in speakers])
-        overheard, self._overheard = self._overheard, None
-        if overheard:
-            speaker, recording = overheard
+        last, self._recording = self._recording, None
+        if last:
+            speaker, recording = last
             with suppress(ApiError):
-                self._samples[speaker] = await self._services.streaming.run(recording.sample, _LEAST_OVERHEARD_S)
+                self._samples[speaker] = await self._services.streaming.run(recording.sample, _MIN_RECORDED_S)
         registry, (speaker, *others) = self._services.registry, speakers
         if others or not given.model.info.designs or isinstance(given.speakers[0], Sample):
             return given
@@ -64,17 +67,17 @@ class DesignedSpeakers:
             return given
         if speaker in self._samples:
             return ResolvedVoices(cloner, [self._samples[speaker]])
-        self._overheard = speaker, _SampleRecorder(_MOST_OVERHEARD_S)
+        self._recording = speaker, _SampleRecorder(_MAX_RECORDED_S)
         return given
 
-    def overhear(self, event: Event | Restarted) -> None:
-        """Takes each event of the passage whose voices were last asked for."""
-        if self._overheard:
-            self._overheard[1].add(event)
+    def record_event(self, event: Event | Restarted) -> None:
+        """Records the speaker of the passage under way, from each of its events, if it is to be cloned."""
+        if self._recording:
+            self._recording[1].add(event)
 
 
 class _SampleRecorder:
-    """The start of a job's audio."""
+    """Keeps the start of a job's audio, to make a voice sample of."""
 
     def __init__(self, max_s: int) -> None:
         self._max_bytes = 2 * OUTPUT_RATE * max_s

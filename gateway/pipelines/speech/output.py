@@ -31,6 +31,7 @@ def check_length(chars: int, max_chars: int, param: str) -> None:
 async def speech_options(
     context: RequestContext, settings: SpeechSettings, voices: Sequence[str | VoiceId] = ()
 ) -> SpeechOptions:
+    """A speech request's settings, with its model and voices resolved."""
     model, names = context.services.registry.speech(settings.model), map(voice_name, voices or [settings.voice or ""])
     return SpeechOptions(
         await resolve_voices(context, model, list(names), settings.model),
@@ -51,7 +52,10 @@ async def encoded(
     settings: SpeechSettings,
     file: IO[bytes] | None = None,
 ) -> AsyncGenerator[bytes | WordTimes | Subtitles | Done, None]:
-    """`speech` with the bytes of a file in place of its audio. Given a `file`, they go there."""
+    """Encodes the audio of `speech` as a file's bytes, adds subtitles if asked, and passes the rest on.
+
+    Given a `file`, the bytes go there.
+    """
     times: list[WordTimes] = []
     with closing(StreamEncoder(context.services.streaming, settings.response_format, settings.rate(), file)) as encoder:
         async with aclosing(speech):
@@ -71,9 +75,10 @@ async def encoded(
 
 
 def timed_words(text: str, times: WordTimes, skipped: Sequence[tuple[int, int]] = ()) -> list[Json]:
-    """With offsets into the client's `text`, of which the `skipped` spans were never given to the speaker."""
+    """The words' times for the client, with offsets into its `text`, of which the `skipped` spans were never spoken."""
 
     def offset(spoken: int) -> int:
+        """The offset in the client's text of an offset in what was spoken."""
         for start, end in skipped:
             if spoken < start:
                 break

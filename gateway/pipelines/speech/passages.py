@@ -1,4 +1,4 @@
-"""Deals a text out into passages, each of which is one job for a speech model."""
+"""Divides a text into passages, each of which is one job for a speech model."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -16,6 +16,8 @@ _SLICE_CHARS = 200
 
 @dataclass
 class Passage:
+    """As much of a text as one speech job says, or a break."""
+
     source: str = ""
     """The sources of all passages concatenate to the text."""
     lines: list[ScriptLine] = field(default_factory=list)
@@ -38,17 +40,19 @@ class Passage:
 
     @property
     def piece(self) -> Piece:
+        """The whole passage as one piece of text, written and spoken."""
         return Piece(self.source, "\n".join(line.text for line in self.lines), shown=self.shown)
 
     @property
     def script(self) -> str:
-        """As a model takes it: with labels if there are several speakers, who count from 1 as they come."""
+        """The text as a model takes it: with labels if there are several speakers, who count from 1 as they come."""
         speakers = self.speakers
         if len(speakers) == 1:
             return self.piece.spoken
         return "\n".join(f"Speaker {speakers.index(speaker) + 1}: {text}" for speaker, text in self.lines)
 
     def add(self, speaker: int, piece: Piece) -> None:
+        """Appends a speaker's next piece of text."""
         gap = self.shown[len(self.shown.rstrip()) :]
         self.shown += piece.shown or piece.source
         self.pause_before_s += piece.pause_before_s
@@ -67,11 +71,13 @@ class Passage:
 async def passages(
     text: Sequence[ScriptLine] | TextStream, readers: Sequence[Reader], max_size: int, max_speakers: int
 ) -> AsyncGenerator[Passage, None]:
-    """Joins the pieces of each speaker's reader, up to `max_size`, but never waits for more to be written.
+    """Divides a text into passages.
+
+    Joins the pieces of each speaker's reader, up to `max_size`, but never waits for more to be written.
 
     Of a text that is being written, the first piece goes alone, so that the listener soon hears something.
     """
-    pieces = _as_written(text, readers[0]) if isinstance(text, asyncio.Queue) else _of_script(text, readers)
+    pieces = _streamed_pieces(text, readers[0]) if isinstance(text, asyncio.Queue) else _script_pieces(text, readers)
     passage, hurried = Passage(), isinstance(text, asyncio.Queue)
     async with aclosing(pieces):
         async for entry in pieces:
@@ -92,7 +98,10 @@ async def passages(
         yield passage
 
 
-async def _of_script(lines: Sequence[ScriptLine], readers: Sequence[Reader]) -> AsyncGenerator[tuple[int, Piece], None]:
+async def _script_pieces(
+    lines: Sequence[ScriptLine], readers: Sequence[Reader]
+) -> AsyncGenerator[tuple[int, Piece], None]:
+    """Each piece of a whole script with its speaker, split a little at a time so as not to block the event loop."""
     for index, (speaker, text) in enumerate(lines):
         for start in range(0, len(text), _SLICE_CHARS):
             if index or start:
@@ -103,8 +112,8 @@ async def _of_script(lines: Sequence[ScriptLine], readers: Sequence[Reader]) -> 
             yield speaker, piece
 
 
-async def _as_written(text: TextStream, reader: Reader) -> AsyncGenerator[tuple[int, Piece] | None, None]:
-    """None comes whenever it has caught up with the writer."""
+async def _streamed_pieces(text: TextStream, reader: Reader) -> AsyncGenerator[tuple[int, Piece] | None, None]:
+    """Each piece of a text that is being written, and None whenever it has caught up with the writer."""
     while (more := await text.get()) is not None:
         for piece in reader.push(more):
             yield 0, piece
@@ -115,5 +124,5 @@ async def _as_written(text: TextStream, reader: Reader) -> AsyncGenerator[tuple[
 
 
 def _size(text: str) -> int:
-    """In bytes, so that a Chinese character, which takes about three times as long to say, counts as three."""
+    """Length in bytes, so that a Chinese character, which takes about three times as long to say, counts as three."""
     return len(text.encode(errors="replace"))

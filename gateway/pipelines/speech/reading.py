@@ -36,16 +36,21 @@ class SpeechOptions:
     """Entries besides those of the configuration."""
 
     def cleans(self, config: Config) -> bool:
+        """Whether markup is removed and numbers are written out before the text is spoken."""
         return config.speech.clean_text if self.clean is None else self.clean
 
     def with_speakers(self, count: int) -> "SpeechOptions":
+        """The options with a voice for each of `count` speakers."""
         return replace(self, voices=self.voices.extended(count))
 
 
 async def make_readers(
     context: RequestContext, options: SpeechOptions, script: Sequence[ScriptLine] | None
 ) -> tuple[list[Reader], list[Alternatives]]:
-    """One of each for each speaker. With no `script`, the text is still being written."""
+    """For each speaker, a reader of its text and its voices for other languages.
+
+    With no `script`, the text is still being written.
+    """
     services, info = context.services, options.voices.model.info
     opening = Opening.WORDS if not info.whole_sentences else Opening.CLAUSE if script is None else Opening.SENTENCE
     if info.is_slow and script is None:
@@ -63,6 +68,7 @@ async def make_readers(
 
 
 def _set_language(reader: Reader, context: RequestContext, options: SpeechOptions, speaker: int) -> Alternatives:
+    """Tells the reader which languages to expect, and returns voices for those that the speaker's own lacks."""
     voices, (asked, region) = options.voices, language_of_tag(options.language or "")
     model, name = voices.model, voices.speakers[speaker]
     voice = model.voice(name) if isinstance(name, str) else None
@@ -91,7 +97,8 @@ def _set_language(reader: Reader, context: RequestContext, options: SpeechOption
 
 
 async def _lexicon(context: RequestContext, options: SpeechOptions) -> Lexicon:
-    configured, model = _configured(tuple(context.services.config.speech.lexicon.items())), options.voices.model
+    """The configured pronunciations, with the request's own on top."""
+    configured, model = _cached_lexicon(tuple(context.services.config.speech.lexicon.items())), options.voices.model
     if not options.lexicon:
         return configured
     try:
@@ -104,5 +111,5 @@ async def _lexicon(context: RequestContext, options: SpeechOptions) -> Lexicon:
 
 
 @lru_cache(1)
-def _configured(entries: tuple[tuple[str, str], ...]) -> Lexicon:
+def _cached_lexicon(entries: tuple[tuple[str, str], ...]) -> Lexicon:
     return Lexicon(dict(entries))

@@ -33,9 +33,9 @@ async def speak(
     """Speaks `text` as it arrives. A whole text with nothing speakable in it gives a short silence."""
     readers, alternatives = await make_readers(context, options, text if isinstance(text, Sequence) else None)
     model, synthesis = options.voices.model, _Synthesis(context, options, alternatives, cascade)
-    async with aclosing(passages(text, readers, model.info.piece_chars or 0, model.info.max_speakers)) as dealt:
+    async with aclosing(passages(text, readers, model.info.piece_chars or 0, model.info.max_speakers)) as each_passage:
         text_offset = 0
-        async for passage in dealt:
+        async for passage in each_passage:
             if samples := round(passage.pause_before_s / options.speed * OUTPUT_RATE):
                 yield synthesis.played(bytes(2 * samples))
             if passage.lines:
@@ -68,6 +68,7 @@ class _Synthesis:
         self._seed = secrets.randbits(48) if options.seed is None else options.seed
 
     async def say(self, passage: Passage, text_offset: int) -> AsyncGenerator[Audio | WordTimes, None]:
+        """Runs one passage's job, and yields its audio and word times. After a retry it fades out and says it again."""
         voices = self._alternatives[passage.speakers[0]].get(passage.language or "")
         voices = voices or await self._designed.voices_for(passage.speakers)
         model, piece, playback = voices.model, passage.piece, self.playback
@@ -85,7 +86,7 @@ class _Synthesis:
         pace = SpeedControl(self._context.services.streaming, speed)
         with closing(run):
             async for made in run:
-                self._designed.overhear(made)
+                self._designed.record_event(made)
                 for event in await pace.apply(made):
                     if isinstance(event, Restarted) and latest:
                         cut, timing = timing.cut_at(playback.audio_s) if timing else cut, None
@@ -99,7 +100,7 @@ class _Synthesis:
                             latest = event.pcm
                             yield self.played(event.pcm)
                     elif isinstance(event, Done):
-                        self._count(model, event)
+                        self._add_usage(model, event)
                         if event.speech:
                             self._context.designed_speech[speaker] = event.speech
         self.waited_s += run.waited_s
@@ -124,10 +125,11 @@ class _Synthesis:
         )
 
     def played(self, pcm: bytes) -> Audio:
+        """Counts the audio as sent to the listener, and makes it an event."""
         self.playback.add(pcm)
         return Audio(pcm)
 
-    def _count(self, model: ServedModel, done: Done) -> None:
+    def _add_usage(self, model: ServedModel, done: Done) -> None:
         self.usage.input_tokens += done.input_tokens
         self.usage.output_tokens += done.output_tokens
         self._context.services.metrics.cutoffs.labels(model.name).inc(done.reason == "length")

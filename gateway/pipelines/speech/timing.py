@@ -17,6 +17,8 @@ _UNSPOKEN = regex.compile(r"\W")
 
 
 class WordEnd(NamedTuple):
+    """A point in a reply, both in its audio and in its text."""
+
     audio_s: float
     """From the start of the reply's audio."""
     text_offset: int
@@ -35,7 +37,10 @@ class WordTimes:
 
     @property
     def words(self) -> list[WordEnd]:
-        """Worked out on demand, since few clients need it and it would delay everyone's first audio."""
+        """Where each written word ends.
+
+        Worked out on demand, since few clients need it and it would delay the first audio.
+        """
         words = align(self.piece, self.spoken_ends_s, self.start)
         return [self.cut, *(word for word in words if word.text_offset > self.cut.text_offset)] if self.cut else words
 
@@ -44,24 +49,25 @@ class WordTimes:
         ends = align(self.piece, self.spoken_ends_s, self.start)
         return [
             (WordEnd(before.audio_s, self.start.text_offset + word.start()), end)
-            for word, before, end in zip(_written(self.piece), [self.start, *ends], ends, strict=False)
+            for word, before, end in zip(_written_words(self.piece), [self.start, *ends], ends, strict=False)
             if _has_sound(word[0]) and (not self.cut or end.text_offset > self.cut.text_offset)
         ]
 
     def cut_at(self, audio_s: float) -> WordEnd:
+        """How far the text had got when the audio reached `audio_s`."""
         said = [word.text_offset for word in self.words if word.audio_s <= audio_s]
         return WordEnd(audio_s, max(said, default=self.start.text_offset))
 
 
 def estimate_word_ends(spoken: str, audio_s: float) -> list[float]:
-    """For a model that gives no times: each word takes its share by length."""
+    """When each word ends, for a model that gives no times: each takes its share by length."""
     lengths = list(accumulate(len(word) + 1 for word in spoken.split()))
     return [audio_s * length / lengths[-1] for length in lengths]
 
 
 def align(piece: Piece, spoken_ends_s: list[float], start: WordEnd) -> list[WordEnd]:
     """Carries times from the words that were spoken to the words that were written, such as "$2.50"."""
-    written = _written(piece)
+    written = _written_words(piece)
     spoken = piece.spoken.split()
     matcher = SequenceMatcher(None, [_bare(word[0]) for word in written], [_bare(word) for word in spoken], False)
     # How many spoken words have been said by the end of each written one.
@@ -77,7 +83,8 @@ def align(piece: Piece, spoken_ends_s: list[float], start: WordEnd) -> list[Word
     ]
 
 
-def _written(piece: Piece) -> list[regex.Match[str]]:
+def _written_words(piece: Piece) -> list[regex.Match[str]]:
+    """Finds the words of a piece as it was written. A bullet or heading mark counts as a word with no sound."""
     return list(_WORD.finditer(_LINE_MARK.sub(lambda mark: "-" * len(mark[0]), piece.shown or piece.source)))
 
 
@@ -86,4 +93,5 @@ def _has_sound(word: str) -> bool:
 
 
 def _bare(word: str) -> str:
+    """A word in small letters and without punctuation, for matching."""
     return _UNSPOKEN.sub("", word).casefold()

@@ -13,6 +13,8 @@ from gateway.pipelines.registry import ModelRegistry, ServedModel
 
 @dataclass(frozen=True)
 class ResolvedVoices:
+    """The model that will speak, and each speaker's voice in it."""
+
     model: ServedModel
     speakers: list[str | Sample]
     """For each speaker, the name of one of the model's own voices, or a recording for it to clone."""
@@ -22,7 +24,7 @@ class ResolvedVoices:
     """Whether another model may have that voice."""
 
     def extended(self, count: int) -> "ResolvedVoices":
-        """With the model's own voices for the speakers who have none, all different while they last."""
+        """A copy for `count` speakers. Those who have no voice get the model's own, all different while they last."""
         own = [voice.name for voice in self.model.info.voices]
         spare = cycle([*(name for name in own if name not in self.speakers), *own])
         return replace(self, speakers=[*self.speakers, *islice(spare, max(0, count - len(self.speakers)))])
@@ -31,13 +33,19 @@ class ResolvedVoices:
 async def resolve_voices(
     context: RequestContext, model: ServedModel, names: Sequence[str | None], requested_model: str
 ) -> ResolvedVoices:
-    """`model` is what `requested_model` came to. If that left the choice open, a custom voice may change it."""
+    """Looks up each named voice, stock or custom.
+
+    `model` is what `requested_model` came to. If that left the choice open, a custom voice may change it.
+    """
     samples = {name: await find_sample(context, model, name) for name in dict.fromkeys(names)}
     return resolve_samples(context.services.registry, model, [(name, samples[name]) for name in names], requested_model)
 
 
 async def find_sample(context: RequestContext, model: ServedModel, name: str | None) -> Sample | None:
-    """None for one of the model's own voices, which costs no visit to the store."""
+    """The recording of the custom voice `name`.
+
+    None for one of the model's own voices, which costs no visit to the store.
+    """
     try:
         model.voice(name)
     except ApiError as unknown:
@@ -55,12 +63,15 @@ async def find_sample(context: RequestContext, model: ServedModel, name: str | N
 def resolve_samples(
     registry: ModelRegistry, model: ServedModel, found: Sequence[tuple[str | None, Sample | None]], requested_model: str
 ) -> ResolvedVoices:
-    """The second half of `resolve_voices`, for a call, which keeps what `find_sample` gave for each name."""
+    """Picks the model and voices, given what `find_sample` gave for each name.
+
+    A call keeps those, and so skips `resolve_voices`.
+    """
     custom = next((name for name, sample in found if sample), None)
     if custom and not model.info.clones:
         cloner = registry.cloner()
         # A duplex model's words and sound are one stream, so no other model can speak for it.
-        if cloner is None or model.info.task == "duplex" or not registry.leaves_choice(requested_model):
+        if cloner is None or model.info.task == "duplex" or not registry.means_default(requested_model):
             advice = f"Model {cloner.name!r} can." if cloner else "No speech model served here can."
             message = f"{quoted(custom)} is a custom voice, and model {model.name!r} cannot clone voices. {advice}"
             raise ApiError(message, "unsupported_voice", param="voice")
@@ -68,7 +79,7 @@ def resolve_samples(
     speakers = [sample or model.voice(name).name for name, sample in found]
     stock = {"", *OPENAI_VOICES["female"], *OPENAI_VOICES["male"]}
     any_language = frozenset(index for index, (name, _) in enumerate(found) if (name or "").casefold() in stock)
-    return ResolvedVoices(model, speakers, any_language, registry.leaves_choice(requested_model))
+    return ResolvedVoices(model, speakers, any_language, registry.means_default(requested_model))
 
 
 def voices_by_language(
@@ -83,6 +94,7 @@ def voices_by_language(
     ]
 
     def fit(candidate: tuple[ServedModel, Voice]) -> tuple[bool, ...]:
+        """A sort key: how well a model's voice can stand in for `like`."""
         owner, voice = candidate
         return owner is model, bool(region) and voice.region == region, voice == like, voice.gender == like.gender
 

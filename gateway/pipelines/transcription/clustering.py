@@ -43,13 +43,13 @@ class Voiceprint:
 
     @property
     def vector(self) -> np.ndarray:
-        """The product of two is the cosine that they would have if both came from plenty of speech."""
+        """The voiceprint, scaled so that the product of two is the cosine they would have with plenty of speech."""
         scale = np.sqrt(1 + _NOISY_S / max(self.seconds, _SHORTEST_S)) / (np.linalg.norm(self.total) + 1e-9)
         return self.total * np.float32(scale)
 
 
 class Speakers:
-    """Those heard so far in one recording. A label, once given, is never changed."""
+    """Labels the speakers of one recording as its phrases come. A label, once given, is never changed."""
 
     def __init__(self, known: list[Voiceprint], number: int | None = None) -> None:
         self._speakers, self._number = list(known), number
@@ -57,7 +57,10 @@ class Speakers:
         self._letters = (label for label in _letters() if label not in taken)
 
     def label(self, phrases: list[Segment], *, is_whole: bool = False) -> list[str]:
-        """The more phrases at once, the better. `is_whole` if they are all, so that everyone has spoken."""
+        """A speaker's label for each phrase.
+
+        The more phrases at once, the better. `is_whole` if they are all, so that everyone has spoken.
+        """
         if not phrases:
             return []
         prints = list(map(Voiceprint.of, phrases))
@@ -72,7 +75,7 @@ class Speakers:
 
         labels = [voice.speaker for voice in voices]
         speakers = {each.speaker: each for each in self._speakers}
-        owners = _owners(phrases, _likeness(prints, voices))
+        owners = _assign_speakers(phrases, _similarity(prints, voices))
         for owner, voiceprint in zip(owners, prints, strict=True):
             labels[owner] = label = labels[owner] or next(self._letters)
             speakers[label] = speakers[label] + voiceprint if label in speakers else replace(voiceprint, speaker=label)
@@ -80,48 +83,52 @@ class Speakers:
         return [str(labels[owner]) for owner in owners]
 
 
-def _likeness(some: list[Voiceprint], others: list[Voiceprint]) -> np.ndarray:
-    """Of each of `some` to each of `others`. Those on different sides are less alike than any two voices."""
+def _similarity(some: list[Voiceprint], others: list[Voiceprint]) -> np.ndarray:
+    """The similarity of each of `some` to each of `others`.
+
+    Those on different channels are less alike than any two voices.
+    """
     sides, other_sides = (np.array([each.side for each in group], float) for group in (some, others))
     vectors, other_vectors = (np.stack([each.vector for each in group]) for group in (some, others))
     return vectors @ other_vectors.T - 2 * (np.abs(sides[:, None] - other_sides) > 0)
 
 
 def _merged(groups: list[Voiceprint], alike: float, fewest: int = 1) -> list[Voiceprint]:
-    """Joins the two that are most alike, again and again, but never two that have labels."""
+    """Agglomerative clustering: joins the two most alike, again and again, but never two that have labels."""
     groups = list(groups)
     vectors = np.stack([each.vector for each in groups])
     sides = np.array([each.side for each in groups], float)
     is_labelled, is_left = np.array([bool(each.speaker) for each in groups]), np.ones(len(groups), bool)
 
     def row(index: int) -> np.ndarray:
+        """One group's similarity to each other, or minus infinity where they may not be joined."""
         is_barred = ~is_left | (is_labelled & is_labelled[index]) | (np.arange(len(groups)) == index)
         return np.where(is_barred, -np.inf, vectors @ vectors[index] - 2 * (np.abs(sides - sides[index]) > 0))
 
-    likeness = np.stack([row(index) for index in range(len(groups))])
-    while is_left.sum() > fewest and likeness.max() > alike:
-        first, second = divmod(int(likeness.argmax()), len(groups))
+    similarity = np.stack([row(index) for index in range(len(groups))])
+    while is_left.sum() > fewest and similarity.max() > alike:
+        first, second = divmod(int(similarity.argmax()), len(groups))
         groups[first] = both = groups[first] + groups[second]
         vectors[first], sides[first], is_labelled[first] = both.vector, both.side, bool(both.speaker)
         is_left[second] = False
-        likeness[first] = likeness[:, first] = row(first)
-        likeness[second] = likeness[:, second] = -np.inf
+        similarity[first] = similarity[:, first] = row(first)
+        similarity[second] = similarity[:, second] = -np.inf
     return [group for group, left in zip(groups, is_left, strict=True) if left]
 
 
 def _distinct(groups: list[Voiceprint], alike: float) -> list[Voiceprint]:
-    """Without those that have too little speech to be sure that they are someone else."""
+    """The groups, less those that have too little speech to be sure that they are someone else."""
     kept = [group for group in groups if group.speaker]
     for group in sorted((group for group in groups if not group.speaker), key=lambda group: -group.seconds):
         doubt = _DOUBT / min(group.seconds, np.sqrt(group.seconds))
-        if not kept or _likeness([group], kept).max() < max(0, alike - doubt):
+        if not kept or _similarity([group], kept).max() < max(0, alike - doubt):
             kept.append(group)
     return kept
 
 
-def _owners(phrases: list[Segment], likeness: np.ndarray) -> list[int]:
+def _assign_speakers(phrases: list[Segment], similarity: np.ndarray) -> list[int]:
     """The best speaker for each phrase, by Viterbi's search, in which a change within a sentence has a cost."""
-    scores = likeness * np.array([[min(1, max(0.1, each.end_s - each.start_s))] for each in phrases])
+    scores = similarity * np.array([[min(1, max(0.1, each.end_s - each.start_s))] for each in phrases])
     totals, steps = scores[0], []
     for before, phrase, score in zip(phrases, phrases[1:], scores[1:], strict=False):
         runs_on = phrase.start_s - before.end_s < _SENTENCE_PAUSE_S and not ends_sentence(before.text)

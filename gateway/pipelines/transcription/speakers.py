@@ -22,6 +22,8 @@ _SEGMENT_PAUSE_S = 1.5
 
 
 class SpokenSegment(NamedTuple):
+    """A numbered segment of a transcript, with its speaker's label."""
+
     number: int
     speaker: str
     segment: Segment
@@ -30,6 +32,7 @@ class SpokenSegment(NamedTuple):
 async def known_speaker(
     context: RequestContext, model: ServedModel, name: str, blocks: Iterable[np.ndarray]
 ) -> Voiceprint:
+    """The voiceprint of a named speaker, from a reference recording."""
     result = await transcribe_whole(context, model, blocks, Transcribe(b"", voiceprints=True))
     if not result.transcript.segments:
         raise ApiError(f"The reference for {quoted(name)} has no speech.", "invalid_audio")
@@ -54,6 +57,7 @@ async def diarize(
 
 
 def _joined(labels: list[str], phrases: list[Segment]) -> list[tuple[str, Segment]]:
+    """Joins each speaker's consecutive phrases into segments."""
     joined: list[tuple[str, Segment]] = []
     for label, phrase in zip(labels, phrases, strict=True):
         if joined and joined[-1][0] == label and _runs_on(last := joined[-1][1], phrase):
@@ -67,4 +71,5 @@ def _joined(labels: list[str], phrases: list[Segment]) -> list[tuple[str, Segmen
 
 
 def _runs_on(segment: Segment, phrase: Segment) -> bool:
+    """Whether the phrase continues the segment's sentence."""
     return not ends_sentence(segment.text) and phrase.start_s - segment.end_s < _SEGMENT_PAUSE_S

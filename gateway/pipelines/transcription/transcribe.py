@@ -42,7 +42,7 @@ class Transcription:
 
     @property
     def languages(self) -> list[str]:
-        """The codes of those that the model heard or was told, the most spoken first."""
+        """The codes of the languages that the model heard or was told, the most spoken first."""
         spoken_ms: Counter[str] = Counter()
         for segment in self.transcript.segments:
             spoken_ms[segment.language] += round(1000 * (segment.end_s - segment.start_s))
@@ -52,20 +52,24 @@ class Transcription:
 async def open_recording(
     context: RequestContext, source: bytes | BinaryIO, max_seconds: float | None = None, language: str | None = None
 ) -> Iterator[np.ndarray]:
-    """Checks a file against the limits, and returns its sides' 16 kHz samples, which are decoded as they are read."""
+    """Checks a file against the limits, and returns its 16 kHz samples, which are decoded as they are read.
+
+    Each channel that has speech of its own gets a row.
+    """
     max_seconds = max_seconds or context.services.config.limits.recording_s
     await context.services.decoding.run(check_recording, source, max_seconds=max_seconds)
     return decode_sides(source, max_seconds=max_seconds, language=language)
 
 
 def with_keywords(prompt: str, keywords: list[str]) -> str:
-    """They go last, where a long prompt keeps them."""
+    """The prompt with the keywords at its end, where a long prompt keeps them."""
     return " ".join(filter(None, [prompt, ", ".join(keywords)]))
 
 
 async def transcribe_whole(
     context: RequestContext, model: ServedModel, blocks: Iterable[np.ndarray], task: Transcribe | None = None
 ) -> Transcription:
+    """Transcribes a recording, and returns only the result."""
     async with aclosing(transcribe(context, model, blocks, task or Transcribe(b""))) as events:
         async for event in events:
             if isinstance(event, Transcription):
@@ -87,6 +91,7 @@ async def transcribe(
     held: list[tuple[Segment, list[Logprob]]] = []
 
     def release(before_s: float, *, as_partials: bool) -> Iterator[Partial | Transcript]:
+        """Yields the held segments that start before `before_s`, and adds them to the whole."""
         nonlocal spoke
         ready = [each for each in held if each[0].start_s < before_s]
         del held[: len(ready)]
@@ -119,10 +124,10 @@ async def transcribe(
                     usage.input_tokens += event.input_tokens
                     usage.output_tokens += event.output_tokens
             waited_s += stream.waited_s
-            segments = [_placed(segment, window, result.language) for segment in result.segments]
+            segments = [_in_recording_time(segment, window, result.language) for segment in result.segments]
             if segments and _tells_language(window):
                 jobs.likely_languages[window.side] = segments[-1].language or None
-            held += zip(segments, _shared_out(result.logprobs, segments), strict=True)
+            held += zip(segments, _logprobs_by_segment(result.logprobs, segments), strict=True)
             if has_sides:
                 held.sort(key=lambda each: each[0].start_s)
             for released in release(window.settled_s, as_partials=task.stream and has_sides):
@@ -136,16 +141,18 @@ async def transcribe(
 
 
 def _tells_language(window: Window) -> bool:
+    """Whether the window is long enough to detect its language from."""
     return len(window.samples) >= _TELLS_LANGUAGE_S * RATE
 
 
-def _shared_out(logprobs: list[Logprob], segments: list[Segment]) -> list[list[Logprob]]:
-    """Those of each segment's tokens. The last takes any that are left."""
+def _logprobs_by_segment(logprobs: list[Logprob], segments: list[Segment]) -> list[list[Logprob]]:
+    """Divides a window's log-probabilities among its segments. The last takes any that are left."""
     starts = list(accumulate((len(segment.tokens) for segment in segments), initial=0))[:-1]
     return [logprobs[start:end] for start, end in pairwise([*starts, len(logprobs)])]
 
 
-def _placed(segment: Segment, window: Window, language: str) -> Segment:
+def _in_recording_time(segment: Segment, window: Window, language: str) -> Segment:
+    """A window's segment, with its times counted from the start of the recording."""
     by_s, language = window.start_s, segment.language or language
     words = [replace(word, start_s=word.start_s + by_s, end_s=word.end_s + by_s) for word in segment.words]
     start_s, end_s = segment.start_s + by_s, segment.end_s + by_s
@@ -167,7 +174,7 @@ class _WindowJobs:
         self._submitted: deque[tuple[TaskStream, Window]] = deque()
 
     async def next(self, ahead: int) -> tuple[TaskStream, Window] | None:
-        """The job after the one that this last returned, which has ended."""
+        """The next window and its job, with up to `ahead` submitted. The one that this last returned has ended."""
         is_admitted = bool(self._submitted)
         if self._submitted:
             self._submitted.popleft()
@@ -186,17 +193,19 @@ class _WindowJobs:
             stream.close()
 
     def _waits_for_language(self, window: Window) -> bool:
+        """Whether a short window should wait for an earlier one to detect the language."""
         is_unsure = not (self._task.language or _tells_language(window))
         return is_unsure and any(_tells_language(earlier) for _, earlier in self._submitted)
 
     def _stream(self, window: Window, *, follow_up: bool) -> TaskStream:
+        """Makes the job that transcribes one window."""
         speech = np.rint(255 * window.probabilities).astype(np.uint8).tobytes()
         likely = self.likely_languages.get(window.side, self.likely_languages[0])
         task = replace(self._task, pcm=to_pcm16(window.samples), speech=speech, likely_language=likely)
         return TaskStream(self._context, self._model.name, lambda: task, follow_up=follow_up, credit=_AMPLE_CREDIT)
 
     async def _next_window(self) -> Window | None:
-        """Searches in short pieces, since it may have to get through hours of silence."""
+        """Finds the next window of speech, in short pieces, since it may have to get through hours of silence."""
         services = self._context.services
         pool = services.streaming if self._context.live else services.scanning
         while found := await pool.run(list, islice(self._scan, 1)):
@@ -205,6 +214,7 @@ class _WindowJobs:
         return None
 
     def _counted(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Passes the samples on, and adds up their length."""
         for block in blocks:
             self.seconds += block.shape[-1] / RATE
             yield block

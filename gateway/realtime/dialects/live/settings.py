@@ -81,7 +81,7 @@ def reads_no_text(session: Session, param: str) -> ApiError:
 def _model(request: RequestContext, requested: str) -> str:
     """OpenAI's names mean a full-duplex model, if the key may use one and the configuration names no default."""
     registry = request.services.registry
-    if registry.leaves_choice(requested) and not request.services.config.defaults.realtime:
+    if registry.means_default(requested) and not request.services.config.defaults.realtime:
         for name, info in registry.models().items():
             if info and info.task == "duplex" and request.may_use(name):
                 return name
