@@ -20,6 +20,7 @@ from websockets.asyncio.server import ServerConnection, serve
 
 TOKEN = os.environ["STREAM_TOKEN"]
 MU_LAW = {"format": {"type": "audio/pcmu"}}
+INTERRUPTIONS = "input_audio_buffer.speech_started", "input_audio_buffer.dtmf_event_received"
 SESSION = {
     "type": "realtime",
     "instructions": "You answer a bakery's phone.",
@@ -50,7 +51,7 @@ async def bridge(twilio: ServerConnection) -> None:
                 await tell("media", media={"payload": event.delta})
             elif event.type == "response.output_audio.done":
                 await tell("mark", mark={"name": event.item_id})  # Twilio sends it back once all before it has played.
-            elif event.type == "input_audio_buffer.speech_started" and playing:
+            elif event.type in INTERRUPTIONS and playing:
                 item_id, playing = playing, None
                 await tell("clear")
                 heard_ms = now_ms - playing_since_ms

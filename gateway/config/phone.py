@@ -48,6 +48,8 @@ class Calls(Struct, forbid_unknown_fields=True):
     webhook_url: Url | None = None
     record: bool = False
     recording_days: Seconds = 7
+    recordings_mb: Annotated[float, Meta(gt=0)] = 2000
+    """The most that each tenant's recordings may take."""
 
 
 def webhook_secret() -> str:

@@ -22,9 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 class Aftermath:
-    def __init__(self, request: RequestContext) -> None:
+    def __init__(self, request: RequestContext, *, plays: bool) -> None:
         self._request, self._settings = request, request.services.config.calls
-        self._recorder = Recorder() if self._settings.record else None
+        max_s = request.services.config.limits.call_s
+        self._recorder = Recorder(max_s, plays=plays) if self._settings.record else None
         self._started_at = time.time()
 
     def observe(self, event: events.Event) -> None:
@@ -68,8 +69,11 @@ class Aftermath:
         try:
             while (audio := await services.scanning.run(recorder.compress_more)) is None:
                 pass
+            tenant, max_mb = self._request.tenant, self._settings.recordings_mb
+            if await services.recordings.size_bytes(tenant) + len(audio) > max_mb * 1e6:
+                raise OSError(f"its tenant's recordings would pass `calls.recordings_mb`, which is {max_mb:g}")
             if audio:
-                await services.recordings.put(self._request.tenant, call_id, audio, lifetime_s)
+                await services.recordings.put(tenant, call_id, audio, lifetime_s)
             return bool(audio)
         except (OSError, BrokerError) as error:
             logger.error("The recording of %s could not be stored: %s", call_id, error)

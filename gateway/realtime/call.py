@@ -125,7 +125,10 @@ class Call:
         self._outcomes: set[str] = set()
         self._latest_key = "", "", 0.0
         reported = request.services.config.calls
-        self._aftermath = Aftermath(request) if reported.record or reported.webhook_url else None
+        self._frame_ms = transport.frame_ms or self.dialect.frame_ms
+        """How much of a reply the server plays at a time. None if the client plays them."""
+        is_reported = reported.record or reported.webhook_url
+        self._aftermath = Aftermath(request, plays=bool(self._frame_ms)) if is_reported else None
 
     async def run(self) -> str:
         """Holds the call until it ends, and returns its outcome for the metrics."""
@@ -260,10 +263,7 @@ class Call:
 
     async def _converse(self) -> None:
         context, limit_s = self.context, self.context.services.config.limits.call_s
-        frame_ms, listener = (
-            self.transport.frame_ms or self.dialect.frame_ms,
-            TurnListener(self.session, self.recognizer),
-        )
+        frame_ms, listener = self._frame_ms, TurnListener(self.session, self.recognizer)
         self.machine = Machine(self.session, listener, self._responder, self._emit, plays=bool(frame_ms))
         self._emit(events.Started(self.session))
         try:
@@ -275,6 +275,8 @@ class Call:
             self.end("expired", ApiError(f"The call has reached the length limit of {limit_s:g} s.", "session_expired"))
         finally:
             self.end("connection_lost")
+            if context.services.config.calls.webhook_url:
+                self.machine.handle(commands.WrapUp(), time.monotonic())
             ending, items = self.ending or commands.End("connection_lost"), list(self.machine.conversation.items)
             self.machine.handle(ending, time.monotonic())
             if self._timer:
@@ -340,10 +342,15 @@ class Call:
                 await asyncio.sleep(0)
 
     async def _play(self, frame_ms: int) -> None:
+        assert self.machine.playback
+        is_ready = False
         async for _ in ticks(frame_ms):
             if not self.transport.frame_ms:
                 await self.outbox.drain()
-            if self.transport.is_ready:
+            was_ready, is_ready = is_ready, self.transport.is_ready
+            if is_ready and not was_ready and (pcm := self.machine.playback.unplayed):
+                self.microphone.echo.resume(pcm)
+            if is_ready:
                 self.submit(commands.Play(frame_ms * BYTES_PER_MS))
 
     def _set_timer(self) -> None:

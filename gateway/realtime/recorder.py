@@ -3,6 +3,7 @@
 import io
 import tempfile
 import time
+from typing import IO
 
 import av
 import numpy as np
@@ -20,7 +21,9 @@ _BIT_RATE = 48_000
 class Recorder:
     """Each side goes to a temporary file as it comes, and the two are compressed at the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_s: float, *, plays: bool) -> None:
+        """`plays` says whether the server plays the replies. A client can send or ask for more than `max_s`."""
+        self._max_bytes, self._plays = 2 * round(max_s * OUTPUT_RATE), plays
         self._caller, self._assistant = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self._decoder, self._started_at = InputDecoder(PCM, OUTPUT_RATE), time.monotonic()
         self._file = io.BytesIO()
@@ -32,15 +35,23 @@ class Recorder:
             case events.AudioHeard(data, audio_format):
                 if audio_format != self._decoder.format:
                     self._decoder = InputDecoder(audio_format, OUTPUT_RATE)
-                pcm = to_pcm16(self._decoder.push(data))
-                if now - len(pcm) - self._caller.tell() > 2 * _GAP_S * OUTPUT_RATE:
-                    self._caller.seek(now - len(pcm))
-                self._caller.write(pcm)
-            case events.OutputDelta(delta=bytes(pcm)):
+                self._write_live(self._caller, to_pcm16(self._decoder.push(data)), now)
+            case events.AudioPlayed(pcm):
+                self._write_live(self._assistant, pcm, now)
+            case events.OutputDelta(delta=bytes(pcm)) if not self._plays:
                 self._assistant.seek(max(now, self._assistant.tell()))
-                self._assistant.write(pcm)
-            case events.Interrupted() | events.Ended() if self._assistant.tell() > now:
+                self._write(self._assistant, pcm)
+            case events.Interrupted() | events.Ended() if not self._plays and self._assistant.tell() > now:
                 self._assistant.seek(self._assistant.truncate(now))
+
+    def _write_live(self, side: IO[bytes], pcm: bytes, now: int) -> None:
+        """Adds audio that has just ended. `now` is the call's length so far, in bytes."""
+        if now - len(pcm) - side.tell() > 2 * _GAP_S * OUTPUT_RATE:
+            side.seek(now - len(pcm))
+        self._write(side, pcm)
+
+    def _write(self, side: IO[bytes], pcm: bytes) -> None:
+        side.write(pcm[: max(0, self._max_bytes - side.tell())])
 
     def compress_more(self) -> bytes | None:
         """Compresses another few seconds, once the call has ended. Returns the Ogg Opus file when that is whole."""

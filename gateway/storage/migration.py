@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 
 from gateway.broker.base import BrokerError
 from gateway.broker.redis import RedisBroker
+from gateway.storage.recordings import RedisRecordingStorage
 
 _RETRY_S = 1
 _PROBE_MS = 60_000
@@ -32,6 +33,7 @@ async def separate_stores(queue: RedisBroker, voices: RedisBroker) -> None:
         try:
             if not await _is_same_database(queue, voices):
                 await _move_voices(queue, voices)
+                await _move_recordings(queue, voices)
                 await _clear_queue_data(queue, voices)
             return
         except BrokerError as error:
@@ -57,6 +59,14 @@ async def _move_voices(queue: RedisBroker, voices: RedisBroker) -> None:
                     await voices.command("HSETNX", key, id, value)
                     await queue.command("HDEL", key, id)
             logger.info("Moved %s to the voices' Redis.", key.decode())
+
+
+async def _move_recordings(queue: RedisBroker, voices: RedisBroker) -> None:
+    async for key in _keys(queue, "gateway:recordings:*"):
+        tenant, _, call_id = key.decode().removeprefix("gateway:recordings:").rpartition(":")
+        if call_id and (audio := await queue.command("GET", key)) and (ttl_ms := await queue.command("PTTL", key)) > 0:
+            await RedisRecordingStorage(voices).put(tenant, call_id, audio, ttl_ms / 1000)
+        await queue.command("DEL", key)
 
 
 async def _clear_queue_data(queue: RedisBroker, voices: RedisBroker) -> None:

@@ -77,11 +77,51 @@ def test_a_repeated_invite_is_one_call_and_what_is_not_acknowledged_is_repeated(
 def test_hold_stops_the_audio_and_an_offer_may_come_late(shop):
     with caller(shop) as phone:
         phone.send("INVITE")
-        assert "PCMA/8000" in phone.acknowledge(phone.offer("8"))
+        assert "PCMA/8000" in phone.acknowledge(phone.offer("8 0"))
         assert phone.rtp.recv(2000)[1] == 8
+        wait_until(lambda: phone.packet(b"\xff" * 160) or phone.rtp.recv(2000)[1] == 0)
         assert "a=recvonly" in phone.invite(phone.offer("8", "sendonly")) and is_silent(phone.rtp)
         assert phone.invite(phone.offer("18")).startswith("SIP/2.0 488")
         assert "a=sendrecv" in phone.invite(phone.offer("0")) and phone.rtp.recv(2000)[1] == 0
+
+
+@pytest.mark.parametrize("says_so", [True, False], ids=["re-INVITE", "a NAT's new port"])
+def test_audio_follows_a_caller_to_another_port(shop, says_so):
+    with caller(shop) as phone, udp_socket("127.0.0.1") as new:
+        phone.invite()
+        if says_so:
+            phone.invite(phone.offer(address=new.getsockname()))
+        phone.packet(b"\xff" * 160)
+        phone.rtp.recv(2000)
+        phone.rtp = new
+        wait_until(lambda: phone.packet(b"\xff" * 160) or not is_silent(new, 0.1))
+
+
+def test_an_answer_that_is_never_confirmed_ends_the_call(office, app):
+    with caller(office) as phone:
+        phone.send("INVITE", phone.offer())
+        office.client.realtime.calls.accept(app.incoming()[0].data.call_id, type="realtime")
+        while (request := phone.until("OPTIONS|BYE")).startswith("OPTIONS"):
+            phone.reply(request)
+        phone.reply(request)
+    assert "sip.public_address" in office.log()
+
+
+def test_the_report_has_the_callers_last_words_and_only_the_words_that_they_heard(office, app):
+    heard = {
+        "transcription": {"prompt": "say:Last words."},
+        "turn_detection": {"type": "server_vad", "interrupt_response": False},
+    }
+    with caller(office) as phone:
+        call_id = accepted(office, app, phone, audio={"input": heard})
+        with sideband(office, call_id) as backend:
+            backend.ask("One two. " + "And more. " * 30)
+            say(phone, voice()[: 2 * RATE])
+            backend.until("speech_started")
+            phone.send("INFO", "5", "application/dtmf")
+            backend.until("dtmf_event_received")
+    _, reply, *last = (each["text"] for each in app.ended(call_id)["transcript"])
+    assert len(reply.split()) < 60 and last == ["Last words.", "I pressed these keys: 5"]
 
 
 @pytest.mark.parametrize(("how", "status"), [("reject", 486), ("cancel", 487), ("fail", 503), ("ignore", 480)])
@@ -133,7 +173,9 @@ def test_a_transfer_that_fails_is_told_to_the_caller(shop, app):
         phone.reply(phone.until("REFER"), "403 Forbidden")
         is_silent(phone.rtp, 0.001)
         wait_until(lambda: len(set(phone.rtp.recv(2000)[12:])) > 5)
-    assert "failed" in wait_until(lambda: app.ended()["tool_calls"])[0]["output"]
+    while not (ended := app.ended())["tool_calls"]:
+        pass
+    assert "failed" in ended["tool_calls"][0]["output"] and ended["reason"] == "remote_hangup"
 
 
 def test_the_model_hangs_up():

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from gateway.realtime.core.ports import Responder
 from gateway.realtime.core.session import Session, Settings, Transcription, TurnDetection
 from gateway.realtime.dialects.ga import Ga
 from gateway.realtime.outbox import Outbox
+from gateway.realtime.responders.chat import ChatResponder
 from gateway.realtime.responders.duplex import DuplexResponder
 from gateway.realtime.turns.listener import TurnListener
 from tests.realtime.referee import Referee, audio_of, kinds, of, words_of
@@ -142,7 +144,7 @@ def test_in_any_order_of_commands_all_that_opens_closes_once_and_a_refusal_chang
                     assert len(bench.events) == count
             assert bench.referee.order == [item.id for item in bench.machine.conversation.items]
             assert sum(response.conversation is not None for response in bench.running) <= 1
-        bench.do(commands.ClearInput(), commands.End("remote_hangup"))
+        bench.do(commands.WrapUp(), commands.ClearInput(), commands.End("remote_hangup"))
         assert bench.referee.open == set() and isinstance(bench.events[-1], events.Ended)
         seen.update(type(event) for event in bench.events)
     assert {events.IdleTimedOut, events.ItemTruncated, events.Transcribed, events.WordsPlayed} <= set(seen)
@@ -203,3 +205,9 @@ def test_playback_plays_each_clip_in_order_up_to_what_it_reports_as_heard(seed):
     assert played.replace(b"\0", b"") == b"".join(bytes([int(item)]) * size for item, size in expected.items())
     ended = [each.response_id for each in seen if isinstance(each, events.PlaybackChanged) and each.change != "started"]
     assert ended == list(expected)
+
+
+def test_a_chat_models_instructions_are_not_the_style_of_a_text_that_is_read():
+    for kind, style in (("chat", None), ("reading", "Be kind.")):
+        given = replace(session(kind, instructions="Be kind."), can_read=True)
+        assert ChatResponder(None, given)._prompt(given, [], commands.Say("Hi.")).session.settings.instructions == style

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from gateway.media.pcm import to_pcm16
+from gateway.realtime.core.events import AudioHeard
 from gateway.realtime.core.items import SpokenText
 from gateway.realtime.core.session import PCM, AudioFormat, TurnDetection
 from gateway.realtime.dialects.reading_orders import orders_reading
 from gateway.realtime.formats import InputDecoder, OutputEncoder
+from gateway.realtime.recorder import Recorder
 from gateway.realtime.turns.endings import is_backchannel, wait_ms
+from tests.media.samples import read_audio
 
 
 @pytest.mark.parametrize(
@@ -145,3 +148,13 @@ def test_without_word_times_a_reply_is_cut_in_proportion(text, heard):
     assert spoken.transcript == heard
     spoken.truncate(4)
     assert spoken.transcript == heard
+
+
+def test_a_recording_stops_at_the_limit_of_a_call_however_fast_its_audio_comes():
+    recorder = Recorder(2, plays=False)
+    for _ in range(10):
+        recorder.observe(AudioHeard(b"\1" * 48_000, PCM))
+    while (file := recorder.compress_more()) is None:
+        pass
+    recorder.close()
+    assert len(read_audio(file)) / 16_000 == pytest.approx(2, abs=0.05)

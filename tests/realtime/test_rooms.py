@@ -2,14 +2,18 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soxr
 
+from gateway.broker.messages import CallDelta, Done
 from gateway.media.pcm import from_pcm16, to_pcm16
 from gateway.realtime.core import commands
+from gateway.realtime.core.items import FunctionOutput
 from gateway.realtime.core.session import PCM, TurnDetection
+from gateway.realtime.receptionist import Receptionist, Script
 from gateway.realtime.turns.endings import has_words
 from gateway.realtime.turns.microphone import Microphone
 from tests.media import human
@@ -55,6 +59,27 @@ def test_echo_is_taken_out_and_audio_without_echo_is_left_exactly_as_it_is(kind)
     assert kept == (given if kind == "duplex" else Microphone(session()).push(given, PCM, session()).pcm)
 
 
+@pytest.mark.parametrize("gap", ["stall", "mute", "hold"])
+def test_echo_is_still_cancelled_after_a_gap_in_the_input(monkeypatch, gap):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("gateway.realtime.turns.echo.time", clock)
+    now, room, microphone, speech = 0.0, Room(2, 10, 0.3), Microphone(session()), []
+    reply = at_speech_level(human.monologue("en", 6)[0])[: 6 * RATE]
+    microphone.echo.play(to_pcm16(reply))
+    for at in range(0, len(reply) - 960, 960):
+        heard, now = room.hear(reply[at : at + 960]), (at + 960) / RATE
+        if gap == "hold" and at >= 2 * RATE:
+            now += 5
+            if at == 2 * RATE:
+                microphone.echo.resume(to_pcm16(reply[at:]))
+        elif 2 < now < 3.5 and gap == "mute":
+            continue
+        elif 2 < now < 3.5:
+            now = 3.5
+        speech += microphone.push(to_pcm16(heard), PCM, session()).speech
+    assert "111" not in "".join(str(int(each >= 0.5)) for each in speech)
+
+
 @pytest.mark.parametrize("detection", ["server_vad", "semantic_vad"])
 @pytest.mark.parametrize("marks", ["", "[slow] "], ids=["all written", "still being written"])
 def test_after_an_interruption_without_words_the_reply_goes_on_from_the_sentence_that_was_cut(phone, detection, marks):
@@ -91,6 +116,35 @@ def test_a_queued_response_is_resumed_after_a_noise_and_gives_way_to_words():
         bench.recognize(heard)
         assert len(of(bench.referee.events, "response.created")) == expected
         assert isinstance(bench.request, commands.Resume) == (not heard)
+
+
+@pytest.mark.parametrize(("heard", "hangs_up"), [("", True), ("Wait.", False)])
+def test_a_noise_does_not_call_off_what_the_model_has_promised(heard, hangs_up):
+    bench, queued, acts = Bench(plays=True), [], []
+    context = SimpleNamespace(start=lambda work: acts.append(work.close()))
+    call = SimpleNamespace(machine=bench.machine, submit=queued.append, context=context)
+    receptionist, seen = Receptionist(call, Script(transfers={}), None), 0
+
+    def settle():
+        nonlocal seen
+        while seen < len(bench.events):
+            receptionist.observe(bench.events[seen])
+            seen += 1
+            while queued:
+                bench.do(queued.pop(0))
+
+    bench.do(commands.Respond())
+    bench.do(commands.Write(bench.running[0].id, "Bye.", pcm=quiet(1), calls=[CallDelta(0, "hang_up", "{}")]))
+    bench.finish(bench.running[0], Done())
+    bench.do(sound(10, True))
+    settle()
+    bench.do(sound(20, False))
+    bench.recognize(heard)
+    bench.finish(bench.running[0], Done())
+    bench.do(commands.Play(960))
+    settle()
+    assert len(acts) == hangs_up
+    assert any(isinstance(item, FunctionOutput) for item in bench.machine.conversation.items) != hangs_up
 
 
 def test_what_a_transcriber_makes_of_a_noise_is_not_words():

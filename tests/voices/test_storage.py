@@ -145,6 +145,7 @@ def test_data_from_one_shared_redis_is_sorted_into_two(tmp_path, old_one):
         client.set(f"gateway:1:value:response::{id}", '{"response":{"text":"A private word"},"input":[]}', ex=600)
         client.rpush("gateway:1:group:response::all", f"50 gateway:1:value:response::{id}")
         client.expire("gateway:1:group:response::all", 600)
+        client.set("gateway:recordings:a:rtc_1", "Ogg", ex=600)
         client.set("gateway:1:job:1", "A private word", ex=600)
         queue, voices = (old, new) if old_one == "queue" else (new, old)
         with listening("api", "--redis", queue.url, "--voices-redis", voices.url) as server:
@@ -153,9 +154,23 @@ def test_data_from_one_shared_redis_is_sorted_into_two(tmp_path, old_one):
             with redis.Redis.from_url(queue.url) as queued, redis.Redis.from_url(voices.url) as kept:
                 wait_until(lambda: not queued.keys("gateway:voices:*") and not kept.keys("gateway:1:*"))
                 assert kept.hget("gateway:voices:open:audio", ID) == AUDIO_1
+                wait_until(lambda: not queued.keys("gateway:recordings:*"))
+                assert kept.get(key := "gateway:recordings:a:rtc_1") == b"Ogg" and 0 < kept.ttl(key) <= 600
                 assert queued.llen("gateway:1:group:response::all") == 1
             if old is voices:
                 wait_until(lambda: subprocess.run(["grep", "-rqs", "private", tmp_path]).returncode == 1)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("kind", ["folder", "redis"])
+async def test_recordings_are_counted_by_tenant_until_they_are_deleted(kind, tmp_path, redis_server):
+    broker = RedisBroker(redis_server.url)
+    store = (FolderVoiceStorage(tmp_path) if kind == "folder" else RedisVoiceStorage(broker)).recordings
+    for tenant, id, size in (("a", "rtc_1", 1), ("a", "rtc_2", 20), ("a", "rtc_3", 300), ("b", "rtc_4", 4000)):
+        await store.put(tenant, id, bytes(size), 600)
+    await store.delete("a", "rtc_2")
+    assert await store.size_bytes("a") == 301
+    await broker.close()
 
 
 @pytest.mark.anyio

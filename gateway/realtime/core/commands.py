@@ -130,6 +130,10 @@ class Play(Command):
     size_bytes: int
 
 
+class WrapUp(Command):
+    """Makes the conversation a true record before the `End`: it gains the last words, and loses unheard ones."""
+
+
 class End(Command):
     reason: EndReason
     error: ApiError | None = None

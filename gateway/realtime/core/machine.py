@@ -63,7 +63,7 @@ class Machine:
         """Raises an `ApiError`, having changed nothing, if the command is refused."""
         self._now, paused = now, self.listener.paused
         self._apply(command)
-        if not isinstance(command, commands.End):
+        if not isinstance(command, commands.WrapUp | commands.End):
             for said in self.conversation.report_transcripts():
                 self._review_queue(said)
             self._start_what_is_due()
@@ -136,6 +136,12 @@ class Machine:
             case commands.ClearOutput():
                 if not self._stop_speaking("client_cancelled"):
                     self._emit(events.PlaybackChanged(self._latest_id, "cleared"))
+            case commands.WrapUp():
+                self._stop_speaking(None)
+                if self._caller_speaks:
+                    self._listen(commands.Commit())
+                if self._keys:
+                    self._enter_keys()
             case commands.End(reason, error):
                 self._close_responder()
                 self._listen(command)
@@ -270,7 +276,7 @@ class Machine:
         if self.playback and is_speech and isinstance(event, events.OutputDelta) and event.response.is_spoken:
             self.playback.add(event.response.id, event.item.id, event.delta)
 
-    def _stop_speaking(self, reason: CancelReason) -> bool:
+    def _stop_speaking(self, reason: CancelReason | None) -> bool:
         """Cancels the reply, and keeps only the words that the server had played. Returns whether it was playing."""
         if (latest := self._latest) and reason == "turn_detected" and (self._active or self._plays_until > self._now):
             latest.text.interrupted_s = latest.text.audio_s - max(0.0, self._plays_until - self._now)

@@ -33,6 +33,10 @@ class Playback:
         sizes = [len(clip.unplayed) for clip in self._clips.values()]
         return sum(sizes) if sizes and sizes[0] else 0
 
+    @property
+    def unplayed(self) -> bytes:
+        return b"".join(clip.unplayed for clip in self._clips.values())
+
     def add(self, response_id: str, item_id: str, more: bytes | str) -> None:
         """Queues a message's audio, or words that end where its audio so far does."""
         if isinstance(more, bytes):

@@ -73,6 +73,9 @@ class ChatResponder(Responder):
             remainder = None if request else self._remainder(session, items)
             return Prompt(session, entries_of(items), automatic=request is None, remainder=remainder)
         if session.can_read:
+            if session.kind == "chat" and not request.session:
+                # These instructions are the chat model's, and a voice would take them as its style.
+                session = replace(session, settings=structs.replace(session.settings, instructions=None))
             return Prompt(session, [PromptMessage("user", [request.text])], read_aloud=True)
         # The chat model has the only voice, so it is asked.
         order = "Speak the user's message aloud, word for word. Add nothing."

@@ -18,6 +18,8 @@ _MAX_DELAY_S = 1.2
 _WINDOW_S = 0.25
 # How long a room rings after a reply.
 _TAIL_S = 0.5
+# This soon after a gap, it shows whether the input is making up for it.
+_BURST_S = 0.06
 # AEC3 is given each sound this long before its echo.
 _LEAD_S = 0.004
 # It first learns the room from this much of what has been heard, so that it works from its first frame.
@@ -39,8 +41,7 @@ class EchoCanceller:
     """It takes a reply to be played as soon as it is sent, and finds out from the input how much later it was."""
 
     def __init__(self, rate: int) -> None:
-        self.is_residue = False
-        """Whether the latest output is only what is left of an echo."""
+        self._is_residue = False
         self._powers = np.zeros(2)
         self._rate, self._frame = rate, rate // 100
         self._unplayed: deque[bytes | None] = deque(maxlen=_MAX_UNPLAYED_PIECES)
@@ -52,6 +53,8 @@ class EchoCanceller:
         """Whether the reply that is playing has an echo. Each is judged afresh, as a caller may put on a headset."""
         self._aec: AudioProcessor | None = None
         self._delay, self._heard_at = 0, 0.0
+        self._gap_s = self._made_up_s = self._resumed_at = 0.0
+        self._samples_since_gap = 0
         # Without it, the window's edges would match those of the replies.
         edge = np.hanning(2 * self._frame)[: self._frame]
         self._taper = np.concatenate(
@@ -62,6 +65,12 @@ class EchoCanceller:
     def is_playing(self) -> bool:
         """Whether the input may hold an echo now."""
         return bool(self._unplayed or len(self._ahead)) or self._quiet_samples < (_MAX_DELAY_S + _TAIL_S) * self._rate
+
+    @property
+    def is_residue(self) -> bool:
+        """Whether the latest output may be only an echo: what is left of one, or the first input after a gap."""
+        is_undecided = self._gap_s > 0 and self._made_up_s < _BURST_S
+        return self._is_residue or (is_undecided and self._samples_since_gap <= _WINDOW_S * self._rate)
 
     def play(self, pcm: bytes) -> None:
         """Takes more of a reply. This and `stop` may be called from another thread than the rest."""
@@ -74,11 +83,32 @@ class EchoCanceller:
         self._unplayed.clear()
         self._unplayed.append(None)
 
+    def resume(self, pcm: bytes) -> None:
+        """Takes all that is left to play, after a wait such as a hold."""
+        self.stop()
+        self._unplayed.append(pcm)
+        self._heard_at, self._gap_s, self._made_up_s = time.monotonic(), 0.0, 0.0
+
     def catch_up(self, coming_s: float) -> None:
-        """Skips what was played while no input came, before `coming_s` of input is pushed."""
-        missed_s, self._heard_at = time.monotonic() - self._heard_at - coming_s, time.monotonic()
-        if missed_s > _TAIL_S and self.is_playing:
-            self._take(round(min(missed_s, 300) * self._rate))
+        """Skips what was played while the caller was muted. Call it before `coming_s` of input is pushed.
+
+        A stall of the network or the server leaves a gap in the input too. It differs in that the input then makes up
+        for it in a burst, and nothing must be skipped.
+        """
+        now = time.monotonic()
+        late_s, self._heard_at = now - self._heard_at - coming_s, now
+        if late_s > _TAIL_S and self.is_playing:
+            self._gap_s, self._made_up_s, self._resumed_at = self._gap_s - self._made_up_s + late_s, 0.0, now
+            self._samples_since_gap = 0
+        elif self._gap_s:
+            self._made_up_s -= late_s
+            missed_s, since_s = self._gap_s - self._made_up_s, now - self._resumed_at
+            if missed_s < _WINDOW_S:
+                self._gap_s = self._made_up_s = 0.0
+            elif since_s > _BURST_S and self._made_up_s < since_s / 2:
+                skipped = self._take(round(min(missed_s, 300) * self._rate))
+                self._remember(np.zeros_like(skipped), skipped)
+                self._gap_s = self._made_up_s = 0.0
 
     def push(self, samples: np.ndarray) -> np.ndarray:
         """Takes a moment of input, and returns it without its echo. Less than 10 ms may be held back."""
@@ -86,22 +116,20 @@ class EchoCanceller:
             self._is_found = False
             samples, self._held = np.concatenate([self._held, samples]), samples[:0]
             return samples
-        played = self._take(len(samples))
-        self._quiet_samples = 0 if played.any() else self._quiet_samples + len(samples)
-        self._heard = np.concatenate([self._heard, samples])[len(samples) :]
-        self._played = np.concatenate([self._played, played])[len(samples) :]
+        self._remember(samples, self._take(len(samples)))
+        self._samples_since_gap += len(samples)
         samples = np.concatenate([self._held, samples])
         is_needed = self._is_found and self._quiet_samples < self._delay + _TAIL_S * self._rate
         count = len(samples) - (len(samples) % self._frame if is_needed else 0)
         self._held = samples[count:]
         if not is_needed or not 0 < count <= _TAIL_S * self._rate:
-            self.is_residue = False
+            self._is_residue = False
             return samples[:count]
         cleaned = self._cancel(count)
         self._powers = self._powers * 0.5 ** (count / self._rate / 0.05) + [
             np.sum(each**2) for each in (cleaned, samples)
         ]
-        self.is_residue = bool(self._powers[0] < _RESIDUE_SHARE * self._powers[1])
+        self._is_residue = bool(self._powers[0] < _RESIDUE_SHARE * self._powers[1])
         return cleaned
 
     def find_echo(self) -> bool:
@@ -126,6 +154,11 @@ class EchoCanceller:
         self._aec, self._delay = self._aec or AudioProcessor(self._rate, echo_cancellation=True), delay
         self._cancel(round(_LESSON_S * self._rate))
         return True
+
+    def _remember(self, heard: np.ndarray, played: np.ndarray) -> None:
+        self._quiet_samples = 0 if played.any() else self._quiet_samples + len(played)
+        self._heard = np.concatenate([self._heard, heard])[len(heard) :]
+        self._played = np.concatenate([self._played, played])[len(played) :]
 
     def _cancel(self, count: int) -> np.ndarray:
         """Gives AEC3 the last `count` samples before those that are held back."""

@@ -1,9 +1,11 @@
 """A telephone call's transport: its audio over RTP, as agreed in SDP (RFC 3264)."""
 
 import asyncio
+import logging
 import random
 import time
 from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
@@ -23,6 +25,10 @@ _PACKET_MS = 20
 _BATCH_S = 0.035
 _ANSWERS = {"sendrecv": "sendrecv", "sendonly": "recvonly", "recvonly": "sendonly", "inactive": "inactive"}
 _OFFERED = {9: "G722/8000", 0: "PCMU/8000", 8: "PCMA/8000", 101: "telephone-event/8000"}
+# Audio may move to another port of the caller's once its last one has been quiet this long.
+_LATCH_S = 1
+
+logger = logging.getLogger(__name__)
 
 
 class SipTransport(asyncio.DatagramProtocol):
@@ -32,12 +38,16 @@ class SipTransport(asyncio.DatagramProtocol):
 
     def __init__(self, leg: Leg, settings: Sip) -> None:
         self._leg, self._settings = leg, settings
-        leg.on_offer, leg.on_answer = self.describe, self._agree
+        leg.on_offer, leg.on_answer = self.describe, partial(self._agree, is_answer=True)
         self._socket: asyncio.DatagramTransport | None = None
         self._call: Call | None = None
         self._codec: Codec | None = None
         self._codec_name, self._key_type, self._key_timestamp = "", -1, -1
-        self._target: tuple[Any, ...] = ("", 0)
+        self._codec_names: dict[int, str] = {}
+        """Those that the caller may send, by payload type."""
+        self._described: tuple[Any, ...] = ("", 0)
+        """Where the caller says that its audio is. A NAT changes that, so `_target` follows its packets."""
+        self._target = self._described
         self._sources: set[str] = set()
         self._is_latched = self._is_held = False
         self._heard, self._heard_at = b"", 0.0
@@ -73,8 +83,12 @@ class SipTransport(asyncio.DatagramProtocol):
     async def run(self, call: Call) -> EndReason:
         """Lasts until the caller hangs up, or sends no audio and does not answer when asked whether it is there."""
         self._call, self._heard_at, timeout_s = call, time.monotonic(), self._settings.timeout_s
+        confirm_by = self._heard_at + min(2 * timeout_s, PATIENCE_S)
         self._leg.on_key = lambda key: call.press(key, "info")
         while not (await asyncio.wait([self._leg.ended], timeout=timeout_s / 3))[0]:
+            if not self._leg.is_confirmed and time.monotonic() > confirm_by:
+                logger.warning("A SIP caller never confirmed our answer. Behind a NAT, check `sip.public_address`.")
+                return "connection_lost"
             if time.monotonic() - self._heard_at > timeout_s:
                 with suppress(TimeoutError):
                     if await asyncio.wait_for(self._leg.is_there(), min(timeout_s, PATIENCE_S)):
@@ -100,7 +114,8 @@ class SipTransport(asyncio.DatagramProtocol):
 
     def datagram_received(self, data: bytes, source: tuple[Any, ...]) -> None:
         """Takes the caller's packets. The first one shows where it really is, behind any NAT."""
-        is_caller = source == self._target if self._is_latched else source[0] in self._sources
+        may_move = not self._is_latched or time.monotonic() - self._heard_at > _LATCH_S
+        is_caller = source[:2] in (self._target[:2], self._described) or (may_move and source[0] in self._sources)
         if not (is_caller and self._call and self._codec) or is_rtcp(data):
             return
         try:
@@ -108,7 +123,8 @@ class SipTransport(asyncio.DatagramProtocol):
         except ValueError:
             return
         self._target, self._is_latched, self._heard_at = source, True, time.monotonic()
-        if packet.payload_type == self._packet.payload_type and not self._is_held:
+        if packet.payload_type in self._codec_names and not self._is_held:
+            self._use_codec(packet.payload_type)
             self._heard += self._codec.decode(packet.sequence_number, packet.payload)
             if self._codec.format.seconds(self._heard) >= _BATCH_S:
                 self._call.receive(self._heard, self._codec.format)
@@ -119,7 +135,12 @@ class SipTransport(asyncio.DatagramProtocol):
             if packet.payload[0] < len(EVENT_KEYS):
                 self._call.press(EVENT_KEYS[packet.payload[0]], "event")
 
-    def _agree(self, sdp: str) -> Any:
+    def _use_codec(self, payload_type: int) -> None:
+        self._packet.payload_type, name = payload_type, self._codec_names[payload_type]
+        if name != self._codec_name:
+            self._codec_name, self._codec, self._heard = name, CODECS[name](), b""
+
+    def _agree(self, sdp: str, *, is_answer: bool = False) -> Any:
         """Takes the other side's description, and returns the sections that answer it."""
         parsed = parse_sdp(sdp)
         audio = next((each for each in parsed.media if (each.media, each.proto) == ("audio", "RTP/AVP")), None)
@@ -127,7 +148,9 @@ class SipTransport(asyncio.DatagramProtocol):
             f"{each.encoding_name}/{each.clock_rate}".lower(): each.payload_type
             for each in (audio.codecs if audio else [])
         }
-        name = next((name for name in (self._codec_name, *CODECS) if name in offered), None)
+        # We choose among an offer's codecs. An answer lists its own choice first, and may send any of the others.
+        names = [each for each in (offered if is_answer else (self._codec_name, *CODECS)) if each in CODECS]
+        name = next((name for name in names if name in offered), None)
         if (
             not audio
             or not name
@@ -135,18 +158,19 @@ class SipTransport(asyncio.DatagramProtocol):
             or not all(0 <= each < 128 for each in offered.values())
         ):
             raise ValueError("The offer has no plain RTP audio in Opus, G.722, PCMU or PCMA.")
-        if name != self._codec_name:
-            self._codec_name, self._codec, self._heard = name, CODECS[name](), b""
+        self._codec_names = {offered[each]: each for each in (names if is_answer else [name])}
+        self._use_codec(offered[name])
         assert self._codec
         keys = f"telephone-event/{self._codec.clock_rate}"
         keys = keys if keys in offered else "telephone-event/8000"
-        self._packet.payload_type, self._key_type = offered[name], offered.get(keys, -1)
+        self._key_type = offered.get(keys, -1)
 
         host = connection.address if (connection := audio.connection or parsed.connection) else ""
         self._is_held = audio.direction in ("sendonly", "inactive") or host == "0.0.0.0" or not audio.port
         # An address that is not allowed is most often a private one behind a NAT. It is never sent to.
         host = host if self._allows(host) else self._leg.peer.host
-        self._target, self._sources, self._is_latched = (host, audio.port), {host, self._leg.peer.host}, False
+        self._target = self._described = host, audio.port
+        self._sources, self._is_latched = {host, self._leg.peer.host}, False
 
         types = {offered[name]: "opus/48000/2" if name == "opus/48000" else name.upper()}
         types |= {self._key_type: keys} if keys in offered else {}

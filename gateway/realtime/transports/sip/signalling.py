@@ -46,6 +46,8 @@ class Leg:
         self.headers = [(name, value) for name, values in invite.headers.items() for value in values]
         self.ended: asyncio.Future[EndReason] = asyncio.get_running_loop().create_future()
         self.is_confirmed = False
+        self.is_transferring = False
+        """Whether the other side has agreed to a transfer, which has not failed since."""
         self.on_offer: Callable[[str | None], str]
         """Gives the answer to an offer, or an offer if there is none. Raises `ValueError`."""
         self.on_answer: Callable[[str], None]
@@ -82,13 +84,11 @@ class Leg:
         self._transfer = outcome = asyncio.get_running_loop().create_future()
         if await self._ask("REFER", {"Refer-To": f"<{target}>"}) >= 300:
             return False
+        self.is_transferring = True
         # Many trunks report a success only by hanging up.
         await asyncio.wait([outcome, self.ended], timeout=2 * PATIENCE_S, return_when=asyncio.FIRST_COMPLETED)
-        return outcome.result() if outcome.done() else self.ended.done()
-
-    @property
-    def is_transferring(self) -> bool:
-        return self._transfer is not None and (not self._transfer.done() or self._transfer.result())
+        self.is_transferring = outcome.result() if outcome.done() else self.ended.done()
+        return self.is_transferring
 
     def owns(self, request: SipRequest) -> bool:
         tags = [address.tag if address else None for address in (request.from_addr, request.to_addr)]
