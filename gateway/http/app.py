@@ -18,7 +18,7 @@ Routes = Sequence[ControllerRouterHandler]
 
 
 class App:
-    """Serve it inside `services.running()`."""
+    """The ASGI application. Serve it inside `services.running()`."""
 
     def __init__(self, services: Services, routes: Routes, *, on_loopback: bool = True) -> None:
         self._on_loopback = on_loopback

@@ -15,14 +15,20 @@ def bearer_key(connection: ASGIConnection) -> str | None:
 
 
 def authenticate(connection: ASGIConnection) -> RequestContext:
-    """Raises a 401 unless the Authorization header holds a known key, or the server is open."""
+    """The context of a request, as its API key.
+
+    Raises a 401 unless the Authorization header holds a known key, or the server is open.
+    """
     return authenticate_key(connection, bearer_key(connection))
 
 
 async def authenticate_key_or_secret(
     connection: ASGIConnection, given: str | None
 ) -> tuple[RequestContext, client_secrets.Grant | None]:
-    """A client secret acts as the key that it was issued to, within the limits of its grant."""
+    """Authenticates with an API key or a client secret.
+
+    A client secret acts as the key that it was issued to, within the limits of its grant.
+    """
     state = connection.app.state
     if not given or not given.startswith(client_secrets.PREFIX) or digest(given) in state.api_keys:
         return authenticate_key(connection, given), None
@@ -36,6 +42,7 @@ async def authenticate_key_or_secret(
 
 
 def authenticate_key(connection: ASGIConnection, given: str | None) -> RequestContext:
+    """The context of a request that presents the key `given`. Raises a 401 unless it is known or the server is open."""
     keys: dict[str, ApiKey] = connection.app.state.api_keys
     key = keys.get(digest(given or "")) if keys else ANONYMOUS
     if key is None:
@@ -45,6 +52,7 @@ def authenticate_key(connection: ASGIConnection, given: str | None) -> RequestCo
 
 
 def _context(connection: ASGIConnection, key: ApiKey) -> RequestContext:
+    """Makes a request's context, and notes its key for the log."""
     record = record_of(connection.scope)
     record.key = key.name
     return RequestContext(connection.app.state.services, record.id, key, usage=record.usage)

@@ -60,6 +60,7 @@ async def join(socket: Socket, call_id: str, dialect: str, error_event: ErrorEve
     router: SidebandRouter = socket.connection.app.state.sidebands
 
     def refusal(error: ApiError, command: bytes) -> bytes:
+        """The error event for a sideband's command that was refused."""
         return msgspec.json.encode(error_event(error, event_id(command)) | {"event_id": new_id("event_")})
 
     try:

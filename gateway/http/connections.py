@@ -13,6 +13,8 @@ Stop = Callable[[ApiError], None]
 
 
 class Connections:
+    """Tracks the requests and calls under way, to end those that a revoked key or a shutdown no longer allows."""
+
     def __init__(self) -> None:
         self._keys: dict[str, ApiKey] = {}
         self._is_closing = False
@@ -21,26 +23,27 @@ class Connections:
     def use_keys(self, keys: dict[str, ApiKey]) -> None:
         """Takes the keys that hold from now on, by digest, and ends what they no longer allow."""
         self._keys = keys or {ANONYMOUS.sha256: ANONYMOUS}
-        self._review(*self._open)
+        self._stop_disallowed(*self._open)
 
     def close(self) -> None:
+        """Ends every connection, and any that opens later, because the server is shutting down."""
         self._is_closing = True
-        self._review(*self._open)
+        self._stop_disallowed(*self._open)
 
     @contextmanager
     def watch(self, context: RequestContext, stop: Stop) -> Iterator[None]:
-        """Calls `stop` if the block has to end early."""
+        """Calls `stop` if the key is revoked or the server shuts down during the block."""
         self._open[stop] = context
         try:
             # The key may have been revoked since it was checked.
-            self._review(stop)
+            self._stop_disallowed(stop)
             yield
         finally:
             self._open.pop(stop, None)
 
     @asynccontextmanager
     async def guard(self, context: RequestContext, unless: Callable[[], bool] = bool) -> AsyncIterator[None]:
-        """Cancels the block if it has to end early, and raises the reason."""
+        """Cancels the block if the key is revoked or the server shuts down, and raises the reason."""
         reasons: list[ApiError] = []
 
         def stop(error: ApiError) -> None:
@@ -55,13 +58,14 @@ class Connections:
         except TimeoutError as error:
             raise (reasons[0] if reasons else error) from None
 
-    def _review(self, *stops: Stop) -> None:
+    def _stop_disallowed(self, *stops: Stop) -> None:
         for stop in stops:
-            if error := self._objection(self._open[stop]):
+            if error := self._reason_to_stop(self._open[stop]):
                 del self._open[stop]
                 stop(error)
 
-    def _objection(self, context: RequestContext) -> ApiError | None:
+    def _reason_to_stop(self, context: RequestContext) -> ApiError | None:
+        """The error with which a connection must now end, if it must."""
         if self._is_closing:
             return ApiError("The server is shutting down.", "server_shutting_down", status=503, retry_after_s=1)
         old, new = context.key, self._keys.get(context.key.sha256)

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def explain(request: ASGIConnection, error: Exception) -> ApiError:
-    """What the client is told. An unexpected error is logged, and its details stay in the log."""
+    """The error to give the client for an exception. An unexpected one is logged, and its details stay in the log."""
     record = record_of(request.scope)
     if not isinstance(error, HTTPException) or error.status_code >= 500:
         explained = as_api_error(error, record.id)
@@ -32,6 +32,7 @@ def explain(request: ASGIConnection, error: Exception) -> ApiError:
 
 
 def as_api_error(error: Exception, request_id: str) -> ApiError:
+    """Turns any exception into an `ApiError`. An unexpected one is logged, and becomes a 500."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, MediaError):
@@ -53,7 +54,7 @@ def error_headers(error: ApiError) -> dict[str, str]:
 
 
 def error_response(request: Request, error: Exception) -> Response:
-    """For the router and for plain Litestar handlers."""
+    """Litestar's exception handler, for the router and for plain handlers."""
     explained = explain(request, error)
     allowed = error.headers if isinstance(error, HTTPException) else None
     headers = {**(allowed or {}), **error_headers(explained)}

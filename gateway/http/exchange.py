@@ -59,7 +59,10 @@ def endpoint(path: str, name: str, *, takes_secrets: bool = False) -> Callable[[
 
 
 class Exchange:
-    """A handler reads the body, then either calls `reply` once or streams with `write` or `write_event`."""
+    """One HTTP request and its reply.
+
+    A handler reads the body, then either calls `reply` once or streams with `write` or `write_event`.
+    """
 
     def __init__(self, request: Request, *, takes_secrets: bool = False) -> None:
         self.request = request
@@ -81,7 +84,7 @@ class Exchange:
         self._ended = False
         self._outcome = "cancelled"
         self._sending_since: float | None = None
-        self._patience = asyncio.timeout(None)
+        self._cancel_scope = asyncio.timeout(None)
         self._watcher: asyncio.Task[None] | None = None
 
     async def body(self) -> AsyncGenerator[bytes, None]:
@@ -115,18 +118,18 @@ class Exchange:
     async def reply(self, content: Any, content_type: str = _JSON, *, status: int = 200) -> None:
         """Sends a whole reply: bytes as they are, and anything else as JSON."""
         body = content if isinstance(content, bytes) else msgspec.json.encode(content)
-        await self._start(status, content_type, {"content-length": str(len(body))})
+        await self._send_headers(status, content_type, {"content-length": str(len(body))})
         await self._send(body, more=False)
 
     async def reply_with_file(self, file: IO[bytes], content_type: str) -> None:
-        await self._start(200, content_type, {"content-length": str(file.seek(0, os.SEEK_END))})
+        await self._send_headers(200, content_type, {"content-length": str(file.seek(0, os.SEEK_END))})
         file.seek(0)
         while block := await self._services.streaming.run(file.read, _FILE_BLOCK_BYTES):
             await self._send(block, more=True)
 
     async def write(self, data: bytes, content_type: str) -> None:
         if not self.started:
-            await self._start(200, content_type, _UNBUFFERED)
+            await self._send_headers(200, content_type, _UNBUFFERED)
         await self._send(data, more=True)
 
     async def write_event(self, event: Json | bytes, *, named: bool = False) -> None:
@@ -137,9 +140,10 @@ class Exchange:
         return await self.write(b"%bdata: %b\n\n" % (name, msgspec.json.encode(event)), _EVENT_STREAM)
 
     async def run(self, handler: Handler, endpoint_name: str) -> None:
+        """Runs the handler until it returns or its client goes, and records the outcome."""
         try:
             with suppress(TimeoutError, _HungUp):
-                async with self._patience:
+                async with self._cancel_scope:
                     # In a task of its own, so that each chunk does not have to wake all the framework's layers.
                     await asyncio.create_task(self._answer(handler))
         finally:
@@ -154,6 +158,7 @@ class Exchange:
                 self._services.metrics.duration.labels(self.model, endpoint_name).observe(taken_s)
 
     async def _answer(self, handler: Handler) -> None:
+        """Authenticates, runs the handler within the key's quota, and reports any failure to the client."""
         try:
             if self._takes_secrets:
                 context, self.grant = await authenticate_key_or_secret(self.request, bearer_key(self.request))
@@ -172,11 +177,14 @@ class Exchange:
             await self._fail(explain(self.request, error))
 
     async def _fail(self, error: ApiError) -> None:
-        """Once plain audio has begun, the only way to report a failure is to leave the body unfinished."""
+        """Tells the client of an error, as the reply or as its last events.
+
+        Once plain audio has begun, the only way to report a failure is to leave the body unfinished.
+        """
         self._outcome = error.outcome
         if not self.started:
             body = msgspec.json.encode(error.envelope())
-            await self._start(error.status, _JSON, {"content-length": str(len(body)), **error_headers(error)})
+            await self._send_headers(error.status, _JSON, {"content-length": str(len(body)), **error_headers(error)})
             await self._send(body, more=False)
         elif self._content_type == _EVENT_STREAM:
             for event in self.failure_events(error):
@@ -186,7 +194,7 @@ class Exchange:
             # The message may quote the request.
             logger.warning("The reply to request %s ended early: %s", self._record.id, error.code)
 
-    async def _start(self, status: int, content_type: str, extra: dict[str, str]) -> None:
+    async def _send_headers(self, status: int, content_type: str, extra: dict[str, str]) -> None:
         self.started, self._content_type = True, content_type
         headers = {"content-type": content_type, **extra}
         if self.model:
@@ -209,9 +217,10 @@ class Exchange:
         else:
             self._outcome = "stalled"
         if not self._ended:
-            self._patience.reschedule(0)
+            self._cancel_scope.reschedule(0)
 
     def _blocked_s(self) -> float:
+        """How long the present write has been waiting for the client to read."""
         return 0.0 if self._sending_since is None else time.monotonic() - self._sending_since
 
     def _check_size(self, size: int) -> None:

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
-from gateway.errors import ApiError
+from gateway.errors import ApiError, invalid
 from gateway.http.exchange import Exchange
 from gateway.pipelines.context import ThreadPool
-from gateway.wire.decoding import convert, invalid
+from gateway.wire.decoding import convert
 
 T = TypeVar("T")
 
@@ -24,12 +24,17 @@ _CLIP_FIELDS, _CLIP_BYTES = ("known_speaker_references",), 16 << 20
 
 @dataclass
 class Form:
+    """A multipart form's one file and its text fields."""
+
     file: BinaryIO | None = None
     fields: defaultdict[str, list[bytearray]] = field(default_factory=lambda: defaultdict(list))
     """By name, without the brackets that mark a list."""
 
     def read(self, shape: type[T], lists: frozenset[str] = frozenset()) -> T:
-        """An empty field counts as absent. Of a repeated field that is not in `lists`, the last counts."""
+        """Converts the fields to a `shape`.
+
+        An empty field counts as absent. Of a repeated field that is not in `lists`, the last counts.
+        """
         values: dict[str, Any] = {}
         for name, parts in self.fields.items():
             if texts := [part.decode(errors="replace") for part in parts if part]:
@@ -39,11 +44,12 @@ class Form:
 
 @asynccontextmanager
 async def read_form(exchange: Exchange, file_field: str, pool: ThreadPool) -> AsyncIterator[Form]:
+    """Parses a request's multipart body as it arrives. The file lasts as long as the block."""
     kind, options = parse_options_header(exchange.request.headers.get("content-type", ""))
     if kind != "multipart/form-data":
         raise ApiError(f"Send multipart/form-data, with the audio in a part named `{file_field}`.", "invalid_form")
     with _Upload(_MEMORY_BYTES) as file:
-        reader = _Reader(file_field, cast(BinaryIO, file))
+        reader = _FormBuilder(file_field, cast(BinaryIO, file))
         try:
             with PushMultipartParser(options.get("boundary", ""), max_segment_count=_MAX_PARTS) as parser:
                 async with aclosing(exchange.body()) as pieces:
@@ -51,24 +57,28 @@ async def read_form(exchange: Exchange, file_field: str, pool: ThreadPool) -> As
                         if not piece or parser.closed:
                             continue
                         if file.tell() + len(piece) > _MEMORY_BYTES:
-                            await pool.run(reader.take, parser, piece)
+                            await pool.run(reader.feed, parser, piece)
                         else:
-                            reader.take(parser, piece)
+                            reader.feed(parser, piece)
         except MultipartError as error:
             raise ApiError(f"The multipart form cannot be read: {error}", "invalid_form") from None
         yield reader.form
 
 
 class _Upload(SpooledTemporaryFile[bytes]):
+    """An uploaded file, which reads as empty once it is closed."""
+
     def read(self, size: int = -1, /) -> bytes:
-        """After a hang-up a thread may still be decoding. To it, the closed file has simply ended."""
+        """Reads, or gives nothing if the file is closed: after a hang-up a thread may still be decoding it."""
         try:
             return super().read(size)
         except ValueError:
             return b""
 
 
-class _Reader:
+class _FormBuilder:
+    """Builds a `Form` from the pieces of a multipart body, within the limits."""
+
     def __init__(self, file_field: str, file: BinaryIO) -> None:
         self.form = Form()
         self._file_field = file_field
@@ -76,16 +86,16 @@ class _Reader:
         self._name = ""
         self._text_bytes = self._clip_bytes = 0
 
-    def take(self, parser: PushMultipartParser, piece: bytes) -> None:
+    def feed(self, parser: PushMultipartParser, piece: bytes) -> None:
         for event in parser.parse(piece):
             if isinstance(event, MultipartSegment):
-                self._begin((event.name or "").removesuffix("[]"))
+                self._begin_part((event.name or "").removesuffix("[]"))
             elif event and self._name == self._file_field:
                 self._file.write(event)
             elif event:
                 self._add_text(event)
 
-    def _begin(self, name: str) -> None:
+    def _begin_part(self, name: str) -> None:
         self._name = name
         if name != self._file_field:
             self.form.fields[name].append(bytearray())

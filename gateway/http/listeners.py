@@ -24,6 +24,8 @@ request_logger = logging.getLogger("gateway.requests")
 
 @dataclass
 class ListenerRequest:
+    """One request or call on a SIP or Wyoming port, with what is recorded of it."""
+
     context: RequestContext
     model: str = ""
     """The served name that answers. Never a client's own text, since it labels metrics."""
@@ -32,6 +34,8 @@ class ListenerRequest:
 
 
 class ListenerHost:
+    """What the API gives a SIP or Wyoming listener: its services, settings, key and quotas."""
+
     def __init__(
         self,
         table: str,
@@ -81,6 +85,7 @@ class ListenerHost:
 
     @contextmanager
     def _recorded(self, request: ListenerRequest, endpoint: str) -> Iterator[None]:
+        """Records the block as one request in the metrics, the trace and the log."""
         context, metrics, task = request.context, self.services.metrics, asyncio.current_task()
         span, outcome, code = Span("request", "SERVER"), "cancelled", None
         assert task

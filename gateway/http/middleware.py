@@ -47,6 +47,8 @@ def record_of(scope: Scope) -> RequestRecord:
 
 
 class RequestContextMiddleware:
+    """Gives every request an id and a span, checks its origin, and logs its end."""
+
     def __init__(self, app: ASGIApp, origins: OriginPolicy, metrics: ApiMetrics) -> None:
         self._app = app
         self._origins = origins
@@ -63,10 +65,11 @@ class RequestContextMiddleware:
             # The server keeps the original, and so leaves the body out.
             scope = cast(Scope, {**scope, "method": "GET"})
 
-        async def send_marked(message: Any) -> None:
+        async def send_with_headers(message: Any) -> None:
+            """Sends an ASGI message, adding the common headers to the one that starts the reply."""
             if message["type"] == "websocket.close" and record.status is None:
                 # Routes accept a socket even to refuse it, so this is the router, and would be a bare 403.
-                return await _refuse(scope, send_marked, no_route("GET", scope["path"]))
+                return await _refuse(scope, send_with_headers, no_route("GET", scope["path"]))
             if message["type"] in _STARTS:
                 record.status = message.get("status", 101)
                 added = [(name.encode(), value.encode("latin-1")) for name, value in record.reply_headers.items()]
@@ -76,7 +79,7 @@ class RequestContextMiddleware:
         span = None if scope["path"] in _PROBES else Span("request", "SERVER", headers)
         current_span.set(span)
         try:
-            await self._answer(scope, headers, receive, send_marked)
+            await self._answer(scope, headers, receive, send_with_headers)
         finally:
             if span:
                 name = f"{scope.get('method', 'WebSocket')} {scope.get('path_template') or '-'}"
@@ -86,6 +89,7 @@ class RequestContextMiddleware:
             self._report(scope, record)
 
     async def _answer(self, scope: Scope, headers: dict[str, str], receive: Receive, send: Send) -> None:
+        """Refuses a page that is not allowed, answers a CORS preflight, and passes anything else to the routes."""
         record = record_of(scope)
         try:
             self._origins.check(headers)
@@ -103,6 +107,7 @@ class RequestContextMiddleware:
         return await self._app(scope, receive, send)
 
     def _report(self, scope: Scope, record: RequestRecord) -> None:
+        """Counts a finished request against its key, and logs it."""
         if record.key and record.outcome:
             self._metrics.key_requests.labels(record.key, record.outcome).inc()
         # The route, since the path and its query are the client's text.
@@ -122,7 +127,7 @@ class RequestContextMiddleware:
 
 
 def _http_attributes(scope: Scope, record: RequestRecord) -> dict[str, str | int | None]:
-    """The route stands in for the path, which is the client's text."""
+    """A request's attributes for its span. The route stands in for the path, which is the client's text."""
     return {
         "http.request.method": str(scope.get("method", "GET")),
         "http.route": scope.get("path_template"),
@@ -134,6 +139,7 @@ def _http_attributes(scope: Scope, record: RequestRecord) -> dict[str, str | int
 
 
 async def _refuse(scope: Scope, send: Any, error: ApiError) -> None:
+    """Answers a request or a WebSocket handshake with an error."""
     record, body = record_of(scope), msgspec.json.encode(error.envelope())
     record.code = error.code
     record.reply_headers |= {"content-type": "application/json", "content-length": str(len(body))}

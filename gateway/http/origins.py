@@ -20,17 +20,19 @@ _EXPOSED = (
 
 
 class OriginPolicy:
+    """Decides which web pages and host names may reach the server."""
+
     def __init__(self, settings: Access, *, has_keys: bool, on_loopback: bool) -> None:
         default = ["*"] if has_keys else []
         self._origins = set(map(_as_browsers_send, default if settings.origins is None else settings.origins))
-        self._hosts = {_name(host) for host in settings.hosts}
+        self._hosts = {_host_name(host) for host in settings.hosts}
         # On a network the server has names that it cannot know, unless it is told them.
         self._checks_host = not has_keys and (on_loopback or bool(settings.hosts))
 
     def check(self, request: Headers) -> None:
         """Raises a 403 for a page that is not allowed. Other clients send neither Origin nor Sec-Fetch-Site."""
         host, origin = request.get("host", "").lower(), request.get("origin")
-        name = _name(host)
+        name = _host_name(host)
         if self._checks_host and name and name not in self._hosts and not _OWN_HOSTS.fullmatch(name):
             message = f"This server has no API key, so it does not answer to {quoted(name)}. Add it to `access.hosts`."
             raise ApiError(message, "host_not_allowed", status=403)
@@ -47,7 +49,10 @@ class OriginPolicy:
             raise ApiError(message, "origin_not_allowed", status=403)
 
     def reply_headers(self, request: Headers, path: str) -> Headers:
-        """Those that let an allowed page read a reply. No cookies are involved: a page must send a key itself."""
+        """The CORS headers that let an allowed page read a reply.
+
+        No cookies are involved: a page must send a key itself.
+        """
         origin = request.get("origin")
         if origin is None or not self._allows(origin) or not path.startswith(_SHARED_PATHS):
             return {"vary": "origin"}
@@ -68,10 +73,12 @@ def preflight_headers(request: Headers) -> Headers:
     }
 
 
-def _name(host: str) -> str:
+def _host_name(host: str) -> str:
+    """A Host header's name, in small letters and without its port."""
     return _PORT.sub("", host.lower()).removesuffix(".")
 
 
 def _as_browsers_send(origin: str) -> str:
+    """An origin as a browser writes it: in small letters, with no default port or last slash."""
     origin = origin.lower().removesuffix("/")
     return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))

@@ -19,13 +19,15 @@ _keepers: set[asyncio.Task[None]] = set()
 
 
 class OverQuota(ApiError):
+    """The 429 for an API key that is at its own limit."""
+
     def __init__(self, limit: str, retry_after_s: float) -> None:
         message = f"This API key is at its limit of {limit}. Try again in {_duration(retry_after_s)}."
         super().__init__(message, "rate_limit_exceeded", status=429, retry_after_s=retry_after_s)
 
     @property
     def outcome(self) -> str:
-        """Apart from a full queue's 429, since more workers would not help."""
+        """Its label in the metrics, which differs from a full queue's since more workers would not help."""
         return "limited"
 
 
@@ -48,6 +50,7 @@ async def within_quota(context: RequestContext, headers: dict[str, str]) -> Asyn
 
 
 async def _admit(context: RequestContext, headers: dict[str, str]) -> None:
+    """Counts the request against its key's limits, and sets the rate-limit headers. Raises `OverQuota`."""
     services, key, rate = context.services, context.key, context.key.requests_per_minute
     if not services.dispatcher.connected:
         raise broker_unavailable(services.dispatcher.failure)
@@ -70,7 +73,10 @@ async def _admit(context: RequestContext, headers: dict[str, str]) -> None:
 
 
 async def _keep_permit(context: RequestContext, ended: asyncio.Event) -> None:
-    """A permit lapses unless it is renewed, so none outlasts a dead process or is lost when Redis restarts."""
+    """Renews a request's concurrency permit until it has ended, and then frees it.
+
+    A permit lapses unless it is renewed, so none outlasts a dead process or is lost when Redis restarts.
+    """
     lease_s = ttl_s = context.services.config.queue.lease_s
     while ttl_s:
         with suppress(TimeoutError):
@@ -82,7 +88,7 @@ async def _keep_permit(context: RequestContext, ended: asyncio.Event) -> None:
 
 
 def _duration(seconds: float) -> str:
-    """As OpenAI writes one: 20ms, 1.5s, 1m0s."""
+    """A time as OpenAI's headers write one: 20ms, 1.5s, 1m0s."""
     minutes, ms = divmod(math.ceil(seconds * 1000), 60_000)
     if minutes:
         return f"{minutes}m{ms / 1000:g}s"

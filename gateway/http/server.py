@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def listen(config: Config, host: str, port: int, *, allow_anonymous: bool) -> socket.socket:
-    """Binds before any model loads, so that a port in use is reported at once."""
+    """Opens the API's socket. It is done before any model loads, so that a port in use is reported at once."""
     _check_listeners(config)
     try:
         family, _, _, _, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
@@ -47,6 +47,7 @@ def listen(config: Config, host: str, port: int, *, allow_anonymous: bool) -> so
 
 
 def _check_guarded(config: Config, address: str, allow_anonymous: bool) -> None:
+    """Raises if the server would be open to the network with no API key, unless that was asked for."""
     if not (read_keys(config) or ip_address(address).is_loopback or allow_anonymous):
         raise SetupError(
             f"Anyone who can reach {address} could use this server. Set GATEWAY_API_KEYS, add `keys` to the "
@@ -55,6 +56,7 @@ def _check_guarded(config: Config, address: str, allow_anonymous: bool) -> None:
 
 
 def _check_listeners(config: Config) -> None:
+    """Raises if a webhook lacks its secret, or a listener names no valid key."""
     webhooks.check_secret(config)
     for table, settings in config.listeners().items():
         settings.check_key(table, [key.name for key in read_keys(config).values()])
@@ -67,6 +69,8 @@ def url_of(listener: socket.socket) -> str:
 
 
 class ApiServer:
+    """The API process's server: HTTP on one socket, and the SIP and Wyoming listeners if they are on."""
+
     def __init__(
         self, services: Services, routes: Routes, listener: socket.socket, protocols: Mapping[str, StartListener]
     ) -> None:
@@ -123,7 +127,7 @@ class ApiServer:
                 await self._server.hang_up()
 
     def check(self, config: Config) -> None:
-        """Raises a `SetupError` if its keys are bad, or would leave open a server that has had keys."""
+        """Raises a `SetupError` if a new configuration's keys are bad, or would leave open a server that has had keys."""
         _check_listeners(config)
         if not read_keys(config) and read_keys(self.services.config):
             raise SetupError(
@@ -132,7 +136,10 @@ class ApiServer:
             )
 
     def reconfigure(self, config: Config, retiring: Collection[str] = ()) -> set[asyncio.Task[None]]:
-        """Returns the requests that are under way. Models in `retiring` are hidden, unless `config` serves them."""
+        """Serves new requests with `config`.
+
+        Returns the requests that are under way. Models in `retiring` are hidden, unless `config` serves them.
+        """
         self.check(config)
         retired = self._retired.union(retiring).difference(config.serve)
         services = self.services.with_config(config, retired)

@@ -15,7 +15,7 @@ _REASONS = {
 
 
 def no_route(method: str, path: str, status: int = 404) -> ApiError:
-    """`status` is 405 if the path takes other methods."""
+    """The error for a request that matches no route. `status` is 405 if the path takes other methods."""
     for route, reason in _REASONS.items():
         if re.fullmatch(route, f"{method} {path.rstrip('/')}"):
             return ApiError(f"{method} {quoted(path)} is not served: {reason}.", "not_served", status=status)

@@ -16,7 +16,10 @@ _FAREWELL_S = 2
 
 
 class DrainingServer(uvicorn.Server):
-    """Gives calls the same time to finish as requests. uvicorn alone would close them at once."""
+    """A uvicorn server that, at shutdown, gives calls the same time to finish as requests.
+
+    uvicorn alone would close them at once.
+    """
 
     def __init__(self, config: uvicorn.Config, drain_s: float, stop_all: Callable[[], None]) -> None:
         """`stop_all` tells the clients of whatever outlasts `drain_s`."""
@@ -31,6 +34,7 @@ class DrainingServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
+        """Keeps uvicorn from taking over the signals, which the command handles itself."""
         yield
 
     async def hang_up(self) -> None:
@@ -43,6 +47,7 @@ class DrainingServer(uvicorn.Server):
             await asyncio.wait(self.requests, timeout=1)
 
     async def shutdown(self, sockets: list[socket] | None = None) -> None:
+        """Takes no more connections, waits for those under way, and then ends the rest with an error."""
         for server in self.servers:
             server.close()
         for connection in [each for each in self.server_state.connections if isinstance(each, HttpToolsProtocol)]:
@@ -69,7 +74,11 @@ def abandon_reply(scope: Scope) -> None:
 
 
 def http_protocol(header_timeout_s: float) -> type[asyncio.Protocol]:
+    """uvicorn's HTTP protocol, with a time limit on headers, and with offers to upgrade to h2c ignored."""
+
     class HttpProtocol(HttpToolsProtocol):
+        """One HTTP connection, which is closed if its headers are slow, and which ignores offers to upgrade to h2c."""
+
         _timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -77,11 +86,13 @@ def http_protocol(header_timeout_s: float) -> type[asyncio.Protocol]:
             self._await_headers()
 
         def connection_lost(self, exc: Exception | None) -> None:
-            self._stop_waiting()
+            self._cancel_header_timer()
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
-            """The parser ends a request at its headers if it offers an upgrade, as Java's client does to h2c.
+            """Parses more of a request.
+
+            The parser ends a request at its headers if it offers an upgrade, as Java's client does to h2c.
 
             So the request is parsed again without the offer.
             """
@@ -102,7 +113,7 @@ def http_protocol(header_timeout_s: float) -> type[asyncio.Protocol]:
                     self.data_received(b"\r\n".join([*head, b"", data[upgrade.args[0] :]]))
 
         def on_headers_complete(self) -> None:
-            self._stop_waiting()
+            self._cancel_header_timer()
             cast(Any, self.scope)["extensions"] = {"protocol": self}
             if not self._offers_upgrade():
                 super().on_headers_complete()
@@ -112,13 +123,17 @@ def http_protocol(header_timeout_s: float) -> type[asyncio.Protocol]:
                 super().on_message_complete()
 
         def _offers_upgrade(self) -> bool:
+            """Whether the request offers to upgrade to something other than a WebSocket."""
             return self.parser.should_upgrade() and bool(self._get_upgrade()) and not self._should_upgrade()
 
         def _await_headers(self) -> None:
-            """A client that sends none, or a byte at a time, would otherwise keep its connection for ever."""
+            """Starts the timer that closes the connection unless headers come.
+
+            A client that sends none, or a byte at a time, would otherwise keep its connection for ever.
+            """
             self._timer = self._timer or self.loop.call_later(header_timeout_s, self.transport.close)
 
-        def _stop_waiting(self) -> None:
+        def _cancel_header_timer(self) -> None:
             if self._timer:
                 self._timer.cancel()
             self._timer = None

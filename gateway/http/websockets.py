@@ -28,6 +28,8 @@ _CLOSE_S = 1
 
 
 class Socket:
+    """A client's WebSocket, with its key, its record for the log, and ways to refuse and close it."""
+
     def __init__(self, connection: WebSocket) -> None:
         self.connection = connection
         self.record = record_of(connection.scope)
@@ -37,6 +39,7 @@ class Socket:
 
     @property
     def key(self) -> str | None:
+        """The API key or client secret that the client gave, in a header or as a subprotocol."""
         offered = (name.removeprefix(_KEY_PROTOCOL) for name in self.subprotocols if name.startswith(_KEY_PROTOCOL))
         encoded = (name.partition(".")[2] for name in self.subprotocols if name.startswith(_ENCODED_KEY_PROTOCOL))
         return bearer_key(self.connection) or next(offered, None) or next(map(unquote, encoded), None)
@@ -59,7 +62,10 @@ class Socket:
     async def refuse(
         self, error: Exception, endpoint: str, as_event: ErrorEvent = error_event, event_id: str | None = None
     ) -> None:
-        """A browser cannot see why a handshake failed, and clients decide whether to retry by the error event."""
+        """Accepts the socket only to send an error event, and closes it.
+
+        A browser cannot see why a handshake failed, and clients decide whether to retry by the error event.
+        """
         failure = explain(self.connection, error)
         self.record.outcome = failure.outcome
         self.connection.app.state.services.metrics.requests.labels("", endpoint, failure.outcome).inc()

@@ -25,22 +25,29 @@ _RECORDING = f"{_CALLS['realtime']}/recording"
 _MAX_BODY_BYTES = 1_000_000
 
 
-def _control(dialect: str, action: str) -> HTTPRouteHandler:
+def _control_route(dialect: str, action: str) -> HTTPRouteHandler:
+    """Makes the route for one action on a call, such as `hangup`, in one dialect."""
+
     async def control(request: Request) -> None:
-        """Outside the key's quota: the call has its place there already, and hanging up is how a key makes room."""
+        """Passes the action to the process that holds the call.
+
+        It is outside the key's quota: the call counts there already, and hanging up is how a key makes room.
+        """
         context, router = authenticate(request), request.app.state.sidebands
         record = await router.find(context, *request.path_params.values(), dialect)
         if action == "hangup":
             return await router.hang_up(record)
         body = decode(await request.body() or b"{}", Json, context.services.config.limits.json_depth)
-        return await router.control(record, action, msgspec.json.encode(await _checked(context, dialect, action, body)))
+        return await router.control(
+            record, action, msgspec.json.encode(await _checked_body(context, dialect, action, body))
+        )
 
     path = f"{_CALLS[dialect]}/{action}"
     return post(path, status_code=200, name=f"{dialect}_{action}", request_max_body_size=_MAX_BODY_BYTES)(control)
 
 
-async def _checked(context: RequestContext, dialect: str, action: str, body: Json) -> Any:
-    """What the call's own process is sent, once it is known that this key may ask for it."""
+async def _checked_body(context: RequestContext, dialect: str, action: str, body: Json) -> Any:
+    """Validates an action's body and that this key may ask for it. Returns what the call's own process is sent."""
     if action != "accept":
         return convert(body, wire.ReferRequest if action == "refer" else wire.RejectRequest)
     if dialect == "live":
@@ -69,6 +76,7 @@ async def delete_recording(request: Request, call_id: str) -> None:
 
 
 def _is_id(text: str) -> bool:
+    """Whether the text has the form of a call's id, and so is safe in a path or a key."""
     return re.fullmatch(r"[a-z]+_[0-9a-f]+", text) is not None and len(text) < 100
 
 
@@ -78,7 +86,7 @@ def _no_recording(call_id: str) -> ApiError:
 
 
 HANDLERS = [
-    *(_control(dialect, action) for dialect in _CALLS for action in ("accept", "reject", "refer", "hangup")),
+    *(_control_route(dialect, action) for dialect in _CALLS for action in ("accept", "reject", "refer", "hangup")),
     get_recording,
     delete_recording,
 ]

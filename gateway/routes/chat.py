@@ -50,6 +50,8 @@ async def create_chat_completion(exchange: Exchange, context: RequestContext) ->
 async def _stream(
     exchange: Exchange, context: RequestContext, request: ChatRequest, completion: Completion, events: Events
 ) -> None:
+    """Sends the reply as server-sent events while it is made."""
+
     async def write(part: Json | None) -> None:
         if part:
             await exchange.write_event(completion.chunk(part))
@@ -83,6 +85,7 @@ async def _stream(
 async def _gather(
     exchange: Exchange, context: RequestContext, request: ChatRequest, completion: Completion, events: Events
 ) -> None:
+    """Waits for the whole reply, and sends it as one object."""
     sounds: list[list[bytes]] = [[] for _ in completion.choices]
     async for index, event in events:
         if isinstance(event, Token):
@@ -102,7 +105,10 @@ async def _gather(
 
 
 def _check_copies(task: Chat, n: int, limit_mb: float) -> None:
-    """The conversation is sent once, but a worker reads it for each choice."""
+    """Raises if `n` copies of the conversation are too large.
+
+    It is sent once, but a worker reads it for each choice.
+    """
     if n > 1 and n * input_size(task) > limit_mb * 1e6:
         raise ApiError(
             f"{n} copies of the messages and tools exceed the limit of {limit_mb:g} MB.", "limit_exceeded", param="n"
@@ -110,10 +116,12 @@ def _check_copies(task: Chat, n: int, limit_mb: float) -> None:
 
 
 def _reseeded(task: Chat, index: int) -> Chat:
+    """The task with a seed of its own for choice number `index`."""
     return replace(task, sampling=replace(task.sampling, seed=(task.sampling.seed + index) % 2**64))
 
 
 def _expiry() -> int:
+    """The Unix time at which a spoken reply's id stops working."""
     return int(time.time()) + AUDIO_LIFETIME_S
 
 

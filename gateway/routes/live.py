@@ -7,7 +7,7 @@ from functools import partial
 
 from litestar import Request, WebSocket, get, post, websocket
 
-from gateway.errors import ApiError
+from gateway.errors import ApiError, invalid
 from gateway.http import calls
 from gateway.http.auth import authenticate, authenticate_key
 from gateway.http.exchange import Exchange, endpoint
@@ -20,7 +20,6 @@ from gateway.realtime.dialects.live.settings import open_session
 from gateway.realtime.senders import Sender
 from gateway.realtime.transports.websocket import WebSocketTransport
 from gateway.wire import live
-from gateway.wire.decoding import invalid
 from gateway.wire.realtime import event_id
 
 _SESSION = "/v1/live/sessions/{session_id:str}"
@@ -28,6 +27,7 @@ _SESSION = "/v1/live/sessions/{session_id:str}"
 
 @websocket("/v1/live/sessions")
 async def connect(socket: WebSocket) -> None:
+    """Holds a Live session on a WebSocket, once its first event has started one."""
     client = Socket(socket)
     messages, first = client.messages(), b""
     async with AsyncExitStack() as stack:
@@ -60,6 +60,7 @@ async def _first_message(messages: AsyncIterator[bytes], timeout_s: float) -> by
 
 @endpoint("/v1/live/sessions", "live_sessions")
 async def create(exchange: Exchange, context: RequestContext) -> None:
+    """Starts a Live session from a WebRTC offer."""
     request = await exchange.json(live.CreateRequest)
     if request.session.audio.format:
         raise invalid("session.audio.format", "WebRTC negotiates its own format")
@@ -71,11 +72,13 @@ async def create(exchange: Exchange, context: RequestContext) -> None:
 
 @websocket(f"{_SESSION}/attach")
 async def attach(socket: WebSocket, session_id: str) -> None:
+    """Joins a Live session that is under way, as a sideband."""
     await calls.join(Socket(socket), session_id, Live.name, error_event)
 
 
 @websocket(f"{_SESSION}/fork")
 async def connect_fork(socket: WebSocket) -> None:
+    """Refuses to fork a session, which this server does not do."""
     await Socket(socket).refuse(live.not_served("fork", "forks"), "live", error_event)
 
 

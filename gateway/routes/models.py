@@ -16,8 +16,12 @@ _STARTED = int(time.time())
 async def list_models(request: Request) -> dict[str, Any]:
     context = authenticate(request)
     registry = context.services.registry
-    names = [name for name in (*registry.cascades(), *registry.models()) if context.may_use(_core(registry, name))]
-    return {"object": "list", "data": [_described(registry, name) for name in names]}
+    names = [
+        name
+        for name in (*registry.cascades(), *registry.models())
+        if context.may_use(_model_to_authorize(registry, name))
+    ]
+    return {"object": "list", "data": [_model_json(registry, name) for name in names]}
 
 
 @get("/v1/models/{name:path}")
@@ -35,23 +39,24 @@ async def get_model(request: Request, name: FromPath[str]) -> dict[str, Any]:
         served = registry.parts(served).get("transcriber", served)
     else:
         served = registry.name(name, "chat")
-    context.check_model(_core(registry, served))
-    return _described(registry, served)
+    context.check_model(_model_to_authorize(registry, served))
+    return _model_json(registry, served)
 
 
 @get("/v1/audio/models")
 async def list_speech_models(request: Request) -> dict[str, Any]:
-    """Open WebUI sends no key."""
+    """Lists the speech models for Open WebUI, which sends no key."""
     models = request.app.state.services.registry.models()
     return {"models": [{"id": name, "name": name} for name, info in models.items() if info and info.task == "speech"]}
 
 
-def _core(registry: ModelRegistry, name: str) -> str:
-    """A cascade is of some use to a key that may use its chat model."""
+def _model_to_authorize(registry: ModelRegistry, name: str) -> str:
+    """The model that a key must be allowed, to see `name`: a cascade's chat model, or the model itself."""
     return registry.parts(name).get("chat", name)
 
 
-def _described(registry: ModelRegistry, name: str) -> dict[str, Any]:
+def _model_json(registry: ModelRegistry, name: str) -> dict[str, Any]:
+    """A model or cascade as /v1/models shows it."""
     models, parts = registry.models(), registry.parts(name)
     infos = [models[part] for part in parts.values()] if parts else [models.get(name)]
     described = {

@@ -21,6 +21,8 @@ _JSON, _EVENTS, _SDP = "application/json", "text/event-stream", "application/sdp
 
 
 class _Operation(NamedTuple):
+    """What the OpenAPI document says of one route."""
+
     summary: str
     body: Any = None
     """The wire type of its request."""
@@ -134,6 +136,7 @@ async def docs() -> Response[str]:
 
 @cache
 def _document() -> Json:
+    """Builds the OpenAPI document."""
     named = [shape for each in OPERATIONS.values() for shape in (each.body, each.socket, each.query)]
     shapes = [*(shape for shape in named if shape and not isinstance(shape, tuple)), ErrorReply]
     schemas, components = described_schemas(shapes)
@@ -142,7 +145,7 @@ def _document() -> Json:
     for route, operation in OPERATIONS.items():
         method, path = route.split()
         parameters = _parameters(path, operation, schema_of, components)
-        paths.setdefault(path, {})[method.lower()] = _described(operation, schema_of) | {"parameters": parameters}
+        paths.setdefault(path, {})[method.lower()] = _operation_json(operation, schema_of) | {"parameters": parameters}
     key = {"type": "http", "scheme": "bearer", "description": _KEY}
     about = "OpenAI's routes, with this server's extra fields. Replies have OpenAI's shapes."
     return {
@@ -155,6 +158,8 @@ def _document() -> Json:
 
 
 def _parameters(path: str, operation: _Operation, schema_of: dict[Any, Json], components: Json) -> list[Json]:
+    """The OpenAPI entries for a route's path and query parameters."""
+
     def texts(names: Iterable[str]) -> Json:
         return {name: {"type": "string", "description": _PARAMETERS[name]} for name in names}
 
@@ -163,14 +168,21 @@ def _parameters(path: str, operation: _Operation, schema_of: dict[Any, Json], co
     else:
         query = components[schema_of[operation.query]["$ref"].removeprefix(REF)]["properties"]
     return [
-        {"name": name, "in": place, "required": place == "path", "description": each["description"], "schema": each}
-        for place, fields in (("path", texts(re.findall(r"\{(\w+)\}", path))), ("query", query))
+        {
+            "name": name,
+            "in": location,
+            "required": location == "path",
+            "description": each["description"],
+            "schema": each,
+        }
+        for location, fields in (("path", texts(re.findall(r"\{(\w+)\}", path))), ("query", query))
         for name, each in fields.items()
         if each.get("type") != "object"
     ]
 
 
-def _described(operation: _Operation, schema_of: dict[Any, Json]) -> Json:
+def _operation_json(operation: _Operation, schema_of: dict[Any, Json]) -> Json:
+    """The OpenAPI entry for one route, but for its parameters."""
     success = {"2XX": {"description": "Done", "content": {kind: {} for kind in operation.replies}}}
     described: Json = {
         "summary": operation.summary,

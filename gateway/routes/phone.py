@@ -39,11 +39,13 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serve_sip(host: ListenerHost) -> AsyncIterator[None]:
+    """Answers SIP calls while the block lasts."""
     settings: Sip = host.settings
     read_session(settings)
     tasks: set[asyncio.Task[None]] = set()
 
     def take(leg: Leg) -> None:
+        """Starts to handle an incoming call, or rejects it if the server is draining."""
         if host.draining:
             return leg.reject(503)
         tasks.add(task := asyncio.create_task(_PhoneCall(host, leg).run()))
@@ -64,7 +66,7 @@ async def serve_sip(host: ListenerHost) -> AsyncIterator[None]:
 
 
 def read_session(settings: Sip) -> tuple[Settings, Script]:
-    """What `sip.session` says. Raises a `SetupError` that names what is wrong with it."""
+    """Parses `sip.session`. Raises a `SetupError` that names what is wrong with it."""
     if unknown := settings.session.keys() - {*wire.Settings.__struct_fields__, *Script.__struct_fields__}:
         raise SetupError(f"`sip.session` has no setting `{min(unknown)}`.")
     try:
@@ -76,6 +78,8 @@ def read_session(settings: Sip) -> tuple[Settings, Script]:
 
 
 class _PhoneCall:
+    """One incoming SIP call, from ringing to hanging up."""
+
     def __init__(self, host: ListenerHost, leg: Leg) -> None:
         self._host, self._leg, self._settings = host, leg, host.settings
         self._transport = SipTransport(leg, self._settings)
@@ -85,11 +89,12 @@ class _PhoneCall:
         self._deciding, self._decided = asyncio.Lock(), asyncio.Event()
 
     async def run(self) -> None:
+        """Handles the call, and makes sure that it is rejected or hung up in the end."""
         status = 503
         try:
             with closing(self._transport):
                 async with self._host.request("sip") as request, self._stack:
-                    await self._hold(request)
+                    await self._answer_and_run(request)
         except (ApiError, SetupError) as error:
             status = _STATUSES.get(getattr(error, "status", 0), 503)
             logger.warning("A SIP call was refused with %d. %s", status, error)
@@ -98,7 +103,8 @@ class _PhoneCall:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._leg.hang_up(), _BYE_S)
 
-    async def _hold(self, request: ListenerRequest) -> None:
+    async def _answer_and_run(self, request: ListenerRequest) -> None:
+        """Negotiates the audio, has the call answered by the app or the configured session, and runs it."""
         self._request = request
         await self._transport.bind()
         try:
@@ -129,6 +135,7 @@ class _PhoneCall:
         kinds = self._settings.webhook_events or ["realtime.call.incoming"]
 
         async def tell() -> None:
+            """Sends the webhooks, and ends the wait if none got through."""
             if not any(await asyncio.gather(*(webhooks.send(url, webhooks.event(kind, data[kind])) for kind in kinds))):
                 self._decided.set()
 
@@ -170,6 +177,7 @@ class _PhoneCall:
                 await self._answer(session, partial(Live, settings, None))
 
     async def _answer(self, session: Session, dialect: Callable[[Call], Dialect]) -> Call:
+        """Accepts the call with that session, and lets sidebands find it."""
         call = Call(self._request.context, session, self._transport, dialect)
         call.id, self._request.model = self._ids[call.dialect.name], session.model
         control = partial(self._control, call.dialect.name)
@@ -181,6 +189,7 @@ class _PhoneCall:
         return call
 
     async def _transfer(self, target: str) -> bool:
+        """Transfers the caller to `target`. Returns whether that worked; if not, the call goes on."""
         assert self._call
         if has_gone := await self._leg.transfer(target):
             self._call.end("transferred")

@@ -51,19 +51,19 @@ async def page_file(name: FromPath[str]) -> Response[bytes]:
 
 @get("/playground/overview")
 async def overview(request: Request, check_voices: FromQuery[bool] = False) -> Json:
-    """Its shape follows the page's needs, and may change in any release."""
+    """The models, workers, queues and voices that the playground shows. Its shape may change in any release."""
     context = authenticate(request)
     services, registry = context.services, context.services.registry
     if not services.dispatcher.connected:
         raise broker_unavailable(services.dispatcher.failure)
     models = [name for name in registry.models() if context.may_use(name)]
     cascades = [name for name in registry.cascades() if registry.parts(name)["chat"] in models]
-    workers = [_load(id, lease, models) for id, lease in sorted(services.dispatcher.leases.items())]
+    workers = [_worker_load(id, lease, models) for id, lease in sorted(services.dispatcher.leases.items())]
     return {
         "models": [_abilities(context, name) for name in [*cascades, *models]],
         "defaults": {tab: name for tab, name in _defaults(registry).items() if name in [*cascades, *models]},
         "workers": [worker for worker in workers if worker["models"]],
-        "queues": {model: await _waiting(services, model) for model in models},
+        "queues": {model: await _queue_depths(services, model) for model in models},
         "limited": context.key.models is not None,
         **await _custom_voices(context, check_voices),
     }
@@ -86,6 +86,7 @@ async def encode(exchange: Exchange, context: RequestContext) -> None:
 
 
 def _file(name: str) -> Response[bytes]:
+    """Serves one of the playground's files."""
     if name not in _FILES:
         raise NotFoundException
     return Response(_FILES[name], media_type=_TYPES[Path(name).suffix], headers=_HEADERS)
@@ -108,7 +109,7 @@ def _abilities(context: RequestContext, name: str) -> Json:
         "awaited": [member for member in members if not registry.is_ready(member)],
         **{state: [each for each in members if registry.state(each) == state] for state in ("asleep", "loading")},
         "random_weights": any(info.random_weights for info in infos),
-        "takes": sorted({kind for info in infos for kind in _takes(info)}),
+        "takes": sorted({kind for info in infos for kind in _input_kinds(info)}),
         "voices": [voice.name for voice in speaker.voices] if speaker else [],
         "clones": bool(speaker and speaker.clones),
         "speakers": bool(lead and lead.voiceprints),
@@ -129,6 +130,7 @@ def _problems(services: Services, names: list[str]) -> Iterator[str]:
 
 
 async def _custom_voices(context: RequestContext, check_audio: bool) -> Json:
+    """The tenant's custom voices for the page, with those that are damaged."""
     voices = context.services.voices
     listing, described, damaged = await voices.list(context.tenant), [], {}
     uses = Counter(record.name.casefold() for record in listing.records.values())
@@ -145,11 +147,13 @@ async def _custom_voices(context: RequestContext, check_audio: bool) -> Json:
     return {"customVoices": described, "unreadableVoices": unreadable, **checked}
 
 
-def _takes(info: ModelInfo) -> list[str]:
+def _input_kinds(info: ModelInfo) -> list[str]:
+    """The kinds of media that a model takes."""
     return ["audio"] if info.task in ("transcription", "duplex") else [*info.media]
 
 
 def _defaults(registry: ModelRegistry) -> dict[str, str]:
+    """The default model for each of the page's tabs."""
     speech = registry.name("", "speech")
     transcriber = registry.name("", "transcription")
     return {
@@ -160,7 +164,8 @@ def _defaults(registry: ModelRegistry) -> dict[str, str]:
     }
 
 
-def _load(id: str, lease: Lease, models: list[str]) -> Json:
+def _worker_load(id: str, lease: Lease, models: list[str]) -> Json:
+    """A worker's device, and how busy each of its models is."""
     hosted = {name: lease.models[name] for name in models if name in lease.models}
     loads = [
         {"name": name, "jobs": each.jobs, "max_jobs": each.info.max_jobs, "state": each.state}
@@ -169,7 +174,7 @@ def _load(id: str, lease: Lease, models: list[str]) -> Json:
     return {"id": id, "device": lease.device, "models": loads}
 
 
-async def _waiting(services: Services, model: str) -> dict[str, int]:
+async def _queue_depths(services: Services, model: str) -> dict[str, int]:
     return {priority: len(await services.broker.waiting(queue_name(model, priority))) for priority in PRIORITIES}
 
 

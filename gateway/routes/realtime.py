@@ -14,6 +14,7 @@ from gateway.http.forms import read_form
 from gateway.http.middleware import record_of
 from gateway.http.quotas import within_quota
 from gateway.http.websockets import Socket
+from gateway.ids import new_id
 from gateway.pipelines.context import RequestContext
 from gateway.realtime import client_secrets
 from gateway.realtime.call import Call
@@ -26,7 +27,7 @@ from gateway.realtime.senders import Sender
 from gateway.realtime.sessions import resolve
 from gateway.realtime.transports.webrtc import MAX_OFFER_BYTES
 from gateway.realtime.transports.websocket import WebSocketTransport
-from gateway.wire.common import Json, new_id
+from gateway.wire.common import Json
 from gateway.wire.decoding import convert, decode, missing
 from gateway.wire.realtime import BetaSecretRequest, SecretRequest
 from gateway.wire.realtime_beta import downgrade_session, upgrade_settings
@@ -36,6 +37,7 @@ _BETA_PROTOCOL = "openai-beta.realtime-v1"
 
 @websocket("/v1/realtime")
 async def realtime(socket: WebSocket) -> None:
+    """Holds a call on a WebSocket, or joins one as a sideband if the URL has `call_id`."""
     client = Socket(socket)
     beta = _BETA_PROTOCOL in client.subprotocols or "realtime=v1" in socket.headers.get("openai-beta", "")
     if "call_id" in socket.query_params:
@@ -45,7 +47,7 @@ async def realtime(socket: WebSocket) -> None:
         try:
             context, grant = await authenticate_key_or_secret(socket, client.key)
             await stack.enter_async_context(within_quota(context, client.record.reply_headers))
-            session = await _session(context, grant, _asked(socket))
+            session = await _session(context, grant, _settings_in_url(socket))
         except Exception as error:
             await client.refuse(error, "realtime")
             return
@@ -56,15 +58,19 @@ async def realtime(socket: WebSocket) -> None:
 
 @endpoint("/v1/realtime/calls", "realtime_calls", takes_secrets=True)
 async def create_call(exchange: Exchange, context: RequestContext) -> None:
+    """Answers a WebRTC offer, and holds the call."""
     (offer, settings), call_id = await _read_offer(exchange, context), new_id("rtc_")
-    session = await _session(context, exchange.grant, _asked(exchange.request), upgrade_settings(settings))
+    session = await _session(context, exchange.grant, _settings_in_url(exchange.request), upgrade_settings(settings))
     async with calls.answering(exchange, context, session, Ga, offer, call_id) as answer:
         record_of(exchange.request.scope).reply_headers["location"] = f"/v1/realtime/calls/{call_id}"
         await exchange.reply(answer.encode(), "application/sdp", status=201)
 
 
 async def _read_offer(exchange: Exchange, context: RequestContext) -> tuple[str, Json]:
-    """The SDP, alone or in a form with a session's settings. No more is read than shows that it is too long."""
+    """Reads the SDP offer, alone or in a form with a session's settings.
+
+    No more is read than shows that it is too long.
+    """
     services, offer, settings = context.services, b"", {}
     if exchange.request.content_type[0].lower() == "multipart/form-data":
         async with read_form(exchange, "sdp", services.decoding) as form:
@@ -83,8 +89,8 @@ async def _read_offer(exchange: Exchange, context: RequestContext) -> tuple[str,
     return offer.decode(errors="replace"), settings
 
 
-def _asked(connection: ASGIConnection) -> Json:
-    """The settings in the URL."""
+def _settings_in_url(connection: ASGIConnection) -> Json:
+    """The session settings that `model` and `intent` in the query ask for."""
     query = connection.query_params
     asked: Json = {"model": query["model"]} if "model" in query else {}
     if query.get("intent") == "transcription":
@@ -124,6 +130,7 @@ async def create_beta_transcription_session(exchange: Exchange, context: Request
 
 
 async def _issue_beta(exchange: Exchange, context: RequestContext, kind: str) -> None:
+    """Issues a client secret, with the request and the reply in the beta shapes."""
     settings = await exchange.json(Json)
     wanted = convert(settings, BetaSecretRequest)
     expiry = wanted.client_secret.expires_after or wanted.client_secret.expires_at
@@ -133,6 +140,7 @@ async def _issue_beta(exchange: Exchange, context: RequestContext, kind: str) ->
 
 
 async def _issue(exchange: Exchange, context: RequestContext, request: SecretRequest) -> tuple[Json, Json]:
+    """Issues a client secret. Returns it, and the session that it starts."""
     session = await _session(context, None, upgrade_settings(request.session))
     exchange.model = session.model
     value = await client_secrets.issue(context, session, request)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import msgspec
 from litestar import WebSocket, websocket
 
-from gateway.errors import ApiError
+from gateway.errors import ApiError, invalid
 from gateway.http.auth import authenticate_key
 from gateway.http.errors import explain
 from gateway.http.quotas import within_quota
@@ -18,7 +18,7 @@ from gateway.pipelines.chat.responses import ResponseRun
 from gateway.pipelines.context import RequestContext
 from gateway.realtime.outbox import ClientStalled
 from gateway.wire.common import Json
-from gateway.wire.decoding import convert, decode, invalid
+from gateway.wire.decoding import convert, decode
 from gateway.wire.responses import ResponsesRequest
 
 _MAX_UNFINISHED = 16
@@ -29,6 +29,7 @@ _RECENT = 8
 # LiveKit opens its socket at the base URL itself.
 @websocket(["/v1/responses", "/v1"])
 async def connect(socket: WebSocket) -> None:
+    """Serves the Responses API on a WebSocket."""
     client = Socket(socket)
     try:
         context = authenticate_key(socket, client.key)
@@ -40,6 +41,8 @@ async def connect(socket: WebSocket) -> None:
 
 
 class _Connection:
+    """One WebSocket on which a client creates responses, several at once if it likes."""
+
     def __init__(self, client: Socket) -> None:
         self._client = client
         self._limits = client.connection.app.state.services.config.limits
@@ -49,7 +52,7 @@ class _Connection:
         """With the `stream_id` of each. Those that share one run in turn."""
 
     async def run(self, context: RequestContext) -> ApiError | None:
-        """Returns why the server ended the connection, if it did."""
+        """Serves the connection to its end. Returns why the server ended it, if it did."""
         failure = None
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -70,6 +73,7 @@ class _Connection:
         return failure
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> None:
+        """Starts a response for each `response.create`, and answers anything else with an error."""
         async for message in self._client.messages():
             stream_id = None
             try:
@@ -98,6 +102,7 @@ class _Connection:
         stream_id: str | None,
         earlier: list[asyncio.Task[None]],
     ) -> None:
+        """Streams one response, once the `earlier` ones of its stream have ended."""
         if earlier:
             await asyncio.wait(earlier)
         context = replace(context, request_id=f"{context.request_id}.r{next(self._numbers)}", started=time.monotonic())

@@ -4,6 +4,7 @@ from contextlib import aclosing
 from tempfile import SpooledTemporaryFile
 
 from gateway.broker.messages import Done
+from gateway.errors import invalid
 from gateway.http.exchange import Exchange, endpoint
 from gateway.media.encode import CONTENT_TYPES
 from gateway.pipelines.context import RequestContext
@@ -13,7 +14,6 @@ from gateway.pipelines.speech.timing import WordTimes
 from gateway.text import ScriptLine, read_script
 from gateway.text.breaks import check_breaks
 from gateway.text.script import label_spans
-from gateway.wire.decoding import invalid
 from gateway.wire.speech import SpeechRequest, audio_delta, audio_done, subtitles_done, words_delta
 
 # A larger file waits on disk.
@@ -56,6 +56,7 @@ async def create_speech(exchange: Exchange, context: RequestContext) -> None:
 
 
 def _check(request: SpeechRequest, max_chars: int) -> None:
+    """Raises if the input is empty or too long, or asks for events in a reply that has none."""
     check_length(len(request.input), max_chars, "input")
     if not request.input:
         raise invalid("input", "it is empty")

@@ -58,6 +58,8 @@ class _Utterance:
 
 
 class _SpeechSession:
+    """One WebSocket that speaks text as it comes, an utterance at a time."""
+
     def __init__(self, context: RequestContext, client: Socket, outbox: Outbox) -> None:
         self._context, self._client, self._outbox = context, client, outbox
         self.failure: ApiError | None = None
@@ -68,7 +70,7 @@ class _SpeechSession:
         self._turn = asyncio.Lock()
 
     async def configure(self, settings: wire.SocketSettings) -> None:
-        """They hold from the next utterance."""
+        """Checks and applies settings, which hold from the next utterance."""
         rate, options = settings.rate(), await speech_options(self._context, settings)
         model = options.voices.model.name
         self._context.check_model(model)
@@ -84,7 +86,7 @@ class _SpeechSession:
         )
 
     async def run(self) -> str:
-        """Returns the outcome, for the metrics."""
+        """Serves the connection to its end. Returns the outcome, for the metrics."""
         outcome = "ok"
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -120,23 +122,25 @@ class _SpeechSession:
             case wire.AppendText():
                 self._append(event.text, tasks)
             case wire.FlushText():
-                self._utterance(tasks).stream.put_nowait(None)
+                self._open_utterance(tasks).stream.put_nowait(None)
                 self._open = None
             case wire.CancelSpeech():
                 self._cancel()
                 self._outbox.send({"type": "speech.cancelled"})
 
     def _append(self, text: str, tasks: asyncio.TaskGroup) -> None:
+        """Adds text to the open utterance, within the limit on unspoken text."""
         waiting = sum(len(each.text) for each in self._unspoken.values() if each is not self._open)
         check_length(
             waiting + len(self._open.text if self._open else "") + len(text), self._limits.speech_input_chars, "text"
         )
         if text:
-            utterance = self._utterance(tasks)
+            utterance = self._open_utterance(tasks)
             utterance.text += text
             utterance.stream.put_nowait(text)
 
-    def _utterance(self, tasks: asyncio.TaskGroup) -> _Utterance:
+    def _open_utterance(self, tasks: asyncio.TaskGroup) -> _Utterance:
+        """The utterance that takes new text. If there is none, it starts one."""
         if self._open is None:
             if len(self._unspoken) >= _MAX_UTTERANCES:
                 raise ApiError(f"The limit of {_MAX_UTTERANCES:,} flushed texts are waiting.", "limit_exceeded")
@@ -152,7 +156,7 @@ class _SpeechSession:
             task.cancel()
 
     async def _say(self, utterance: _Utterance) -> None:
-        """After a failure, the rest of the utterance's text is dropped."""
+        """Speaks one utterance, after those before it. After a failure, the rest of its text is dropped."""
         async with self._turn:
             context = replace(self._context, started=time.monotonic())
             speech = speak(context, utterance.stream, utterance.options)

@@ -46,7 +46,10 @@ async def metrics(request: Request) -> Response[bytes]:
 
 
 async def share_metrics(state: State, group: str, number: int, count: int) -> None:
-    """For one of several processes behind one socket. A scrape may reach any of them, so each reports them all."""
+    """Keeps this process's metrics in the broker, for the others behind the same socket.
+
+    A scrape may reach any of them, so each reports them all.
+    """
     state.shared_metrics = [f"metrics:{group}:{each}" for each in range(count)]
     while True:
         with suppress(BrokerError):
@@ -56,6 +59,7 @@ async def share_metrics(state: State, group: str, number: int, count: int) -> No
 
 
 async def _own_metrics(services: Services, visible_keys: list[str] | None) -> bytes:
+    """This process's metrics as text, with those that the workers announce."""
     _measure_fleet(services)
     if services.dispatcher.connected:
         with suppress(BrokerError):
@@ -72,7 +76,10 @@ def _visible_keys(request: Request) -> list[str] | None:
 
 
 def _worker_metrics(services: Services) -> dict[str, bytes]:
-    """What the workers announce. Of several API processes only one reports it, so that sums count it once."""
+    """The metrics that the workers announce.
+
+    Of several API processes only one reports them, so that sums count them once.
+    """
     leases, own = services.dispatcher.leases, services.dispatcher.id
     if any(process.startswith("api-") and process < own for process in leases):
         return {}
@@ -80,6 +87,7 @@ def _worker_metrics(services: Services) -> dict[str, bytes]:
 
 
 def _connected_services(request: Request) -> Services:
+    """The process's services. Raises a 503 if it cannot reach the broker."""
     services: Services = request.app.state.services
     if not services.dispatcher.connected:
         raise broker_unavailable(services.dispatcher.failure)
@@ -87,6 +95,7 @@ def _connected_services(request: Request) -> Services:
 
 
 def _measure_fleet(services: Services) -> None:
+    """Sets the gauges of the broker and of each model's workers."""
     services.metrics.broker_connected.set(services.dispatcher.connected)
     for model in services.registry.models():
         ready = [host for host in services.dispatcher.hosts(model).values() if not host.problem]

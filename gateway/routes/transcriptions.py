@@ -7,7 +7,7 @@ from typing import BinaryIO, Literal
 import numpy as np
 
 from gateway.broker.messages import Partial, Segment, Transcribe
-from gateway.errors import about
+from gateway.errors import about, invalid
 from gateway.http.exchange import Exchange, endpoint
 from gateway.http.forms import read_form
 from gateway.media.inline import decode_base64, decode_data_url
@@ -19,7 +19,7 @@ from gateway.pipelines.transcription.transcribe import Transcription, open_recor
 from gateway.text import subtitles
 from gateway.wire import transcription as wire
 from gateway.wire.common import Json
-from gateway.wire.decoding import invalid, missing
+from gateway.wire.decoding import missing
 
 Task = Literal["transcribe", "translate"]
 
@@ -35,13 +35,14 @@ async def create_translation(exchange: Exchange, context: RequestContext) -> Non
 
 
 async def _read_and_answer(exchange: Exchange, context: RequestContext, task: Task) -> None:
+    """Reads a request as JSON or as a form, and answers it."""
     pool = context.services.decoding
     if exchange.request.content_type[0] == "application/json":
         request = await exchange.json(wire.TranscriptionRequest)
         if request.input_audio is None:
             raise missing("input_audio")
         with about("input_audio"):
-            audio = await _decoded(context, request.input_audio.data)
+            audio = await _inline_audio(context, request.input_audio.data)
         await _answer(exchange, context, task, request, audio, "input_audio")
         return
     async with read_form(exchange, "file", pool) as form:
@@ -60,11 +61,12 @@ async def _answer(
     audio: bytes | BinaryIO,
     audio_param: str,
 ) -> None:
+    """Transcribes or translates the recording, and sends the reply or its events."""
     model = context.services.registry.transcriber(request.model)
     exchange.model = model.name
     context.check_model(model.name)
     request.check()
-    job = _job(context, model, request, task)
+    job = _transcribe_task(context, model, request, task)
     with about(audio_param):
         blocks = await open_recording(context, audio, language=job.language)
     if request.names_speakers:
@@ -75,7 +77,7 @@ async def _answer(
             if isinstance(event, Partial):
                 await exchange.write_event(wire.text_delta(event.text))
             elif isinstance(event, Transcription) and request.stream:
-                await exchange.write_event(_done(request, event))
+                await exchange.write_event(_done_event(request, event))
             elif isinstance(event, Transcription):
                 await exchange.reply(*await context.services.decoding.run(_body, request, event, model, task))
 
@@ -88,10 +90,11 @@ async def _answer_with_speakers(
     job: Transcribe,
     blocks: Iterator[np.ndarray],
 ) -> None:
+    """Transcribes the recording with a speaker for each segment, and sends the reply or its events."""
     known, segments = [], []
     for name, reference in zip(request.known_speaker_names, request.known_speaker_references, strict=True):
         with about("known_speaker_references"):
-            samples = await open_recording(context, await _decoded(context, reference), wire.MAX_REFERENCE_S)
+            samples = await open_recording(context, await _inline_audio(context, reference), wire.MAX_REFERENCE_S)
             known.append(await known_speaker(context, model, name, samples))
     async with aclosing(diarize(context, model, blocks, job, Speakers(known, request.num_speakers))) as events:
         async for event in events:
@@ -103,7 +106,7 @@ async def _answer_with_speakers(
                     await exchange.write_event(wire.text_delta(text, segment_id=whole["id"]))
                     await exchange.write_event(whole)
             elif request.stream:
-                await exchange.write_event(_done(request, event))
+                await exchange.write_event(_done_event(request, event))
             else:
                 await exchange.reply(
                     *await context.services.decoding.run(_body_with_speakers, request, event, segments)
@@ -113,6 +116,7 @@ async def _answer_with_speakers(
 def _body_with_speakers(
     request: wire.TranscriptionRequest, result: Transcription, spoken: list[SpokenSegment]
 ) -> tuple[object, str]:
+    """The body and content type of a reply that names speakers."""
     if request.response_format != "diarized_json":
         return _subtitles(request, [each.segment for each in spoken], [each.speaker for each in spoken])
     segments = [wire.diarized_segment(*each) for each in spoken]
@@ -125,12 +129,15 @@ def _subtitles(request: wire.TranscriptionRequest, segments: list[Segment], spea
     return subtitles.vtt(segments, speakers).encode(), "text/vtt; charset=utf-8"
 
 
-async def _decoded(context: RequestContext, data: str) -> bytes:
+async def _inline_audio(context: RequestContext, data: str) -> bytes:
+    """The bytes of a recording that is given as a data URL or in base64."""
     return await context.services.decoding.run(decode_data_url if data[:5].lower() == "data:" else decode_base64, data)
 
 
-def _job(context: RequestContext, model: ServedModel, request: wire.TranscriptionRequest, task: Task) -> Transcribe:
-    """Among several candidate languages the model chooses by ear."""
+def _transcribe_task(
+    context: RequestContext, model: ServedModel, request: wire.TranscriptionRequest, task: Task
+) -> Transcribe:
+    """The request as a task with no audio yet. Among several candidate languages the model chooses by ear."""
     registry = context.services.registry
     if task == "translate":
         registry.check_translates(model)
@@ -152,13 +159,14 @@ def _job(context: RequestContext, model: ServedModel, request: wire.Transcriptio
     )
 
 
-def _done(request: wire.TranscriptionRequest, result: Transcription) -> Json:
+def _done_event(request: wire.TranscriptionRequest, result: Transcription) -> Json:
     return wire.text_done(result.text, wire.findings(request, result.transcript, result.languages), result.usage)
 
 
 def _body(
     request: wire.TranscriptionRequest, result: Transcription, model: ServedModel, task: Task
 ) -> tuple[object, str]:
+    """The reply's body and content type, in the format that was asked for."""
     transcript = result.transcript
     match request.response_format:
         case "text":

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from litestar import Request, delete, get
 from litestar.params import FromPath, FromQuery
 
-from gateway.errors import ApiError, about, quoted
+from gateway.errors import ApiError, about, invalid, quoted
 from gateway.http.auth import authenticate, bearer_key
 from gateway.http.exchange import Exchange, endpoint
 from gateway.http.forms import read_form
@@ -18,7 +18,6 @@ from gateway.pipelines.registry import ModelRegistry
 from gateway.pipelines.speech.design import design_voice
 from gateway.storage.voices import VoiceListing, VoiceRecord, as_sample
 from gateway.wire.common import Json
-from gateway.wire.decoding import invalid
 from gateway.wire.voices import VoiceRequest
 
 # OpenAI's names for its models that design voices.
@@ -35,9 +34,10 @@ async def create_voice(exchange: Exchange, context: RequestContext) -> None:
 
 
 async def _create(exchange: Exchange, context: RequestContext, request: VoiceRequest, file: BinaryIO | None) -> None:
+    """Makes and stores a custom voice, from an uploaded sample or from a description."""
     services, name, prompt = context.services, request.name.strip(), None
     request.check(has_sample=file is not None)
-    _check_unclaimed(services.registry, name)
+    _check_name_is_free(services.registry, name)
     await services.voices.check_room(context.tenant)
     if file is not None:
         with about("audio_sample"):
@@ -48,7 +48,7 @@ async def _create(exchange: Exchange, context: RequestContext, request: VoiceReq
         seed = secrets.randbits(48) if request.seed is None else request.seed
         sample = await design_voice(context, model, prompt, request.script_hint.strip(), seed)
     added = await services.voices.add(context.tenant, name, sample, consent=request.consent or None, prompt=prompt)
-    await exchange.reply(_described(*added))
+    await exchange.reply(_voice_json(*added))
 
 
 @get("/v1/audio/voices")
@@ -57,9 +57,9 @@ async def list_voices(request: Request, model: FromQuery[str] = "") -> Json:
     # Open WebUI sends no key.
     if bearer_key(request) or not request.app.state.api_keys:
         listing = await services.voices.list(authenticate(request).tenant)
-    custom = [_described(id, record) for id, record in listing.records.items()]
+    custom = [_voice_json(id, record) for id, record in listing.records.items()]
     unreadable = [{"id": id, "message": error.message} for id, error in listing.unreadable.items()]
-    everything = [*_stock(services.registry, model), *custom]
+    everything = [*_stock_voices(services.registry, model), *custom]
     return {"object": "list", "data": custom, "unreadable": unreadable, "voices": everything}
 
 
@@ -69,7 +69,7 @@ async def get_voice(request: Request, wanted: FromPath[str]) -> Json:
     listing = await context.services.voices.list(context.tenant)
     if not (id := listing.find(wanted)):
         raise _not_found("id or name", wanted)
-    return _described(id, listing.records[id])
+    return _voice_json(id, listing.records[id])
 
 
 @delete("/v1/audio/voices/{wanted:path}", status_code=200)
@@ -80,15 +80,16 @@ async def delete_voice(request: Request, wanted: FromPath[str]) -> Json:
     return {"id": id, "object": "audio.voice.deleted", "deleted": True}
 
 
-def _check_unclaimed(registry: ModelRegistry, name: str) -> None:
-    """A model's own voice is found first, so a custom one with its name could not be asked for."""
+def _check_name_is_free(registry: ModelRegistry, name: str) -> None:
+    """Raises if a model has a voice of that name. That one is found first, so the custom one could not be asked for."""
     for model, info in registry.models().items():
         own = [*(voice.name for voice in info.voices), *info.voice_aliases] if info else []
         if name.casefold() in map(str.casefold, own):
             raise invalid("name", f"model {model!r} has a voice named {quoted(name)}, so choose another name")
 
 
-def _stock(registry: ModelRegistry, model: str) -> list[Json]:
+def _stock_voices(registry: ModelRegistry, model: str) -> list[Json]:
+    """A speech model's own voices and their aliases, for the list."""
     name = registry.name(model, "speech")
     try:
         info = (registry.find(name, "speech") or voice_model(registry, name)).info
@@ -105,7 +106,7 @@ def _stock(registry: ModelRegistry, model: str) -> list[Json]:
     ]
 
 
-def _described(id: str, record: VoiceRecord) -> Json:
+def _voice_json(id: str, record: VoiceRecord) -> Json:
     described = {
         "id": id,
         "object": "audio.voice",

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from gateway.broker.messages import Chat, ToolCall
+from gateway.errors import invalid
 from gateway.media.encode import AudioFormat
 from gateway.wire.common import InputAudio, VoiceId
 from gateway.wire.conversation import (
@@ -24,7 +25,7 @@ from gateway.wire.conversation import (
     force_tool,
     offer_tools,
 )
-from gateway.wire.decoding import invalid, missing
+from gateway.wire.decoding import missing
 
 Stop = Annotated[str, Meta(max_length=1000)]
 
@@ -98,6 +99,7 @@ class ChatMessage(Struct):
     """For the role `tool`, the call that this answers."""
 
     def turn(self, param: str) -> InputMessage:
+        """The message in the form that both chat APIs share. `param` is its path in the request, for errors."""
         if self.content is None and self.role != "assistant":
             raise missing(f"{param}.content")
         parts: list[str | MediaReference]
@@ -201,7 +203,7 @@ class ChatRequest(SamplingFields, kw_only=True):
         return [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]
 
     def task(self) -> Chat:
-        """Everything but the messages."""
+        """The request as a chat task, with everything but the messages."""
         self.refuse(
             {
                 "store": "only /v1/responses stores its replies",
@@ -230,6 +232,7 @@ class ChatRequest(SamplingFields, kw_only=True):
 
 
 def read_part(part: Part, param: str) -> str | MediaReference:
+    """A content part as its text, or as a reference to media that has yet to be loaded."""
     if isinstance(part, TextPart | RefusalPart):
         return part.text
     if isinstance(part, AudioPart):

@@ -5,7 +5,6 @@ from typing import Any
 from msgspec import Struct
 
 from gateway.broker.messages import Done, Logprob
-from gateway.ids import new_id as new_id
 
 Json = dict[str, Any]
 
@@ -41,5 +40,6 @@ def token_logprob(token: bytes, logprob: float) -> Json:
 
 
 def ranked_logprob(chosen: Logprob) -> Json:
+    """A token's log probability with its top alternatives, in OpenAI's shape."""
     top = [token_logprob(token, logprob) for token, logprob in chosen.top]
     return {**token_logprob(chosen.token, chosen.logprob), "top_logprobs": top}

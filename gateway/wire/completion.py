@@ -3,7 +3,8 @@
 import time
 
 from gateway.broker.messages import Done, Token
-from gateway.wire.common import Json, new_id, ranked_logprob
+from gateway.ids import new_id
+from gateway.wire.common import Json, ranked_logprob
 
 # Clients join base64 deltas before they decode them, and some play each alone: no padding, and no half sample.
 _AUDIO_UNIT_BYTES = 6
@@ -34,6 +35,7 @@ class Choice:
         return "content_filter" if self.usage.filtered else self.usage.reason
 
     def opening(self) -> Json:
+        """The choice's first chunk, which gives the role."""
         return self._chunk({"role": "assistant", "content": None if self._spoken else ""})
 
     def add_token(self, token: Token) -> Json | None:
@@ -55,6 +57,10 @@ class Choice:
         return self._chunk(delta) if delta else None
 
     def add_audio(self, data: bytes, *, last: bool = False) -> Json | None:
+        """Adds encoded audio.
+
+        It holds back a few bytes, so that each base64 delta has no padding and no half sample.
+        """
         data = self._unsent_audio + data
         end = len(data) if last else len(data) - len(data) % _AUDIO_UNIT_BYTES
         self._unsent_audio = data[end:]
@@ -64,9 +70,11 @@ class Choice:
         return self._chunk({"audio": {"expires_at": expires_at}})
 
     def closing(self) -> Json:
+        """The choice's last chunk, which gives the reason that it ended."""
         return self._chunk({}) | {"finish_reason": self._reason}
 
     def whole(self, audio: bytes | None, expires_at: int) -> Json:
+        """The finished choice, for a reply that is not streamed."""
         content = None if audio is not None or ((self._calls or self._refusal) and not self.text) else self.text
         message: Json = {"role": "assistant", "content": content, "refusal": self._refusal or None}
         if audio is not None:
@@ -79,6 +87,7 @@ class Choice:
         return {"index": self._index, "message": message, "logprobs": logprobs, "finish_reason": self._reason}
 
     def _add_call(self, index: int, name: str | None, arguments: str) -> Json:
+        """Starts a tool call or adds to its arguments, and returns the delta."""
         if name is None:
             self._calls[index]["function"]["arguments"] += arguments
             return {"index": index, "function": {"arguments": arguments}}
@@ -87,7 +96,7 @@ class Choice:
         return {"index": index, **head, "function": {"name": name, "arguments": arguments}}
 
     def _audio_delta(self, fields: Json) -> Json:
-        """The id goes out once, because clients join repeats."""
+        """A delta of the spoken reply. Only the first has the id, because clients join repeats."""
         first, self.has_audio = not self.has_audio, True
         return {"audio": {"id": self.audio_id, **fields} if first else fields}
 
@@ -96,6 +105,8 @@ class Choice:
 
 
 class Completion:
+    """Wraps choices in a chat completion's chunks or its one object."""
+
     def __init__(self, model: str, choices: list[Choice]) -> None:
         self.choices = choices
         self._head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": model}
@@ -110,7 +121,7 @@ class Completion:
         return {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     def _usage(self) -> Json:
-        """The prompt counts once, however many choices there are."""
+        """The token counts. The prompt counts once, however many choices there are."""
         prompt = self.choices[0].usage
         written = sum(choice.usage.output_tokens for choice in self.choices)
         return {

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from gateway.broker.messages import Chat, Sampling, Tool, ToolCall
-from gateway.errors import quoted
-from gateway.wire.decoding import invalid, unsupported
+from gateway.errors import invalid, quoted
+from gateway.wire.decoding import unsupported
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Detail = Literal["auto", "low", "high", "original"]
@@ -20,7 +20,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 @dataclass(frozen=True)
 class MediaReference:
-    """A part that has yet to be fetched, decoded or looked up. `param` is its place in the request."""
+    """A part that has yet to be fetched, decoded or looked up. `param` is its path in the request."""
 
     kind: Literal["image", "video", "audio", "earlier_audio"]
     source: str
@@ -30,6 +30,8 @@ class MediaReference:
 
 @dataclass
 class InputMessage:
+    """One turn of a request's conversation, whose media has yet to be loaded."""
+
     role: Role
     parts: list[str | MediaReference]
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -61,7 +63,7 @@ class AnyJson(Struct, tag="json_object"):
 
 
 class SamplingFields(Struct, kw_only=True):
-    """The fields that the two requests spell alike."""
+    """The fields that the two requests share."""
 
     model: str = ""
     """A served model or cascade. One of OpenAI's names, or none, means the default."""
@@ -87,13 +89,14 @@ class SamplingFields(Struct, kw_only=True):
     """Not supported."""
 
     def refuse(self, reasons: dict[str, str]) -> None:
-        """Raises if any of these fields is set."""
+        """Raises if any of the unsupported fields in `reasons` is set."""
         reasons = {"moderation": "no model here moderates", **reasons}
         for name, reason in reasons.items():
             if getattr(self, name) not in (None, False, "", []):
                 raise unsupported(name, reason)
 
     def base_task(self, max_tokens: int | None, logprobs: bool, effort: Effort | None) -> Chat:
+        """A chat task with these sampling settings, and no messages or tools yet."""
         sampling = Sampling(
             max_tokens=max_tokens,
             temperature=1.0 if self.temperature is None else self.temperature,
@@ -125,5 +128,6 @@ def offer_tools(task: Chat, functions: list[Function], mode: ToolMode, only: lis
 
 
 def force_tool(task: Chat, functions: list[Function], name: str) -> None:
+    """Makes `task` call the function `name`."""
     offer_tools(task, functions, "required", [name])
     task.only_tool = name

@@ -31,6 +31,7 @@ _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 def decode(raw: bytes | bytearray, shape: type[T], max_depth: int) -> T:
+    """Parses a client's JSON into a `shape`, within the limits. Raises an `ApiError` that names the fault."""
     _check_structure(raw, max_depth)
     _check_wide_text(raw)
     try:
@@ -47,14 +48,17 @@ def decode(raw: bytes | bytearray, shape: type[T], max_depth: int) -> T:
 
 
 def convert(value: Any, shape: type[T], *, from_text: bool = False) -> T:
-    """Null means the default, and choices may be in any letter case. `from_text` reads numbers from a form's text."""
+    """Converts parsed JSON to a `shape`, or raises an `ApiError` that names the field.
+
+    Null means the default, and choices may be in any letter case. `from_text` reads numbers from a form's text.
+    """
     try:
-        return msgspec.convert(_tidy(value, _type_info(shape), ""), shape, strict=not from_text, str_keys=True)
+        return msgspec.convert(_normalize(value, _type_info(shape), ""), shape, strict=not from_text, str_keys=True)
     except msgspec.ValidationError as error:
-        problem, *place = _LOCATION.split(str(error))
-    param = place[0] if place else ""
+        problem, *location = _LOCATION.split(str(error))
+    param = location[0] if location else ""
     if absent := _MISSING.fullmatch(problem):
-        raise missing(_joined(param, absent[1]))
+        raise missing(_field_path(param, absent[1]))
     raise invalid(param, problem[:200])
 
 
@@ -67,7 +71,7 @@ def unsupported(param: str, reason: str) -> ApiError:
 
 
 def _check_structure(raw: bytes | bytearray, max_depth: int) -> None:
-    """Measures nesting and counts values without building any."""
+    """Raises if the JSON is nested too deeply or has too many values, without building any."""
     if len(raw) <= _SCAN_BYTES and raw.count(b"[") + raw.count(b"{") <= max_depth:
         return
     depth = values = quotes = 0
@@ -86,7 +90,10 @@ def _check_structure(raw: bytes | bytearray, max_depth: int) -> None:
 
 
 def _check_wide_text(raw: bytes | bytearray) -> None:
-    """Measures the strings that are not ASCII, and so are not files. Python may hold one at four bytes a character."""
+    """Raises if the strings that are not ASCII, and so are not files, are too long.
+
+    Python may hold one at four bytes a character.
+    """
     if len(raw) <= MAX_TEXT_BYTES:
         return
     total = length = 0
@@ -114,21 +121,21 @@ def _pieces(raw: bytes | bytearray) -> Iterator[bytes]:
         yield piece
 
 
-def _tidy(value: Any, expected: inspect.Type, path: str) -> Any:
-    """Mends what it can, and leaves values of the wrong type for msgspec to report."""
+def _normalize(value: Any, expected: inspect.Type, path: str) -> Any:
+    """Mends what clients commonly get wrong in a value, and leaves wrong types for msgspec to report."""
     options = expected.types if isinstance(expected, inspect.UnionType) else (expected,)
     if isinstance(value, str):
         for option in options:
             if isinstance(option, inspect.LiteralType):
                 return _choice(value, option.values, path)
-        return _whole_characters(value)
+        return _without_lone_surrogates(value)
     if isinstance(value, list):
         item = next((option.item_type for option in options if isinstance(option, inspect.ListType)), _ANYTHING)
-        return [_tidy(each, item, f"{path}[{index}]") for index, each in enumerate(value)]
+        return [_normalize(each, item, f"{path}[{index}]") for index, each in enumerate(value)]
     if isinstance(value, dict):
         if structs := [option for option in options if isinstance(option, inspect.StructType)]:
-            return _tidy_struct(value, structs, path)
-        return {_whole_characters(key): _tidy(each, _ANYTHING, path) for key, each in value.items()}
+            return _normalize_struct(value, structs, path)
+        return {_without_lone_surrogates(key): _normalize(each, _ANYTHING, path) for key, each in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         raise invalid(path, "a number must be finite")
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
@@ -136,8 +143,11 @@ def _tidy(value: Any, expected: inspect.Type, path: str) -> Any:
     return value
 
 
-def _tidy_struct(value: dict[str, Any], structs: list[inspect.StructType], path: str) -> dict[str, Any]:
-    """In a tagged union, an object without a tag is of the first kind, unless it has just what another requires."""
+def _normalize_struct(value: dict[str, Any], structs: list[inspect.StructType], path: str) -> dict[str, Any]:
+    """Normalizes an object's fields, drops its nulls, and fills in its tag.
+
+    In a tagged union, an object without a tag is of the first kind, unless it has just what another requires.
+    """
     struct, tidied = structs[0], {}
     if tag_field := struct.tag_field:
         if not value.get(tag_field) and (names := {name for name, each in value.items() if each is not None}):
@@ -146,24 +156,25 @@ def _tidy_struct(value: dict[str, Any], structs: list[inspect.StructType], path:
             )
             struct = next(exact, struct)
         by_tag = {option.tag: option for option in structs}
-        tag = _choice(str(value.get(tag_field) or struct.tag), tuple(by_tag), _joined(path, tag_field))
+        tag = _choice(str(value.get(tag_field) or struct.tag), tuple(by_tag), _field_path(path, tag_field))
         struct, tidied[tag_field] = by_tag[tag], tag
     for field in struct.fields:
         if (given := value.get(field.encode_name)) is not None:
-            tidied[field.encode_name] = _tidy(given, field.type, _joined(path, field.encode_name))
+            tidied[field.encode_name] = _normalize(given, field.type, _field_path(path, field.encode_name))
     return tidied
 
 
 def _choice(value: str, choices: tuple[Any, ...], path: str) -> str:
+    """The value in small letters. Raises unless that is one of `choices`."""
     if (choice := value.lower()) not in choices:
         raise invalid(path, f"{quoted(value)} is not one of {', '.join(map(str, choices))}")
     return choice
 
 
-def _whole_characters(text: str) -> str:
-    """JavaScript leaves half a surrogate pair where it cuts a string, and UTF-8 cannot carry that."""
+def _without_lone_surrogates(text: str) -> str:
+    """Replaces half a surrogate pair, which JavaScript leaves where it cuts a string and UTF-8 cannot carry."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _joined(path: str, name: str) -> str:
+def _field_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name

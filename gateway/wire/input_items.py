@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.errors import quoted
+from gateway.errors import invalid, quoted
 from gateway.wire.common import Json
-from gateway.wire.decoding import invalid
 
 
 class PageRequest(Struct):
@@ -19,6 +18,7 @@ class PageRequest(Struct):
 
 
 def page_of(response_id: str, stored: list[Json], request: PageRequest) -> Json:
+    """One page of a stored response's input items."""
     items: dict[str, Json] = {}
     for index, item in enumerate(stored):
         # Paging goes by id, so each item needs one of its own.
@@ -40,7 +40,7 @@ def page_of(response_id: str, stored: list[Json], request: PageRequest) -> Json:
 
 
 def _listed(id: str, item: Json) -> Json:
-    """With the fields that a request may leave out, and that a listed item must have."""
+    """A stored item, with the fields that a request may leave out and a listed item must have."""
     listed = item | {"id": id, "status": "completed"}
     if item["type"] == "reasoning":
         listed["summary"] = []

@@ -24,7 +24,7 @@ _NOT_SERVED = {
 
 
 class _Typed(Struct, tag_field="type"):
-    pass
+    """An object whose `type` field says which kind it is."""
 
 
 class Pcm(_Typed, tag="audio/pcm"):
@@ -142,6 +142,7 @@ class LiveSettings(Struct, omit_defaults=True):
     """Not supported."""
 
     def refuse_unserved(self) -> None:
+        """Raises if the settings ask for a feature that this server lacks."""
         delegation = self.delegation
         unserved = {
             "store": self.store and "forks and recordings",
@@ -250,6 +251,7 @@ ClientEvent = Start | Update | Append | Mute | Unmute | ContextEvent | CreateIte
 
 
 def parse_event(message: bytes, limits: Limits) -> ClientEvent:
+    """Parses a client's message as a Live event, or raises an `ApiError`."""
     check_size(message, limits)
     event = decode(message, Json, limits.json_depth)
     if not (kind := event.get("type")):

@@ -32,6 +32,7 @@ def convert_field(name: str, value: Json, shape: type[T]) -> T:
 
 @cache
 def _holder(name: str, shape: Any) -> type[Struct]:
+    """A struct with just that one field."""
     return defstruct("Holder", [(name, shape)])
 
 
@@ -40,7 +41,7 @@ class _Frozen(Struct, frozen=True):
 
 
 class _Typed(Struct, frozen=True, tag_field="type"):
-    pass
+    """An immutable object whose `type` field says which kind it is."""
 
 
 # The session.
@@ -349,6 +350,8 @@ _STRICTLY = msgspec.json.Decoder(Append | Commit)
 
 
 class _Identified(Struct):
+    """Reads only the id of a client's event."""
+
     event_id: str | None = None
 
 
@@ -359,6 +362,7 @@ def check_size(message: bytes, limits: Limits) -> None:
 
 
 def parse_event(message: bytes, limits: Limits) -> ClientEvent:
+    """Parses a client's message, in GA or beta, as a GA event, or raises an `ApiError`."""
     check_size(message, limits)
     # Nearly every message is audio. A small, flat one is within the limits, and needs no mending unless this fails.
     if len(message) <= SMALL_MESSAGE_BYTES and b"[" not in message and message.rfind(b"{") == 0:
@@ -372,7 +376,10 @@ def parse_event(message: bytes, limits: Limits) -> ClientEvent:
 
 
 def event_id(message: bytes) -> str | None:
-    """Skips over everything else, so it is quick even for a message that was refused for its size."""
+    """The `event_id` of a client's message, if it has one.
+
+    It skips all else, so it is quick even for a huge message.
+    """
     try:
         return msgspec.json.decode(message, type=_Identified).event_id
     except (ValueError, RecursionError, msgspec.MsgspecError):
@@ -404,7 +411,7 @@ class SecretRequest(_Frozen, frozen=True):
 
 
 class BetaExpiry(_Frozen, frozen=True):
-    """The two beta routes name the same thing differently."""
+    """When a beta client secret expires. The two beta routes name it differently."""
 
     expires_after: Expiry | None = None
     expires_at: Expiry = Expiry()

@@ -8,7 +8,7 @@ from typing import Any
 from gateway.wire.common import Json
 
 # Where each of beta's flat settings stands in GA.
-_PLACES = {
+_GA_PATHS = {
     "modalities": ("output_modalities",),
     "max_response_output_tokens": ("max_output_tokens",),
     "input_audio_format": ("audio", "input", "format"),
@@ -31,7 +31,10 @@ _NOT_IN_BETA = (
 
 
 def upgrade(event: Json) -> Json:
-    """Takes anything, and leaves what is malformed for the GA types to report."""
+    """Translates a client's event from beta to GA.
+
+    It takes anything, and leaves what is malformed for the GA types to report.
+    """
     event = dict(event)
     if isinstance(session := event.get("session"), dict):
         event["session"] = upgrade_settings(session)
@@ -47,19 +50,20 @@ def upgrade(event: Json) -> Json:
 
 
 def upgrade_settings(flat: Json) -> Json:
-    nested = {key: value for key, value in flat.items() if key not in _PLACES}
-    for key in _PLACES.keys() & flat.keys():
+    """Moves beta's flat session settings to where GA nests them."""
+    nested = {key: value for key, value in flat.items() if key not in _GA_PATHS}
+    for key in _GA_PATHS.keys() & flat.keys():
         value = flat[key]
         if key.endswith("_format") and isinstance(value, str):
             value = {"type": _GA_FORMATS.get(value.lower(), value)}
-        nested = _with(nested, _PLACES[key], value)
+        nested = _with_nested(nested, _GA_PATHS[key], value)
     if isinstance(choice := flat.get("tool_choice"), dict) and "function" in choice:
         nested["tool_choice"] = choice["function"]
     return nested
 
 
 def downgrade(event: Json) -> Json | None:
-    """None for an event that beta lacks."""
+    """Translates a server event from GA to beta. None for an event that beta lacks."""
     kind = event["type"]
     if kind in _NOT_IN_BETA:
         return None
@@ -80,6 +84,7 @@ def downgrade(event: Json) -> Json | None:
 
 
 def downgrade_session(session: Json) -> Json:
+    """Translates a session object from GA to beta."""
     flat = _flatten(session)
     if flat.pop("type") == "transcription":
         # The SDK's type requires this even on a socket, where there is no secret to give.
@@ -88,15 +93,17 @@ def downgrade_session(session: Json) -> Json:
     return flat
 
 
-def _with(settings: Any, place: tuple[str, ...], value: Any) -> Json:
+def _with_nested(settings: Any, path: tuple[str, ...], value: Any) -> Json:
+    """A copy of the settings, with `value` at that path of keys."""
     settings = settings if isinstance(settings, dict) else {}
-    key, *rest = place
-    return settings | {key: _with(settings.get(key), tuple(rest), value) if rest else value}
+    key, *rest = path
+    return settings | {key: _with_nested(settings.get(key), tuple(rest), value) if rest else value}
 
 
 def _flatten(nested: Json) -> Json:
+    """Moves GA's nested settings to beta's flat names."""
     flat = {key: value for key, value in nested.items() if key not in ("audio", "output_modalities")}
-    for key, (*parents, last) in _PLACES.items():
+    for key, (*parents, last) in _GA_PATHS.items():
         table = nested
         for parent in parents:
             table = table.get(parent, {})
@@ -121,5 +128,6 @@ def _downgrade_item(item: Json) -> Json:
 
 
 def _renamed(part: Any, names: dict[str, str]) -> Any:
+    """A content part, with its type translated by `names`."""
     name = names.get(str(part.get("type"))) if isinstance(part, dict) else None
     return part | {"type": name} if name else part

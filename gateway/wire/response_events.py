@@ -7,7 +7,8 @@ from typing import Any
 
 from gateway.broker.messages import Done, Token
 from gateway.errors import ApiError
-from gateway.wire.common import Json, new_id, ranked_logprob, token_usage
+from gateway.ids import new_id
+from gateway.wire.common import Json, ranked_logprob, token_usage
 from gateway.wire.responses import ResponsesRequest
 
 _INDEX_DIGITS = 6
@@ -18,12 +19,15 @@ _ECHOED = (
 
 
 def response_of_item(item_id: str) -> str:
-    """An item's id holds its response's, so that a reference to it needs no index."""
+    """The id of the response that an output item belongs to, which is part of the item's id."""
     return f"resp_{item_id.partition('_')[2][:-_INDEX_DIGITS]}"
 
 
 class ResponseBuilder:
-    """One item is open at a time. An event shares its objects with later ones, so send each before taking the next."""
+    """Builds a response object from tokens, and yields the stream event for each step.
+
+    One item is open at a time. An event shares its objects with later ones, so send each before taking the next.
+    """
 
     def __init__(self, request: ResponsesRequest, model: str) -> None:
         self._output: list[Json] = []
@@ -50,6 +54,7 @@ class ResponseBuilder:
         self._begun = False
 
     def add(self, event: Token | Done) -> Iterator[Json]:
+        """The stream events for the model's next token, or for its end."""
         if not self._begun:
             self._begun = True
             yield self._event("created", response=self.response)
@@ -57,7 +62,10 @@ class ResponseBuilder:
         yield from self._add_token(event) if isinstance(event, Token) else self._finish(event)
 
     def fail(self, error: ApiError) -> list[Json]:
-        """The last event is both the API's `error` event and the envelope, which is what makes an SDK raise."""
+        """Marks the response as failed, and returns the events that say so.
+
+        The last event is both the API's `error` event and the envelope, which is what makes an SDK raise.
+        """
         code = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
         failure = {"code": "server_error" if error.status >= 500 else code, "message": error.message}
         if self._open:
@@ -69,30 +77,30 @@ class ResponseBuilder:
     def _add_token(self, token: Token) -> Iterator[Json]:
         if token.reasoning:
             self._reasoning_tokens += 1
-            yield from self._continue("reasoning_text")
+            yield from self._ensure_open("reasoning_text")
             yield self._delta("reasoning_text", token.reasoning, content_index=0)
         elif token.logprob and not token.calls:
             self._unsent_logprobs.append(ranked_logprob(token.logprob))
         if token.text:
-            yield from self._continue("output_text")
+            yield from self._ensure_open("output_text")
             logprobs, self._unsent_logprobs = self._unsent_logprobs, []
             self._logprobs += logprobs
             yield self._delta("output_text", token.text, content_index=0, logprobs=logprobs)
         if token.refusal:
-            yield from self._continue("refusal")
+            yield from self._ensure_open("refusal")
             yield self._delta("refusal", token.refusal, content_index=0)
         for call in token.calls:
             if call.name is not None:
                 fields = {"call_id": new_id("call_"), "name": call.name, "arguments": ""}
-                yield from self._start({"id": self._item_id("fc"), "type": "function_call", **fields})
+                yield from self._start_item({"id": self._item_id("fc"), "type": "function_call", **fields})
             if call.arguments:
                 yield self._delta("function_call_arguments", call.arguments)
 
     def _finish(self, done: Done) -> Iterator[Json]:
         status = "incomplete" if done.reason == "length" or done.filtered else "completed"
         if self._generates and not self._output:
-            yield from self._continue("output_text")
-        yield from self._close(status)
+            yield from self._ensure_open("output_text")
+        yield from self._close_item(status)
         self.response["status"] = status
         if status == "completed":
             self.response["completed_at"] = int(time.time())
@@ -105,7 +113,7 @@ class ResponseBuilder:
         }
         yield self._event(status, response=self.response)
 
-    def _continue(self, kind: str) -> Iterator[Json]:
+    def _ensure_open(self, kind: str) -> Iterator[Json]:
         """Starts an item whose one part is of that kind, unless that is what is open."""
         if self._open and [part["type"] for part in self._open.get("content", ())] == [kind]:
             return
@@ -115,18 +123,20 @@ class ResponseBuilder:
             item = {"id": self._item_id("rs"), "type": "reasoning", "summary": [], "content": []}
         elif kind == "output_text":
             part |= {"annotations": [], "logprobs": []}
-        yield from self._start(item)
+        yield from self._start_item(item)
         item["content"].append(part)
         yield self._item_event("content_part.added", content_index=0, part=part)
 
-    def _start(self, item: Json) -> Iterator[Json]:
-        yield from self._close("completed")
+    def _start_item(self, item: Json) -> Iterator[Json]:
+        """Closes the open output item, and starts this one."""
+        yield from self._close_item("completed")
         item["status"] = "in_progress"
         self._open, self._pieces, self._logprobs = item, [], []
         self._output.append(item)
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
 
-    def _close(self, status: str) -> Iterator[Json]:
+    def _close_item(self, status: str) -> Iterator[Json]:
+        """Ends the open output item, if there is one."""
         if (item := self._open) is None:
             return
         self._open = None
@@ -141,6 +151,7 @@ class ResponseBuilder:
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _fill(self, item: Json, status: str) -> None:
+        """Writes the gathered text and the status into an item."""
         item["status"], text = status, "".join(self._pieces)
         if item["type"] == "function_call":
             item["arguments"] = text
@@ -153,6 +164,7 @@ class ResponseBuilder:
         return f"{self.response['id'].replace('resp', prefix)}{len(self._output):0{_INDEX_DIGITS}x}"
 
     def _delta(self, kind: str, text: str, **fields: Any) -> Json:
+        """Gathers more of the open item's text, and returns its delta event."""
         self._pieces.append(text)
         return self._item_event(f"{kind}.delta", delta=text, **fields)
 

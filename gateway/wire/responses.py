@@ -185,7 +185,10 @@ class ResponsesRequest(SamplingFields, kw_only=True):
         return [MessageItem("user", self.input)] if isinstance(self.input, str) else self.input
 
     def turns(self, history: list[Item], items: list[Item]) -> list[InputMessage]:
-        """`items` are its own, with their references looked up. A call's output that lacks `call_id` is given it."""
+        """The instructions, the history and the input, as a chat model's turns.
+
+        `items` are its own, with their references looked up. A call's output that lacks `call_id` is given it.
+        """
         turns = [InputMessage("system", [self.instructions])] if self.instructions else []
         unanswered: dict[str, str] = {}
         for index, item in enumerate([*history, *items], -len(history)):
@@ -208,7 +211,7 @@ class ResponsesRequest(SamplingFields, kw_only=True):
         return turns
 
     def task(self) -> Chat:
-        """Everything but the messages."""
+        """The request as a chat task, with everything but the messages."""
         stateful = dict.fromkeys(("conversation", "context_management"), _NO_CONVERSATIONS)
         self.refuse({**stateful, "background": "wait for the reply, or stream it", "prompt": "use `instructions`"})
         logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
@@ -229,19 +232,20 @@ class ResponsesRequest(SamplingFields, kw_only=True):
 
 
 def _parts(content: Content, param: str) -> list[str | MediaReference]:
+    """A message's content as texts, and references to media that has yet to be loaded."""
     if isinstance(content, str):
         return [content]
     parts: list[str | MediaReference] = []
     for index, part in enumerate(content):
-        place = f"{param}[{index}]"
+        path = f"{param}[{index}]"
         if isinstance(part, AudioPart):
-            parts.append(read_part(part, place))
+            parts.append(read_part(part, path))
         elif not isinstance(part, InputImage):
             parts.append(part.text)
         elif part.image_url:
-            parts.append(MediaReference("image", part.image_url, place, part.detail))
+            parts.append(MediaReference("image", part.image_url, path, part.detail))
         elif part.file_id:
-            raise unsupported(f"{place}.file_id", "this server keeps no files, so use `image_url`")
+            raise unsupported(f"{path}.file_id", "this server keeps no files, so use `image_url`")
         else:
-            raise missing(f"{place}.image_url")
+            raise missing(f"{path}.image_url")
     return parts

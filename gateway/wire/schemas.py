@@ -42,6 +42,7 @@ def described_schemas(shapes: list[Any]) -> tuple[list[Json], Json]:
 
 
 def _structs_in(shape: types.Type) -> Iterator[types.StructType]:
+    """Every struct that a type holds, at any depth."""
     match shape:
         case types.StructType():
             yield shape
@@ -55,6 +56,7 @@ def _structs_in(shape: types.Type) -> Iterator[types.StructType]:
 
 
 def _describe(schema: Json, struct: types.StructType, refs: dict[type, Json]) -> None:
+    """Adds its fields' docstrings to a struct's schema."""
     properties = schema["properties"]
     texts = {name: text for cls in reversed(struct.cls.__mro__) for name, text in _field_docstrings(cls).items()}
     for field in struct.fields:
@@ -69,7 +71,7 @@ def _describe(schema: Json, struct: types.StructType, refs: dict[type, Json]) ->
 
 @cache
 def _field_docstrings(cls: type) -> dict[str, str]:
-    """Python keeps these only in the source."""
+    """The docstring under each field of a class, read from the source, since Python does not keep them."""
     texts = {}
     if cls.__module__.startswith("gateway."):
         for pair in pairwise(_classes(inspect.getfile(cls))[cls.__name__].body):
@@ -81,4 +83,5 @@ def _field_docstrings(cls: type) -> dict[str, str]:
 
 @cache
 def _classes(path: str) -> dict[str, ast.ClassDef]:
+    """The syntax tree of each class in a source file, by name."""
     return {node.name: node for node in ast.parse(Path(path).read_bytes()).body if isinstance(node, ast.ClassDef)}

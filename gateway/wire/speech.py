@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from gateway.broker.messages import Done
+from gateway.errors import invalid
 from gateway.media.encode import AudioFormat
 from gateway.media.pcm import OUTPUT_RATE
 from gateway.wire.common import Json, VoiceId, token_usage
-from gateway.wire.decoding import convert, decode, invalid, missing
+from gateway.wire.decoding import convert, decode, missing
 
 _RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 _OPUS_RATES = (8000, 16000, 24000, 48000)
@@ -45,6 +46,7 @@ class SpeechSettings(Struct, kw_only=True):
     """For VibeVoice, the diffusion steps for each frame. Fewer are faster."""
 
     def rate(self) -> int:
+        """The output's sample rate. Raises if the format does not take it."""
         usual = 8000 if self.response_format in ("ulaw", "alaw") else OUTPUT_RATE
         rates = _OPUS_RATES if self.response_format == "opus" else _RATES
         if self.sample_rate not in (None, *rates):
@@ -100,7 +102,7 @@ def parse_event(message: bytes, max_depth: int) -> SocketEvent:
 
 
 def audio_delta(audio: bytes) -> Json:
-    """msgspec writes bytes as base64."""
+    """The event for more audio. msgspec writes its bytes as base64."""
     return {"type": "speech.audio.delta", "audio": audio}
 
 

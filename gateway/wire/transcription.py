@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gateway.broker.messages import Done, Segment, Transcript
+from gateway.errors import invalid
 from gateway.wire.common import InputAudio, Json, token_logprob, token_usage
-from gateway.wire.decoding import invalid
 
 LIST_FIELDS = frozenset(
     {"languages", "keywords", "include", "timestamp_granularities", "known_speaker_names", "known_speaker_references"}
@@ -52,6 +52,7 @@ class TranscriptionRequest(Struct):
     """In place of the file, when the request is JSON."""
 
     def check(self) -> None:
+        """Raises if the fields contradict each other."""
         names, references = self.known_speaker_names, self.known_speaker_references
         if self.speaker_fields and self.response_format not in _SPEAKER_FORMATS:
             raise invalid(self.speaker_fields[0], "speakers are named only in the formats diarized_json, srt and vtt")
@@ -76,17 +77,19 @@ class TranscriptionRequest(Struct):
 
     @property
     def speaker_fields(self) -> list[str]:
-        """Those that are given of the fields that ask for speakers."""
+        """The names of the fields that are set and that ask for speakers."""
         fields = "known_speaker_names", "known_speaker_references", "diarize", "num_speakers"
         return [name for name in fields if getattr(self, name)]
 
     @property
     def names_speakers(self) -> bool:
+        """Whether the reply is to say who spoke."""
         is_implied = self.model.endswith("-diarize") and self.response_format in _SPEAKER_FORMATS
         return bool(self.response_format == "diarized_json" or self.speaker_fields or is_implied)
 
     @property
     def timestamps(self) -> Literal["none", "segment", "word"]:
+        """How fine the times must be for the reply's format."""
         if self.response_format in ("json", "text"):
             return "none"
         return "word" if "word" in self.timestamp_granularities or self.response_format in ("srt", "vtt") else "segment"
@@ -118,7 +121,7 @@ def diarized_json(text: str, segments: list[Json], duration_s: float) -> Json:
 
 
 def diarized_segment(number: int, speaker: str, segment: Segment) -> Json:
-    """The same in a reply and as an event."""
+    """A segment with its speaker, the same in a reply and as an event."""
     return {
         "type": "transcript.text.segment",
         "id": f"seg_{number}",
@@ -139,6 +142,7 @@ def text_done(text: str, findings: Json, usage: Done) -> Json:
 
 
 def findings(request: TranscriptionRequest, transcript: Transcript, languages: list[str]) -> Json:
+    """The reply's fields for the languages heard and, if asked for, the log probabilities."""
     found: Json = {"languages": [{"code": code} for code in languages]}
     if request.include:
         found["logprobs"] = [token_logprob(each.token, each.logprob) for each in transcript.logprobs]

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.wire.decoding import invalid, missing
+from gateway.errors import invalid
+from gateway.wire.decoding import missing
 
 
 class VoiceRequest(Struct):
@@ -24,6 +25,7 @@ class VoiceRequest(Struct):
     """Repeats an earlier design."""
 
     def check(self, *, has_sample: bool) -> None:
+        """Raises unless the request has what its type of voice needs."""
         if self.type == "audio_sample" and not has_sample:
             raise missing("audio_sample")
         if self.type == "prompt" and has_sample:

@@ -19,6 +19,8 @@ _FAREWELL_S = 1
 
 
 class Connection:
+    """One Wyoming client's TCP connection."""
+
     def __init__(self, host: ListenerHost, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.host = host
         self.limits = host.services.config.limits
@@ -27,7 +29,10 @@ class Connection:
         self._writer = writer
 
     async def receive(self, timeout_s: float) -> Event:
-        """Answers `describe` and `ping` on the way. Raises `ConnectionError` once the client has gone."""
+        """The client's next event.
+
+        Answers `describe` and `ping` on the way. Raises `ConnectionError` once the client has gone.
+        """
         while True:
             event = await self._read(timeout_s)
             if Describe.is_type(event.type):
@@ -48,7 +53,7 @@ class Connection:
             raise ConnectionAbortedError from None
 
     async def refuse(self, error: ApiError) -> None:
-        """Ends the connection too, since that is the only sign of failure that Home Assistant heeds."""
+        """Sends an error and ends the connection, since that is the only sign of failure that Home Assistant heeds."""
         with suppress(OSError):
             async with asyncio.timeout(_FAREWELL_S):
                 await self.send(Error(error.message, error.code))
@@ -58,6 +63,7 @@ class Connection:
                     pass
 
     async def _read(self, timeout_s: float) -> Event:
+        """Reads and checks one event."""
         try:
             async with asyncio.timeout(timeout_s):
                 event = await async_read_event(self._bounded)
@@ -76,7 +82,10 @@ class Connection:
 
 
 class _BoundedReader:
-    """The package would read as much as an event's header announces."""
+    """A stream reader that refuses a payload over the limit.
+
+    The `wyoming` package would read as much as a header announces.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, max_mib: float) -> None:
         self.readline = reader.readline

@@ -26,6 +26,7 @@ def voice_id(model: str, voice: str) -> str:
 
 
 async def describe(context: RequestContext) -> Info:
+    """The models and voices that this server offers, as a Wyoming `info` event."""
     registry = context.services.registry
     transcribers, speakers = served(context, "transcription"), served(context, "speech")
     # Home Assistant keeps the first answer that it gets, and asks again after a refusal.
@@ -51,6 +52,7 @@ async def describe(context: RequestContext) -> Info:
 
 
 def _artifact(name: str, description: str | None = None) -> dict[str, Any]:
+    """The fields that Wyoming wants of every program, model and voice."""
     return {
         "name": name,
         "description": description or name,

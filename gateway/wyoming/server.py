@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serve_wyoming(host: ListenerHost) -> AsyncIterator[None]:
+    """Answers Wyoming clients while the block lasts."""
     tasks: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -51,6 +52,7 @@ async def serve_wyoming(host: ListenerHost) -> AsyncIterator[None]:
 
 
 async def _serve(connection: Connection) -> None:
+    """Answers one client's requests in turn, until it goes or one fails."""
     host = connection.host
     with suppress(OSError):
         try:
@@ -65,7 +67,7 @@ async def _serve(connection: Connection) -> None:
 
 
 def _reachable_addresses(host: ListenerHost, bound: str) -> list[str]:
-    """Of all this machine's addresses, such as Docker's, those that allowed clients can use come first."""
+    """The addresses to announce: of all this machine's, such as Docker's, those that allowed clients can use, if any."""
     if not ip_address(bound).is_unspecified:
         return [bound]
     family = socket.AF_INET6 if ":" in bound else socket.AF_INET
@@ -76,7 +78,10 @@ def _reachable_addresses(host: ListenerHost, bound: str) -> list[str]:
 
 @asynccontextmanager
 async def _announced(addresses: list[str], port: int) -> AsyncIterator[None]:
-    """The package's own helper announces on every network, and never withdraws."""
+    """Announces the port by mDNS while the block lasts.
+
+    The package's own helper announces on every network, and never withdraws.
+    """
     from zeroconf.asyncio import AsyncServiceInfo, AsyncZeroconf
 
     name = f"omni-gateway-{socket.gethostname().partition('.')[0][:40]}-{port}.{_SERVICE}"

@@ -46,6 +46,7 @@ class _Text(Struct):
 
 
 async def answer_speech(connection: Connection, request: ListenerRequest, first: Event) -> None:
+    """Answers one request for speech, whose text comes whole or in chunks."""
     context = request.context
     options = await _options(context, convert(first.data, _Settings))
     request.model = options.voices.model.name
@@ -68,7 +69,10 @@ async def answer_speech(connection: Connection, request: ListenerRequest, first:
 
 
 async def _options(context: RequestContext, settings: _Settings) -> SpeechOptions:
-    """A voice goes by its name in `describe`, or by any name that the speech route takes."""
+    """The request's voice and language as speech options.
+
+    A voice goes by its name in `describe`, or by any name that the speech route takes.
+    """
     models, name = served(context, "speech"), settings.voice.name or settings.voice.speaker
     listed = {voice_id(model.name, voice.name): (model, voice.name) for model in models for voice in model.info.voices}
     if name in listed:
@@ -81,7 +85,10 @@ async def _options(context: RequestContext, settings: _Settings) -> SpeechOption
 
 
 async def _read_text(connection: Connection, stream: TextStream) -> None:
-    """Skips the `synthesize` that repeats the whole text for servers that do not stream."""
+    """Passes the client's text chunks to `stream`.
+
+    Skips the `synthesize` that repeats the whole text for servers that do not stream.
+    """
     chars = 0
     # The text's author may stop to think, or to call a tool.
     while not SynthesizeStop.is_type((event := await connection.receive(connection.limits.call_s)).type):
@@ -94,6 +101,7 @@ async def _read_text(connection: Connection, stream: TextStream) -> None:
 async def _say(
     connection: Connection, context: RequestContext, text: list[ScriptLine] | TextStream, options: SpeechOptions
 ) -> None:
+    """Speaks the text, and sends it as audio events."""
     has_started = False
     async with aclosing(speak(context, text, options)) as events:
         async for event in events:

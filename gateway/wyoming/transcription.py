@@ -41,6 +41,7 @@ class _Format(Struct):
 
 
 async def answer_transcription(connection: Connection, request: ListenerRequest, first: Event) -> None:
+    """Takes one recording from the client, and sends its transcript."""
     context = request.context
     settings = convert(first.data, _Settings) if asr.Transcribe.is_type(first.type) else _Settings()
     model = _choose_model(context, settings)
@@ -68,7 +69,7 @@ async def answer_transcription(connection: Connection, request: ListenerRequest,
 
 
 def _choose_model(context: RequestContext, settings: _Settings) -> ServedModel:
-    """Home Assistant names none, and offers the languages of all."""
+    """The transcriber that was named, or else the first that knows the language. Home Assistant names none."""
     able = [
         each for each in served(context, "transcription") if not settings.language or each.language(settings.language)
     ]
@@ -76,7 +77,7 @@ def _choose_model(context: RequestContext, settings: _Settings) -> ServedModel:
 
 
 async def _record(connection: Connection, event: Event, file: BinaryIO) -> bool:
-    """Writes the audio as a WAV file. Returns whether there was any."""
+    """Writes the client's audio events to a WAV file. Returns whether there was any audio."""
     limits, size_bytes = connection.limits, 0
     wav: Any = None
     shape: _Format | None = None

@@ -17,7 +17,7 @@ from gateway.config.keys import read_keys
 from gateway.errors import SetupError
 from gateway.wire import realtime
 from gateway.wire.chat import ChatRequest
-from gateway.wire.realtime_beta import _PLACES as BETA_SETTINGS
+from gateway.wire.realtime_beta import _GA_PATHS as BETA_SETTINGS
 from gateway.wire.responses import ResponsesRequest
 from gateway.wire.speech import SpeechRequest
 from gateway.wire.transcription import TranscriptionRequest

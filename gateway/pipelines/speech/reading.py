@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from gateway.config import Config
-from gateway.errors import ApiError, quoted
+from gateway.errors import ApiError, invalid, quoted
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.speech.voices import ResolvedVoices, voices_by_language
 from gateway.text import Reader, ScriptLine, Splitter
@@ -13,7 +13,7 @@ from gateway.text.languages import language_of_tag
 from gateway.text.lexicon import Lexicon
 from gateway.text.readings.table import TABLES
 from gateway.text.split import Opening
-from gateway.wire.decoding import invalid, unsupported
+from gateway.wire.decoding import unsupported
 
 Alternatives = dict[str, ResolvedVoices]
 """The voices that stand in for one speaker's, by language."""

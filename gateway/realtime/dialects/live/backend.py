@@ -7,13 +7,14 @@ import msgspec
 
 from gateway.broker.messages import Done, Token
 from gateway.errors import ApiError, about
+from gateway.ids import new_id
 from gateway.pipelines.chat.cascade import reply
 from gateway.pipelines.chat.messages import load_messages
 from gateway.pipelines.context import RequestContext
 from gateway.realtime.call import Call
 from gateway.text import Splitter
 from gateway.wire import live, responses
-from gateway.wire.common import Json, new_id
+from gateway.wire.common import Json
 from gateway.wire.decoding import convert
 from gateway.wire.response_events import ResponseBuilder
 
