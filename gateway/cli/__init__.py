@@ -111,6 +111,7 @@ def _port(text: str) -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
+    """`serve`: runs the API, a broker and the workers on this machine."""
     from gateway.cli.selection import select, survey_for
     from gateway.cli.supervisor import Supervisor
     from gateway.http.server import listen
@@ -125,6 +126,7 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _api(arguments: argparse.Namespace) -> None:
+    """`api`: runs the API alone, on a shared Redis."""
     from gateway.broker.redis import RedisBroker
     from gateway.cli.listeners import LISTENERS
     from gateway.cli.reloading import reload_when_asked, reloadable
@@ -156,6 +158,7 @@ def _api(arguments: argparse.Namespace) -> None:
 
 
 def _more_api(arguments: argparse.Namespace) -> None:
+    """`more-api`: runs one of the further API processes of `serve --api-processes`."""
     import socket
 
     from gateway.cli.more_apis import follow
@@ -165,6 +168,7 @@ def _more_api(arguments: argparse.Namespace) -> None:
 
 
 def _worker(arguments: argparse.Namespace) -> None:
+    """`worker`: runs one worker, on a shared Redis."""
     from gateway.broker.redis import RedisBroker
     from gateway.workers.launch import run_worker
 
@@ -186,12 +190,14 @@ def _worker(arguments: argparse.Namespace) -> None:
 
 
 def _hold_model(arguments: argparse.Namespace) -> None:
+    """`hold-model`: runs the process that holds one on-demand model for a worker."""
     from gateway.workers.model_process import hold_model
 
     hold_model(arguments.device)
 
 
 def _models(arguments: argparse.Namespace) -> None:
+    """`models`: prints the catalogue."""
     rows = [("NAME", "SERVES", "SOURCE", "LICENCE")]
     rows += [(name, entry.serves, entry.source, entry.licence) for name, entry in CATALOGUE.items()]
     rows.append(("assistant", "chat and calls", "a cascade of the models that are served", ""))
@@ -199,6 +205,7 @@ def _models(arguments: argparse.Namespace) -> None:
 
 
 def _pull(arguments: argparse.Namespace) -> None:
+    """`pull`: downloads models."""
     from gateway.cli.selection import select, survey_for
     from gateway.media.smart_turn import locate_model
     from gateway.workers.loader import model_loaders

@@ -28,10 +28,14 @@ async def child(
     environment: dict[str, str],
     shared_fds: Sequence[int] = (),
 ) -> AsyncIterator[None]:
-    """Keeps `command` running. One that dies before it `has_worked` would only die again, so that is an error."""
+    """Keeps `command` running while the block lasts.
+
+    One that dies before it `has_worked` would only die again, so that is an error.
+    """
     process = _spawn(command(), environment, shared_fds)
 
     async def restart() -> None:
+        """Starts the process again whenever it dies, after a delay that grows."""
         nonlocal process
         delay_s = _FIRST_DELAY_S
         while True:
@@ -66,6 +70,7 @@ async def child(
 
 
 def _spawn(command: Sequence[str], environment: dict[str, str], shared_fds: Sequence[int]) -> subprocess.Popen[bytes]:
+    """Starts a process that, on Linux, dies with this one."""
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     return subprocess.Popen(
         command,

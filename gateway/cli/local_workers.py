@@ -21,6 +21,8 @@ _POLL_S = 0.1
 
 @dataclass(eq=False)
 class LocalWorker:
+    """One worker that `serve` has started, with its device and models."""
+
     device: str
     loaders: dict[str, ModelLoader]
     """Those that it is to go on serving."""
@@ -34,6 +36,8 @@ class LocalWorker:
 
 
 class LocalWorkers:
+    """Starts, restarts and retires the workers of `serve`."""
+
     def __init__(
         self, group: asyncio.TaskGroup, dispatcher: Dispatcher, redis_url: str | None, random_weights: RandomWeights
     ) -> None:
@@ -50,7 +54,7 @@ class LocalWorkers:
         for device, loaders in selection.workers:
             if wanted := {loader.name: loader for loader in loaders if (device, loader) not in served}:
                 started.append(worker := LocalWorker(device, wanted, selection.config, config_file))
-                worker.task = self._group.create_task(self._keep(worker))
+                worker.task = self._group.create_task(self._supervise(worker))
         self._workers += started
         try:
             while not all(worker.has_worked for worker in started):
@@ -66,6 +70,7 @@ class LocalWorkers:
         return started
 
     def stop(self, workers: list[LocalWorker] | None = None) -> None:
+        """Stops those workers, or all."""
         for worker in [each for each in self._workers if workers is None or each in workers]:
             self._workers.remove(worker)
             if worker.task:
@@ -84,6 +89,7 @@ class LocalWorkers:
                     )
 
     async def _retire(self, worker: LocalWorker, name: str, after: set[asyncio.Task[None]]) -> None:
+        """Has a worker unload one model once `after` have ended, and stops it if that was its last."""
         if after:
             await asyncio.wait(after)
         while worker in self._workers and name in (found := self._lease(worker))[1].models:
@@ -93,20 +99,23 @@ class LocalWorkers:
             self.stop([worker])
 
     def _lease(self, worker: LocalWorker) -> tuple[str, Lease]:
+        """A worker's id and lease, found by its tag. Both are empty until it announces itself."""
         leases = self._dispatcher.leases.items()
         return next(((id, lease) for id, lease in leases if lease.tag == worker.tag), ("", Lease()))
 
-    async def _keep(self, worker: LocalWorker) -> None:
+    async def _supervise(self, worker: LocalWorker) -> None:
+        """Runs a worker, as a process if there is a Redis, and notes why it could not start."""
         try:
             if self._redis_url:
-                await self._keep_process(worker, self._redis_url)
+                await self._supervise_process(worker, self._redis_url)
             else:
                 options = {"device": worker.device, "random_weights": self._random_weights, "tag": worker.tag}
                 await run_worker(self._dispatcher.broker, worker.config, [*worker.loaders], asyncio.Event(), **options)  # type: ignore[arg-type]
         except* SetupError as errors:
             worker.failure = SetupError(str(first_error(errors)))
 
-    async def _keep_process(self, worker: LocalWorker, redis_url: str) -> None:
+    async def _supervise_process(self, worker: LocalWorker, redis_url: str) -> None:
+        """Keeps a worker's process running, with its own copy of the configuration file."""
         with tempfile.TemporaryDirectory(prefix="omni-gateway-") as folder:
             config = Path(folder, "gateway.toml")
             await asyncio.to_thread(config.write_bytes, worker.config_file)

@@ -92,11 +92,13 @@ async def follow(folder: Path, number: int, listener: socket.socket, redis_url: 
     """Runs one of the further processes. The SIP and Wyoming listeners stay with the first."""
 
     def read() -> _Orders:
+        """The first process's latest orders, with the SIP and Wyoming listeners turned off."""
         orders: _Orders = pickle.loads((folder / "orders").read_bytes())
         off = {name: replace(table, listen=None) for name, table in orders.config.listeners().items()}
         return replace(orders, config=replace(orders.config, **off))
 
     async def obey() -> None:
+        """Takes up each new configuration, until told to drain."""
         while not (latest := read()).draining:
             if latest.config != api.services.config:
                 api.reconfigure(latest.config, retiring=set(api.services.config.serve))

@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 def set_up_process() -> None:
+    """Sets the environment that libraries read as they load, and starts the log."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if (cpus := usable_cpus()) < visible_cpus():
@@ -56,7 +57,9 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]], reload: asyncio.Event | None = None) -> NoReturn:
-    """SIGTERM sets the event, which asks `main` to finish its work. Ctrl-C, or a second SIGTERM, cancels it.
+    """Runs `main` on an event loop, and then ends the process.
+
+    SIGTERM sets the event, which asks `main` to finish its work. Ctrl-C, or a second SIGTERM, cancels it.
 
     SIGHUP sets `reload`.
     """
@@ -64,6 +67,7 @@ def run_to_exit(main: Callable[[asyncio.Event], Awaitable[None]], reload: asynci
     _allow_many_connections()
 
     async def supervised() -> None:
+        """Runs `main` with the signal handlers in place."""
         loop, drain = asyncio.get_running_loop(), asyncio.Event()
         task = asyncio.ensure_future(main(drain))
 
@@ -103,7 +107,10 @@ def _explain_no_reload() -> None:
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is only there for programs that use `select`."""
+    """Raises the limit on open files.
+
+    The usual soft limit of 1,024 open files is only there for programs that use `select`.
+    """
     if sys.platform == "win32":
         return
     import resource

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 async def reload_when_asked(asked: asyncio.Event, reload: Callable[[], Awaitable[None]]) -> NoReturn:
+    """Calls `reload` each time that `asked` is set, and logs how it went."""
     while True:
         await asked.wait()
         asked.clear()

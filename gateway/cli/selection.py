@@ -14,6 +14,8 @@ from gateway.workers.loader import ModelLoader, by_device, model_loaders
 
 @dataclass(frozen=True)
 class Selection:
+    """What a command will serve: the completed configuration, and each worker's models."""
+
     config: Config
     workers: list[tuple[str, list[ModelLoader]]]
     """The device and the models of each."""
@@ -21,13 +23,14 @@ class Selection:
 
 
 def survey_for(arguments: argparse.Namespace) -> GpuSurvey:
-    """Leaves the GPUs alone if no model could be put on one."""
+    """Finds the GPUs, unless the arguments and the configuration put no model on one."""
     tables = load_config(arguments.config).models.values()
     on_cpu = arguments.device == "cpu" and all(table.get("device", "cpu") == "cpu" for table in tables)
     return GpuSurvey() if on_cpu else survey_gpus_in_subprocess()
 
 
 def select(arguments: argparse.Namespace, survey: GpuSurvey) -> Selection:
+    """Works out the models to serve, and their devices, from the arguments and the configuration."""
     device = resolve_device(arguments.device, survey)
     card_bytes = 0 if device == "cpu" else survey.gpus[gpu_index(device)].total_bytes
     preset = preset_models(arguments.preset, card_bytes) if arguments.preset else None

@@ -42,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 
 class Supervisor:
+    """Runs `serve`: starts Redis, the API and the workers, and reloads them when asked."""
+
     def __init__(self, arguments: argparse.Namespace, survey: GpuSurvey, selection: Selection) -> None:
         self._arguments = arguments
         self._survey = survey
@@ -70,6 +72,7 @@ class Supervisor:
             workers.stop()
 
     async def _manage(self, api: ApiServer, workers: LocalWorkers, url: str, reload: asyncio.Event) -> None:
+        """Starts the workers, prints that the server is ready, and then handles reloads."""
         await workers.start(self._selection, self._config_file())
         if misconfiguration := api.services.registry.misconfiguration():
             raise SetupError(misconfiguration)
@@ -79,6 +82,7 @@ class Supervisor:
         await reload_when_asked(reload, lambda: self._reload(api, workers))
 
     async def _reload(self, api: ApiServer, workers: LocalWorkers) -> None:
+        """Loads the new configuration's models beside the old, switches the API over, and retires the rest."""
         old, selection = api.services.config, await asyncio.to_thread(select, self._arguments, self._survey)
         selection = replace(selection, config=reloadable(selection.config, old))
         api.check(selection.config)
@@ -96,6 +100,7 @@ class Supervisor:
         return self._arguments.config.read_bytes() if self._arguments.config else b""
 
     async def _start_redis(self, stack: AsyncExitStack) -> str | None:
+        """Starts a private Redis on a Unix socket, and returns its URL. None if none is installed."""
         program = find_redis()
         if program is None:
             logger.info("No redis-server 7 or valkey-server is on PATH, so the queue and workers run in this process.")
@@ -112,6 +117,7 @@ class Supervisor:
 
 
 def find_redis() -> str | None:
+    """The path of a Redis or Valkey server that is new enough, if there is one."""
     if sys.platform == "win32":  # A private one listens on a Unix socket.
         return None
     for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
@@ -122,6 +128,7 @@ def find_redis() -> str | None:
 
 
 def _examples(services: Services, url: str, best_preset: str) -> str:
+    """The text to print once ready: the models, the URL, and a request to try."""
     registry = services.registry
     by_task = {info.task: name for name, info in reversed(registry.models().items()) if info}
 

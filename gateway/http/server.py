@@ -127,7 +127,7 @@ class ApiServer:
                 await self._server.hang_up()
 
     def check(self, config: Config) -> None:
-        """Raises a `SetupError` if a new configuration's keys are bad, or would leave open a server that has had keys."""
+        """Raises a `SetupError` if the new keys are bad, or would leave open a server that has had keys."""
         _check_listeners(config)
         if not read_keys(config) and read_keys(self.services.config):
             raise SetupError(

@@ -66,7 +66,9 @@ def decode_audio(
 def decode_sides(
     source: bytes | BinaryIO, *, max_seconds: float, language: str | None = None, rate: int = 16000
 ) -> Iterator[np.ndarray]:
-    """As `decode_audio` with `keep_time`, but each block is (sides, samples), and the sides may grow in number.
+    """Decodes a recording, keeping apart the tracks or channels that have different speakers.
+
+    As `decode_audio` with `keep_time`, but each block is (sides, samples), and the sides may grow in number.
 
     A side is a track or a channel with a sound of its own. `language` chooses among tracks in different languages.
     """
@@ -74,7 +76,10 @@ def decode_sides(
 
 
 def in_batches(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    """The same samples as (rows, `size`), but for the last batch. A row is silent where a block lacks it."""
+    """Regroups blocks of samples into (rows, `size`), but for the last batch.
+
+    A row is silent where a block lacks it.
+    """
     held = np.zeros((1, 0), np.float32)
     for block in map(np.atleast_2d, blocks):
         if len(block) != len(held):
@@ -89,6 +94,8 @@ def in_batches(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
 
 
 class _Decoding(NamedTuple):
+    """How to decode a recording. With `splits`, channels that carry different sounds are kept apart."""
+
     max_seconds: float
     rate: int
     keep_time: bool
@@ -96,13 +103,14 @@ class _Decoding(NamedTuple):
 
 
 def _decode_tracks(source: bytes | BinaryIO, how: _Decoding, language: str | None) -> Iterator[np.ndarray]:
+    """Yields blocks of (rows, samples) from all of a file's chosen tracks. Raises if none could be decoded."""
     origin_s, is_empty = start_seconds(source) if how.keep_time else 0.0, True
     with open_container(source, "audio") as container:
         tracks = sound_tracks(container, language)
         if len(tracks) == 1:
             blocks = _decode_track(container, tracks[0], how, origin_s)
         else:
-            blocks = _side_by_side(source, [track.index for track in tracks], how, origin_s)
+            blocks = _decode_in_step(source, [track.index for track in tracks], how, origin_s)
         for block in blocks:
             is_empty = False
             yield block
@@ -110,10 +118,13 @@ def _decode_tracks(source: bytes | BinaryIO, how: _Decoding, language: str | Non
         raise MediaError("No audio could be decoded: the recording is empty, damaged or cut short.", "invalid_audio")
 
 
-def _side_by_side(
+def _decode_in_step(
     source: bytes | BinaryIO, indices: list[int], how: _Decoding, origin_s: float
 ) -> Iterator[np.ndarray]:
-    """Each track has a reader of its own, so that none has to be held while another catches up."""
+    """Decodes several tracks into the rows of one block.
+
+    Each has a reader of its own, so that none has to be held while another catches up.
+    """
 
     def batches(index: int) -> Iterator[np.ndarray]:
         with open_container(SharedFile.of(source), "audio") as container:
@@ -130,6 +141,7 @@ def _side_by_side(
 def _decode_track(
     container: InputContainer, track: av.AudioStream, how: _Decoding, origin_s: float
 ) -> Iterator[np.ndarray]:
+    """Decodes one track into blocks of (rows, samples), mixed or split, resampled and within the limit on length."""
     seconds, frames = 0.0, _decode_frames(container, track)
     pieces = _with_gaps(frames, container, origin_s, how.max_seconds) if how.keep_time else map(_Piece.of, frames)
     for (native_rate, channels), run in groupby(pieces, key=lambda piece: (piece.rate, len(piece.channels))):
@@ -155,18 +167,22 @@ def _mixed(channels: np.ndarray) -> np.ndarray:
 
 
 def _decode_frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+    """A stream's decoded frames, skipping packets that are damaged."""
     for packet in chain(read_packets(container, stream), [None]):
         with suppress(av.FFmpegError):
             yield from stream.codec_context.decode(packet)
 
 
 class _Piece(NamedTuple):
+    """Some decoded audio, at its own sample rate."""
+
     rate: int
     channels: np.ndarray
     """(channels, samples) float32."""
 
     @classmethod
     def of(cls, frame: av.AudioFrame) -> "_Piece":
+        """Converts a frame of any sample format to float32."""
         if not _MIN_RATE <= (rate := frame.sample_rate) <= _MAX_RATE:
             raise MediaError(f"The recording's sample rate of {rate} Hz is not supported.", "invalid_audio")
         # The planes are read directly because `to_ndarray` lacks 64-bit integers.

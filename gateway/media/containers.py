@@ -26,7 +26,7 @@ _MAX_WAV_CHUNKS = 1000
 _OPENING_PACKETS = 16
 
 
-class _Nameless:
+class _NamelessFile:
     """A file without its name, which FFmpeg would take as a hint to the format."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -45,13 +45,14 @@ class _Nameless:
 
 
 class SharedFile(io.RawIOBase):
-    """A place of its own in a file that others read in turn."""
+    """A view of a file with a read position of its own, so that several readers can take turns."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._position = file, 0
 
     @classmethod
     def of(cls, source: bytes | BinaryIO) -> bytes | BinaryIO:
+        """The source for one more reader. Bytes need no view."""
         return source if isinstance(source, bytes | bytearray | memoryview) else cast(BinaryIO, cls(source))
 
     def read(self, size: int = -1) -> bytes:
@@ -69,8 +70,10 @@ class SharedFile(io.RawIOBase):
         return self._position
 
 
-class _Wav(_Nameless):
-    """FFmpeg walks every chunk of a wav, asking for the file's size at each, and eight zeros of padding are a chunk.
+class _WavFile(_NamelessFile):
+    """A wav file that limits how many chunks FFmpeg may walk.
+
+    FFmpeg walks every chunk of a wav, asking for the file's size at each, and eight zeros of padding are a chunk.
 
     Once the walk is too long, the file seems to end, until FFmpeg goes back to the sound.
     """
@@ -99,7 +102,7 @@ def open_container(source: bytes | BinaryIO, kind: Literal["audio", "video"]) ->
     if file.seek(0, io.SEEK_END) == 0:
         raise MediaError(f"The {kind} file is empty.", f"invalid_{kind}")
     file.seek(0)
-    view = _Wav(file) if file.read(12)[8:] == b"WAVE" else _Nameless(file)
+    view = _WavFile(file) if file.read(12)[8:] == b"WAVE" else _NamelessFile(file)
     file.seek(0)
     try:
         with av.open(
@@ -130,7 +133,10 @@ def declared_seconds(container: InputContainer, stream: Stream) -> float | None:
 
 
 def start_seconds(source: bytes | BinaryIO) -> float:
-    """The timestamp that a player shows as 0:00. FFmpeg's own figure can miss a video track that starts first."""
+    """Where a file's timestamps begin.
+
+    The timestamp that a player shows as 0:00. FFmpeg's own figure can miss a video track that starts first.
+    """
     with open_container(source, "audio") as container:
         starts_s = [(container.start_time or 0) / av.time_base]
         with suppress(av.FFmpegError):

@@ -14,6 +14,8 @@ _SHARE_OF_BOTH, _SHARE_OF_EACH = 0.8, 0.1
 
 
 class KeypadDetector:
+    """Finds key presses in a stream of telephone audio."""
+
     def __init__(self, rate: int) -> None:
         self._size = round(_WINDOW_S * rate)
         self._waves = np.exp(-2j * np.pi * np.outer(np.arange(self._size) / rate, _PITCHES_HZ)).astype(np.complex64)
@@ -23,6 +25,7 @@ class KeypadDetector:
 
     @property
     def hears_key(self) -> bool:
+        """Whether a key's tones are sounding now."""
         return bool(self._held or self._latest)
 
     def push(self, samples: np.ndarray) -> str:

@@ -29,6 +29,8 @@ _UNKNOWN_SIZE = 0xFFFFFFFF
 
 @dataclass(frozen=True)
 class _Codec:
+    """FFmpeg's muxer and codec for one audio format, with their options."""
+
     muxer: str
     codec: str
     codec_options: dict[str, str]
@@ -98,7 +100,7 @@ class _Compressor:
 class AudioEncoder:
     """One response's encoder: the bytes from every `push` and from `finish`, joined, are one file.
 
-    Given a `file`, it writes there instead, and the header states the exact length where the format has a place for it.
+    Given a `file`, it writes there instead, and the header states the exact length where the format has a field for it.
     """
 
     def __init__(self, format: AudioFormat, rate: int = OUTPUT_RATE, file: IO[bytes] | None = None) -> None:
@@ -113,7 +115,7 @@ class AudioEncoder:
             self._sink.write(_wav_header(None, rate))
 
     def push(self, pcm16_24k_mono: bytes) -> bytes:
-        """Returns the bytes that are ready, which may be none."""
+        """Encodes more audio, and returns the bytes that are ready, which may be none."""
         self._require_open()
         pcm, self._half_sample = _split_half_sample(self._half_sample + pcm16_24k_mono)
         if self._resampler:
@@ -156,6 +158,7 @@ def encode_whole(pcm: bytes, format: AudioFormat) -> bytes:
 
 
 def _split_half_sample(pcm: bytes) -> tuple[bytes, bytes]:
+    """The whole 16-bit samples, and the odd byte that is left."""
     whole = len(pcm) - len(pcm) % 2
     return pcm[:whole], pcm[whole:]
 

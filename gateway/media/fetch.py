@@ -36,7 +36,10 @@ def is_public_address(address: str) -> bool:
 
 
 class _AddressRefusedError(OSError):
-    """An OSError, so that the connector goes on to the host's other addresses."""
+    """The address is neither public nor allowed.
+
+    It is an OSError, so that the connector goes on to the host's others.
+    """
 
 
 class Fetcher:
@@ -49,6 +52,7 @@ class Fetcher:
         self._session: aiohttp.ClientSession | None = None
 
     async def fetch(self, url: str) -> bytes:
+        """Downloads a URL, or raises a `MediaError` that says why not."""
         # Messages never repeat the URL, which may hold a secret, nor what its host resolved to.
         try:
             parts = urlsplit(url)
@@ -100,7 +104,10 @@ class Fetcher:
             return body.getvalue()
 
     def _open_socket(self, address_info: aiohttp.AddrInfoType) -> socket.socket:
-        """Every connection starts here with the very address it will use, so no redirect or DNS answer gets round."""
+        """Makes a connection's socket, unless its address is not allowed.
+
+        Every connection starts here with the very address it will use, so no redirect or DNS answer gets round.
+        """
         family, kind, protocol, _, destination = address_info
         if not self._permits(str(destination[0])):
             raise _AddressRefusedError("address refused")

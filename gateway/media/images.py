@@ -63,6 +63,7 @@ def fit_within(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
 
 @contextmanager
 def _as_media_error() -> Iterator[None]:
+    """Turns whatever Pillow raises in the block into a `MediaError`."""
     try:
         yield
     except MediaError:
@@ -82,6 +83,7 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _canvas_sizes(data: bytes) -> Iterator[tuple[int, int]]:
+    """The sizes that a GIF's or a PNG's header states, read without Pillow."""
     if data.startswith(b"GIF8"):
         yield _gif_size(data)
     elif data.startswith(b"\x89PNG"):
@@ -94,7 +96,7 @@ def _canvas_sizes(data: bytes) -> Iterator[tuple[int, int]]:
 
 
 def _gif_size(data: bytes) -> tuple[int, int]:
-    """The declared screen, grown to hold the first frame as Pillow grows it."""
+    """A GIF's declared screen, grown to hold the first frame as Pillow grows it."""
     screen_width, screen_height, flags = struct.unpack_from("<HHB", data, 6)
     palette_bytes = 3 * 2 ** ((flags & 7) + 1) if flags & 0x80 else 0
     position = 13 + palette_bytes
@@ -109,6 +111,7 @@ def _gif_size(data: bytes) -> tuple[int, int]:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
+    """Converts to 8-bit RGB, with a plain background behind what is transparent."""
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if not image.has_transparency_data:
@@ -120,7 +123,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _background_for(layer: Image.Image) -> str:
-    """White, as most pages show a picture, unless shapes that border on the transparent part would vanish in it."""
+    """The colour to put behind a transparent picture: white, unless shapes at its edge would vanish in that."""
     small = layer.resize(fit_within(layer.size, _SAMPLED_SIDE), Image.Resampling.BOX)
     alpha = small.getchannel("A")
     on_edge = np.asarray(alpha) * (np.asarray(alpha.filter(ImageFilter.MinFilter(3))) < 128)
@@ -147,6 +150,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """The rotation or flip that the picture's EXIF orientation asks for."""
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Broken metadata is no reason to refuse good pixels.

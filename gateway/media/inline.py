@@ -18,7 +18,7 @@ _DATA_URL_HEADER = re.compile(r"data:.{0,1000}?; ?base64,", re.IGNORECASE)
 
 
 def decode_base64(text: str) -> bytes:
-    """Accepts either alphabet, line breaks and missing padding."""
+    """Decodes base64 in either alphabet, with or without line breaks and padding."""
     if len(text) <= _PIECE_CHARACTERS:
         with suppress(ValueError, msgspec.ValidationError):
             return msgspec.convert(text, bytes)
@@ -34,6 +34,7 @@ def decode_data_url(url: str) -> bytes:
 
 
 def _decode_from(text: str, start: int) -> bytes:
+    """Decodes the base64 from `start` on, a piece at a time."""
     decoded = io.BytesIO()
     held = b""
     try:

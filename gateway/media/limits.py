@@ -4,13 +4,17 @@ from gateway.errors import MediaError
 
 
 def check_duration(noun: str, seconds: float, max_seconds: float, *, is_whole: bool = False) -> None:
-    """Whoever counts stops as soon as the limit is passed, so only a whole length is worth stating."""
+    """Raises if `seconds` is over the limit.
+
+    Whoever counts stops at the limit, so the message states only a length that `is_whole`.
+    """
     if seconds > max_seconds:
         length = f"{seconds:,.2f} seconds long" if is_whole else "too long"
         raise MediaError(f"The {noun} is {length}; the duration limit is {max_seconds:,g} seconds.", "limit_exceeded")
 
 
 def check_dimensions(noun: str, width: int, height: int, *, max_pixels: int, max_aspect: float) -> None:
+    """Raises if a picture has too many pixels, or is too long and thin."""
     if width * height > max_pixels:
         raise MediaError(
             f"The {noun} has {width * height:,} pixels ({width}x{height}); the pixel limit is {max_pixels:,}.",

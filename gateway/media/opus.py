@@ -21,6 +21,8 @@ _MAX_CONCEALED_PACKETS = 5
 
 
 class OpusEncoder:
+    """Encodes a live stream of 24 kHz PCM, a packet at a time."""
+
     def __init__(self) -> None:
         self._codec = av.CodecContext.create("libopus", "w")
         self._codec.sample_rate, self._codec.layout, self._codec.format = OUTPUT_RATE, "mono", "s16"
@@ -29,7 +31,7 @@ class OpusEncoder:
         self._packet = b""
 
     def encode(self, pcm: bytes) -> bytes:
-        """Takes `PACKET_MS` of audio."""
+        """The packet for `PACKET_MS` of audio. In a long silence it repeats the last, to save the work."""
         self._silent_packets = self._silent_packets + 1 if pcm.count(0) == len(pcm) else 0
         if self._silent_packets <= _SETTLED_PACKETS:
             frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
@@ -39,7 +41,10 @@ class OpusEncoder:
 
 
 class OpusDecoder:
-    """Waits for no packet: nobody listens to this audio but models, and a turn's end is judged from it."""
+    """Decodes a caller's packets as they come.
+
+    It has no jitter buffer: only models hear this audio, and a turn's end is judged from it.
+    """
 
     def __init__(self) -> None:
         self._codec = av.CodecContext.create("libopus", "r")
@@ -47,7 +52,10 @@ class OpusDecoder:
         self._expected: int | None = None
 
     def decode(self, sequence_number: int, packet: bytes) -> bytes:
-        """Conceals the packets that were lost before this one, and drops one that comes after its successor."""
+        """The PCM of a packet, after concealment for any that were lost.
+
+        One that comes after its successor is dropped.
+        """
         lost = 0 if self._expected is None else (sequence_number - self._expected) % (1 << 16)
         if lost > (1 << 16) - 100:
             return b""

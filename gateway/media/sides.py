@@ -21,7 +21,10 @@ _OPPOSED = -0.5
 
 
 def to_mono(channels: np.ndarray) -> np.ndarray:
-    """A channel that is wired the other way round from the loudest is turned over, or the two would cancel."""
+    """Mixes (channels, samples) down to one channel.
+
+    A channel that is wired the other way round from the loudest is turned over, or the two would cancel.
+    """
     if len(channels) == 1:
         return channels[0]
     centred = channels - channels.mean(1, keepdims=True)
@@ -35,7 +38,7 @@ def to_mono(channels: np.ndarray) -> np.ndarray:
 
 
 class SideSplitter:
-    """For one recording. Channels are mixed while they carry the same sound, and kept apart while they do not."""
+    """Keeps a recording's channels apart while they carry different sounds, and mixes them while they do not."""
 
     def __init__(self, rate: int) -> None:
         self._rate, self._frame = rate, round(rate * _FRAME_S)
@@ -54,7 +57,7 @@ class SideSplitter:
             levels_db = 10 * np.log10(framed.var(2) + 1e-12)
             peaks_db = self._peaks_db(levels_db)
             for first, second in combinations(range(count), 2):
-                self._judge(first, second, channels, levels_db, peaks_db)
+                self._compare_pair(first, second, channels, levels_db, peaks_db)
         self._has_sides |= bool(self._apart)
         if not self._has_sides:
             return to_mono(channels)[None]
@@ -75,10 +78,13 @@ class SideSplitter:
         self._earlier_db = known[:, -_ECHO_FRAMES:]
         return np.lib.stride_tricks.sliding_window_view(np.hstack([known, silence]), 2 * _ECHO_FRAMES + 1, 1).max(2)
 
-    def _judge(
+    def _compare_pair(
         self, first: int, second: int, channels: np.ndarray, levels_db: np.ndarray, peaks_db: np.ndarray
     ) -> None:
-        """Where a block shows neither, as in a pause, the two stay as they were."""
+        """Decides whether two channels carry the same sound.
+
+        Where a block does not show, as in a pause, they stay as they were.
+        """
         pair = [first, second]
         louder_db = levels_db[pair].max(0)
         is_active = louder_db > max(_FLOOR_DB, louder_db.max() - _ACTIVE_DB)
@@ -89,20 +95,20 @@ class SideSplitter:
             is_alone = (np.abs(peaks_db[first] - peaks_db[second])[is_active] > _ECHO_DB).all()
             is_apart = is_alone or not self._share_a_sound(channels[pair], is_active & ~is_one_sided)
         elif (first, second) in self._apart:
-            is_apart = _cosine(*levels_db[pair]) < _SAME_RHYTHM and self._correlation(channels[pair]) < _SAME_WAVE
+            is_apart = _pearson(*levels_db[pair]) < _SAME_RHYTHM and self._correlation(channels[pair]) < _SAME_WAVE
         else:
             return
         (self._apart.add if is_apart else self._apart.discard)((first, second))
 
     def _share_a_sound(self, pair: np.ndarray, in_both: np.ndarray) -> bool:
-        """A loud sound on one side may hide that the frames `in_both` are the same."""
+        """Whether two channels hold the same waveform. A loud sound on one may hide that the frames `in_both` do."""
         if self._correlation(pair) >= _SAME_WAVE:
             return True
         shared = pair[:, np.flatnonzero(np.repeat(in_both, self._frame))]
         return in_both.sum() >= _MIN_SHARED_FRAMES and self._correlation(shared) >= _SAME_WAVE_BRIEFLY
 
     def _correlation(self, pair: np.ndarray) -> float:
-        """At the delay that fits best, since two tracks' codecs or two microphones' distances may differ."""
+        """Two channels' correlation at the delay that fits best, since codecs or microphones' distances may differ."""
         lag = round(self._rate * _MAX_LAG_S)
         centred = pair - pair.mean(1, keepdims=True)
         first, second = np.fft.rfft(centred, 1 << (pair.shape[1] + lag).bit_length())
@@ -110,6 +116,7 @@ class SideSplitter:
         return float(np.abs(by_lag).max() / (np.linalg.norm(centred, axis=1).prod() + 1e-12))
 
 
-def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+def _pearson(first: np.ndarray, second: np.ndarray) -> float:
+    """The correlation coefficient of two series."""
     first, second = first - first.mean(), second - second.mean()
     return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-12))

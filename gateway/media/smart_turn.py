@@ -24,6 +24,8 @@ def locate_model() -> Path:
 
 
 class SmartTurn:
+    """The model that tells from a caller's voice whether their turn is over."""
+
     def __init__(self, model: Path) -> None:
         self._session = cpu_session(model)
         self._filters = _mel_filters()
@@ -48,7 +50,7 @@ class SmartTurn:
 
 
 def _mel_filters() -> np.ndarray:
-    """Triangles of equal area on Slaney's scale, which is linear up to 15 mel at 1 kHz and then logarithmic."""
+    """The mel filters: triangles of equal area on Slaney's scale, which is linear up to 1 kHz and then logarithmic."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, _BANDS + 2)
     edges_hz = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))

@@ -16,7 +16,10 @@ _FRAME_SAMPLES = OUTPUT_RATE // 50
 
 
 class Stretcher:
-    """For one stream of 24 kHz mono 16-bit PCM, given in whole samples. How it is divided changes nothing."""
+    """Changes the speed of one stream of 24 kHz mono 16-bit PCM, given in whole samples.
+
+    How it is divided changes nothing.
+    """
 
     def __init__(self, speed: float) -> None:
         self._speed = speed
@@ -41,6 +44,7 @@ class Stretcher:
         return self._filter(_PADDING)
 
     def _filter(self, pcm: bytes) -> bytes:
+        """Runs audio through the filters, and returns as much as the input so far should come to."""
         # Only whole frames go in, because the filter's output can depend on where its frames end.
         samples = np.frombuffer(self._framer.push(pcm), "<i2")[None]
         for start in range(0, samples.size, _FRAME_SAMPLES):

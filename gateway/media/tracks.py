@@ -10,7 +10,10 @@ MAX_TRACKS = 16
 
 
 def sound_tracks(container: InputContainer, language: str | None = None) -> list[av.AudioStream]:
-    """All of them, the default first. Of tracks in different languages, only those in `language` or the default's."""
+    """The sound tracks to decode, the default first.
+
+    Of tracks in different languages, only those in `language` or the default's.
+    """
     if not container.streams.audio:
         raise MediaError("The file has no sound track.", "invalid_audio")
     # Phones add tracks in codecs that FFmpeg lacks, such as spatial audio, beside an ordinary one.
@@ -28,6 +31,6 @@ def sound_tracks(container: InputContainer, language: str | None = None) -> list
 
 
 def _language(track: av.AudioStream) -> str | None:
-    """Files name a language in three letters, and models in two."""
+    """A track's language as models name it, in two letters where files have three."""
     tag = track.metadata.get("language", "und").lower().partition("-")[0]
     return None if tag in ("und", "") else str(get_global("language_aliases").get(tag, tag)).partition("_")[0]

@@ -24,7 +24,7 @@ _loading = threading.Lock()
 
 
 def cpu_session(model: Path) -> onnxruntime.InferenceSession:
-    """Runs on its caller's thread alone, so that it takes no core from a model's step."""
+    """An ONNX session that runs on its caller's thread alone, so that it takes no core from a model's step."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -39,7 +39,10 @@ def _session() -> onnxruntime.InferenceSession:
 
 
 class VoiceDetector:
-    """One stream's state. Making one is cheap: the first frame of the first stream loads the shared model."""
+    """Gives the probability of speech in each frame of one stream.
+
+    Making one is cheap: the first frame of the first stream loads the shared model.
+    """
 
     def __init__(self, *, skips_silence: bool = False) -> None:
         """With `skips_silence`, audio that is too faint to be speech does not reach the model, between utterances."""

@@ -117,12 +117,14 @@ class _Timeline:
         self._duration_s = float(end - first) * tick_s
 
     def sampling_times(self, fps: float, max_frames: int) -> list[float]:
+        """The times at which to take frames: at `fps`, or `max_frames` spread evenly if that is fewer."""
         count = math.ceil(round(self._duration_s * fps, 2)) if len(self._shown) > 1 else 1
         if count <= max_frames:
             return [index / fps for index in range(max(1, count))]
         return np.linspace(0, max(self._shown_starts_s[-1], (count - 1) / fps), max_frames).tolist()
 
     def packet_on_screen(self, time_s: float) -> int:
+        """The number of the packet whose picture shows at that time."""
         # Matroska rounds times to the millisecond.
         return int(self._shown[np.searchsorted(self._shown_starts_s, time_s + 0.001, side="right") - 1])
 
@@ -170,11 +172,15 @@ def _decode(container: InputContainer, stream: av.VideoStream, needed: np.ndarra
 
 
 def _pixel_aspect(stream: av.VideoStream) -> float:
-    """The container's word if it has one; otherwise the codec's, which is known only once a frame is decoded."""
+    """A pixel's width over its height.
+
+    It is the container's figure, or else the codec's, which is known only once a frame is decoded.
+    """
     return float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
 
 
 def _to_image(frame: av.VideoFrame, pixel_aspect: float, max_side: int | None) -> Image.Image:
+    """A frame as an upright RGB picture with square pixels, within `max_side`."""
     # Pixels are made square by shrinking a side, so that the result never exceeds the size that was checked.
     square = max(1, round(frame.width * min(1, pixel_aspect))), max(1, round(frame.height / max(1, pixel_aspect)))
     width, height = fit_within(square, max_side)

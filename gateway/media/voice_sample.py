@@ -27,12 +27,13 @@ _FADE_MS = 20
 
 
 def read_sample(source: bytes | BinaryIO) -> bytes:
-    """From a recording in any format, as 24 kHz mono 16-bit PCM."""
+    """Decodes and tidies a recording in any format, into a voice sample of 24 kHz mono 16-bit PCM."""
     check_recording(source, max_seconds=MAX_SAMPLE_S)
     return tidy_sample(np.concatenate([[], *decode_audio(source, max_seconds=MAX_SAMPLE_S, rate=OUTPUT_RATE)]))
 
 
 def tidy_sample(samples: np.ndarray, min_s: float = MIN_SAMPLE_S) -> bytes:
+    """Trims silence, levels and fades the samples, into PCM. Raises if they are silent or too short."""
     _check_length(len(samples) / OUTPUT_RATE, min_s)
     # A constant offset would pass for sound.
     clip = AudioSegment(to_pcm16(samples - samples.mean()), sample_width=2, frame_rate=OUTPUT_RATE, channels=1)

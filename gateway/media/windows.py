@@ -13,6 +13,7 @@ from gateway.media.vad import FRAME_SAMPLES, RATE, VoiceDetector
 
 
 def _frames(seconds: float) -> int:
+    """How many of the voice detector's frames last that long."""
     return int(seconds * RATE / FRAME_SAMPLES)
 
 
@@ -33,7 +34,7 @@ _BATCH_SAMPLES = 64 * FRAME_SAMPLES
 
 @dataclass(frozen=True)
 class Window:
-    """An unaltered, contiguous part of the recording, and where in it that part starts."""
+    """A stretch of a recording that holds speech, unaltered, and where in the recording it starts."""
 
     start_s: float
     samples: np.ndarray
@@ -51,7 +52,10 @@ class SpeechDetector:
         self._gain, self._detector = AutomaticGain(), VoiceDetector()
 
     def push(self, samples: np.ndarray) -> np.ndarray:
-        """Only the last samples of a recording may be less than whole frames."""
+        """The probability of speech in each frame.
+
+        Only the last samples of a recording may be less than whole frames.
+        """
         return self._detector.push(self._gain.push(np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))))
 
 
@@ -61,14 +65,17 @@ def speech_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window]:
 
 
 def scan_for_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window | None]:
-    """The same windows, with a None after every 2 s of the recording, so that no step takes long even in silence.
+    """Finds the windows of speech in a recording.
+
+    It yields a None after every 2 s of the recording, so that no step takes long even in silence.
 
     Blocks of (sides, samples) give each side's windows, in the order in which they end.
     """
     detectors: list[SpeechDetector] = []
     cutters: list[_Cutter] = []
 
-    def placed(window: Window, side: int) -> Window:
+    def on_side(window: Window, side: int) -> Window:
+        """The window, marked with its channel and with the time before which no later window starts."""
         settled_s = min(cutter.start_s for cutter in cutters) if len(cutters) > 1 else math.inf
         return replace(window, side=side, settled_s=settled_s)
 
@@ -82,15 +89,18 @@ def scan_for_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window | None]:
             for index, probability in enumerate(speech.tolist()):
                 frame = samples[index * FRAME_SAMPLES : (index + 1) * FRAME_SAMPLES]
                 if window := cutters[side].push(frame, probability):
-                    yield placed(window, side)
+                    yield on_side(window, side)
             yield None
     for side, cutter in enumerate(cutters):
         if window := cutter.finish():
-            yield placed(window, side)
+            yield on_side(window, side)
 
 
 class _Cutter:
-    """Holds the frames of the open window or, between windows, just enough of them to lead into the next."""
+    """Cuts one channel's frames into windows of speech.
+
+    Holds the frames of the open window or, between windows, just enough of them to lead into the next.
+    """
 
     def __init__(self, first_frame: int) -> None:
         self._frames: list[np.ndarray] = []
@@ -104,6 +114,7 @@ class _Cutter:
         return self._dropped * FRAME_SAMPLES / RATE
 
     def push(self, frame: np.ndarray, probability: float) -> Window | None:
+        """Takes a frame and its probability of speech. Returns a window if that ends one."""
         self._frames.append(frame)
         self._probabilities.append(probability)
         self._pause = 0 if probability >= _CONTINUES else self._pause + 1
@@ -133,6 +144,7 @@ class _Cutter:
         return window
 
     def _take(self, count: int) -> Window:
+        """Makes a window of the first `count` frames, and drops them."""
         samples, probabilities = np.concatenate(self._frames[:count]), np.array(self._probabilities[:count])
         window = Window(self.start_s, samples, probabilities)
         self._drop(count)
@@ -144,7 +156,7 @@ class _Cutter:
 
 
 def _best_cut(probabilities: list[float]) -> int:
-    """How many frames of a full window to keep."""
+    """How many frames of a full window to keep, so that it ends at its best pause."""
     # A window costs Whisper the same however short it is, so an early pause is a last resort.
     for earliest in (_frames(20), _frames(5)):
         pauses = []

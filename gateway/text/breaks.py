@@ -17,7 +17,7 @@ _STRENGTHS_S = {"none": 0.0, "x-weak": 0.1, "weak": 0.25, "medium": 0.5, "strong
 
 
 def break_s(tag: regex.Match[str]) -> float | None:
-    """None if its length cannot be read."""
+    """The length of a `<break>` tag's pause, or None if it cannot be read."""
     attributes = tag["attributes"].strip().removesuffix("/").strip()
     if time := _TIME.search(attributes):
         return float(time[1]) / (1000 if time[2].lower() == "ms" else 1)
@@ -27,7 +27,10 @@ def break_s(tag: regex.Match[str]) -> float | None:
 
 
 def check_breaks(text: str) -> None:
-    """For a text that is known whole. One that a model is still writing has its breaks cut to the limits instead."""
+    """Raises if a whole text's `<break>` tags are unreadable or too long.
+
+    One that a model is still writing has them cut to the limits instead.
+    """
     total_s = 0.0
     for tag in BREAK.finditer(text):
         if (seconds := break_s(tag)) is None:

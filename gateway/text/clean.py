@@ -42,6 +42,8 @@ FINAL_PUNCTUATION = regex.compile(r"[\p{Terminal_Punctuation}…][\p{Pe}\p{Pf}\"
 
 
 class _Markdown(MarkdownIt):
+    """A CommonMark parser that is set up for text to be spoken."""
+
     def __init__(self) -> None:
         super().__init__("commonmark", {"html": False})
         # An indented line is more often prose than code, and "[Note]: words" is seldom a link's definition.
@@ -49,11 +51,12 @@ class _Markdown(MarkdownIt):
         self.inline.ruler.before("strikethrough", "not_a_mark", _pass_literal)
 
     def validateLink(self, url: str) -> bool:
-        """No target is spoken or followed, so any will do."""
+        """Accepts every link, since no target is spoken or followed."""
         return True
 
 
 def _pass_literal(state: StateInline, silent: bool) -> bool:
+    """A parser rule that keeps as text what only looks like a mark, such as the star in 2*3."""
     if literal := _NOT_A_MARK.match(state.src, state.pos):
         state.pending += "" if silent else literal[0]
         state.pos = literal.end()
@@ -64,7 +67,10 @@ _MARKDOWN = _Markdown()
 
 
 def strip_markup(text: str, *, starts_line: bool) -> str:
-    """Plain text on one line. `starts_line` tells a bullet from a dash that follows a cut in mid-line."""
+    """The text on one line, without Markdown, emoji or invisible characters.
+
+    `starts_line` tells a bullet from a dash that follows a cut in mid-line.
+    """
     text = _NEW_LINE.sub(" ", _INVISIBLE.sub("", text).strip())
     tokens = _MARKDOWN.parse(text) if starts_line else _MARKDOWN.parseInline(text)
     text = _INVISIBLE.sub("", "".join(_words(tokens)))
@@ -74,6 +80,7 @@ def strip_markup(text: str, *, starts_line: bool) -> str:
 
 
 def _words(tokens: list[Token]) -> Iterator[str]:
+    """The text in a tree of Markdown tokens, with the numbers of list items."""
     for token in tokens:
         if token.type == "list_item_open" and token.info:
             yield f"{token.info}{token.markup} "
@@ -84,5 +91,8 @@ def _words(tokens: list[Token]) -> Iterator[str]:
 
 
 def with_full_stop(text: str) -> str:
-    """Headings and list items rarely end in punctuation, and without it the voice does not fall."""
+    """Adds a full stop unless the text ends in punctuation.
+
+    Headings and list items rarely end in punctuation, and without it the voice does not fall.
+    """
     return text if FINAL_PUNCTUATION.search(text) else f"{text}."

@@ -46,12 +46,13 @@ def language_of_tag(tag: str) -> tuple[str, str | None]:
 
 
 def is_in_latin(language: str | None) -> bool:
+    """Whether the language is written in Latin letters."""
     return not any(language in languages.split() for languages in _LANGUAGES_OF_SCRIPT.values())
 
 
 @cache
 def load_detector() -> Any:
-    """Slow the first time, so call it on a thread before `detect`."""
+    """The language identifier. It is slow the first time, so call it on a thread before `detect`."""
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
@@ -65,7 +66,9 @@ def detect(text: str, usual: str, languages: Collection[str]) -> str:
 
 
 def script_runs(text: str, language: str, languages: Collection[str]) -> list[tuple[str, str | None]]:
-    """Cuts `text` where a voice of `language` cannot read on. Each run has that of `languages` that can, if any.
+    """Splits a text into runs by writing system.
+
+    Cuts `text` where a voice of `language` cannot read on. Each run has that of `languages` that can, if any.
 
     Every voice makes something of Latin letters.
     """
@@ -81,7 +84,7 @@ def script_runs(text: str, language: str, languages: Collection[str]) -> list[tu
 
 
 def romanised(text: str) -> str:
-    """With the words of other scripts in Latin letters."""
+    """The text, with the words of other scripts in Latin letters."""
     spelt = _WORD.sub(lambda word: f" {_SYLLABLE.sub(' ', anyascii(word[0]))} ", text)
     spelt = regex.sub(r"[。，、！？；：]", lambda mark: f"{anyascii(mark[0])} ", spelt)
     return regex.sub(r" (?=[,.;:!?])", "", " ".join(spelt.split()))

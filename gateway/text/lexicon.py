@@ -24,7 +24,10 @@ def words_pattern(words: Iterable[str]) -> regex.Pattern[str]:
 
 
 class Lexicon:
-    """A word in small letters matches in any case. One with a capital matches only as it is written."""
+    """How to say particular words.
+
+    A word in small letters matches in any case. One with a capital matches only as it is written.
+    """
 
     def __init__(self, entries: dict[str, str], base: "Lexicon | None" = None) -> None:
         """Its `entries` go before those of `base`. Raises ValueError, with a message for whoever wrote them."""
@@ -49,7 +52,7 @@ class Lexicon:
         return "".join(parts) + text[done:], phonemes
 
     def _matches(self, text: str) -> Iterator[tuple[int, int, str]]:
-        """The start, end and reading of the longest word at each place. A pattern would take seconds to compile."""
+        """The start, end and reading of the longest word at each position. A pattern would take seconds to compile."""
         edges, done = [edge.start() for edge in _EDGE.finditer(text)], 0
         for index, start in enumerate(edges):
             if start < done:
@@ -62,7 +65,10 @@ class Lexicon:
 
 
 def _entry(word: str, reading: str) -> tuple[str, str]:
-    """The word is cleaned as the text will be, so that `user_name` still matches."""
+    """Checks and normalises one entry, or raises ValueError.
+
+    The word is cleaned as the text will be, so that `user_name` still matches.
+    """
     reading = " ".join(reading.split())
     if len(word) > _MAX_WORD_CHARS or len(reading) > _MAX_READING_CHARS:
         limits = f"{_MAX_WORD_CHARS} characters for a word and {_MAX_READING_CHARS} for its reading"

@@ -58,19 +58,23 @@ class Markup:
     phonemes: dict[str, str] = field(default_factory=dict)
 
 
-class Undecided(Exception):
+class NeedsMoreText(Exception):
     """The answer depends on text that has not arrived."""
 
 
 def look_ahead(pattern: regex.Pattern[str], text: str, index: int, *, ended: bool) -> regex.Match[str] | None:
+    """Matches at `index`, or raises `NeedsMoreText` if text that has yet to come could change the answer."""
     match = pattern.match(text, index, partial=not ended)
     if match and match.partial:
-        raise Undecided
+        raise NeedsMoreText
     return match
 
 
 class MarkupScanner:
-    """For one text. However it is divided between calls to `push`, the same parts of it are found to be markup."""
+    """Divides one text, as it arrives, into plain text and `Markup`.
+
+    However it is divided between calls to `push`, the same parts of it are found to be markup.
+    """
 
     def __init__(self) -> None:
         self._text = ""
@@ -82,11 +86,12 @@ class MarkupScanner:
         self._phoneme_count = 0
 
     def push(self, text: str, *, ended: bool = False) -> Iterator[str | Markup]:
+        """Takes more text, and yields the parts that are now certain."""
         self._text, self._ended = self._text + text, ended
         while self._text:
             try:
                 part = self._next()
-            except Undecided:
+            except NeedsMoreText:
                 return
             source, said = (part, part) if isinstance(part, str) else (part.source, part.text)
             self._text = self._text[len(source) :]
@@ -94,6 +99,7 @@ class MarkupScanner:
             yield part
 
     def _next(self) -> str | Markup:
+        """The part at the start of the buffer."""
         if self._hidden_until:
             return self._hidden(self._hidden_until)
         # A line that holds only a tag is no empty line, which would end a paragraph.
@@ -110,15 +116,17 @@ class MarkupScanner:
         return markup or "<"
 
     def _hidden(self, closer: regex.Pattern[str]) -> Markup:
+        """The next stretch of an element that is not read aloud, such as `<think>`, up to its closing tag."""
         end = closer.search(self._text, partial=not self._ended)
         if end and not end.partial:
             self._hidden_until = None
             return Markup(self._text[: end.end()])
         if end and not end.start():
-            raise Undecided
+            raise NeedsMoreText
         return Markup(self._text[: end.start()] if end else self._text)
 
     def _markup(self) -> Markup | None:
+        """The tag at the start of the buffer, or None if that `<` is only text."""
         if tag := look_ahead(BREAK, self._text, 0, ended=self._ended):
             return Markup(tag[0], silence_s=break_s(tag) or 0)
         if self._line.endswith("`") or not (tag := look_ahead(_TAG, self._text, 0, ended=self._ended)):
@@ -136,17 +144,18 @@ class MarkupScanner:
         if is_plain and is_mention and not self._content(tag):
             return None
         if name in _HIDDEN:
-            self._hidden_until = _closer(name)
+            self._hidden_until = _closing_tag(name)
         elif attributes and name in ("say-as", "sub", "phoneme") and (content := self._content(tag)):
             return self._element(name, attributes, tag[0] + content[0])
         return Markup(tag[0], _OPENS.get(name, ""), language=self._open(name, attributes))
 
     def _content(self, tag: regex.Match[str]) -> regex.Match[str] | None:
-        """All up to the end of its closing tag, if that is near."""
-        pattern = regex.compile(rf"(?is).{{0,{_MAX_CONTENT_CHARS}}}?{_closer(tag['name']).pattern}")
+        """An element's content with its closing tag, if that is near."""
+        pattern = regex.compile(rf"(?is).{{0,{_MAX_CONTENT_CHARS}}}?{_closing_tag(tag['name']).pattern}")
         return look_ahead(pattern, self._text, tag.end(), ended=self._ended)
 
     def _element(self, name: str, attributes: dict[str, str], source: str) -> Markup:
+        """What is read for a whole `<sub>`, `<say-as>` or `<phoneme>` element."""
         shown = _ANY_TAG.sub(lambda tag: " " * len(tag[0]), source)
         words = " ".join(_NONCHARACTER.sub("", html.unescape(_ANY_TAG.sub("", source))).split())
         if name == "sub":
@@ -161,7 +170,10 @@ class MarkupScanner:
         return Markup(source, f"{PHONEMES_START}{words.replace(' ', '-')}{key}", shown, phonemes={key: ipa})
 
     def _open(self, name: str, attributes: dict[str, str]) -> str | None:
-        """A whole document's language is ignored, since templates state one whatever the text is."""
+        """Notes an opening tag, and returns the language that it switches to, if any.
+
+        A whole document's language is ignored, since templates state one whatever the text is.
+        """
         language = None if name in ("speak", "html") else attributes.get("xml:lang") or attributes.get("lang")
         if (language or self._elements) and len(self._elements) < _MAX_DEPTH:
             self._elements.append((name, language or self._elements[-1][1]))
@@ -169,6 +181,7 @@ class MarkupScanner:
         return None
 
     def _close(self, name: str) -> str | None:
+        """Notes a closing tag, and returns the language that holds again, if that is a change."""
         depth = max((depth for depth, (opened, _) in enumerate(self._elements) if opened == name), default=None)
         if depth is None:
             return None
@@ -177,12 +190,12 @@ class MarkupScanner:
         return None if inside == outside else outside
 
 
-def _closer(name: str) -> regex.Pattern[str]:
+def _closing_tag(name: str) -> regex.Pattern[str]:
     return regex.compile("-->" if name == "!--" else f"</{name}>", regex.IGNORECASE)
 
 
 def _said_as(words: str, attributes: dict[str, str]) -> str:
-    """`words` in a form that leaves the readings no doubt."""
+    """Rewrites the words of a `<say-as>`, so that they can be read in only the way that it asks for."""
     numbers, order = regex.findall("[0-9]+", words), attributes.get("format", "").lower()
     match attributes.get("interpret-as", "").lower():
         case "characters" | "spell-out" | "verbatim" | "letters" | "digits":

@@ -14,6 +14,8 @@ from gateway.text.readings.table import TABLES, expand
 
 
 class Pause(IntEnum):
+    """How natural a pause is at some point in a text, from least to most."""
+
     GLUED = 0  # Cut here only to avoid cutting inside a word.
     LETTER = 1  # Between letters of a script written without spaces.
     SPACE = 2
@@ -46,6 +48,7 @@ _MONTH = "|".join(name.rstrip(".") for code in TABLES for name in get_month_name
 
 
 def _in_any_table(name: str) -> str:
+    """A pattern that matches what the named pattern does in any language."""
     return "|".join({expand(f"@{name}", table.patterns) for table in TABLES.values() if name in table.patterns})
 
 
@@ -84,7 +87,7 @@ _OPENS_WORD = regex.compile(r"[\w\p{Ps}\p{Pi}\"'`<¿¡]")
 
 
 def pause_before(text: str, index: int) -> Pause:
-    """The pause before `text[index]`, which is at a `GAP`."""
+    """How natural a pause is before `text[index]`, which is at a `GAP`."""
     before = text[max(0, index - _CONTEXT) : index].rstrip()
     following = text[index]
     if following.isdigit() and _BEFORE_DIGIT.match(before):
@@ -104,6 +107,10 @@ def pause_before(text: str, index: int) -> Pause:
 
 
 def _pause_at_mark(before: str, following: str, *, enclosed: bool) -> Pause:
+    """How natural a pause is after the punctuation that ends `before`.
+
+    `enclosed` if a quote or bracket closed after it.
+    """
     if not _SENTENCE_MARK.match(before[-1]) or before.endswith(".."):
         trails_off = before.endswith(("..", "…")) and following.isupper()
         return Pause.SENTENCE if trails_off else Pause.CLAUSE

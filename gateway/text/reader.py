@@ -20,7 +20,10 @@ _DETECTED_CHARS = 200
 
 @dataclass
 class Reader:
-    """Wraps a splitter. However the text is divided between calls to `push`, the pieces are the same."""
+    """Turns one speaker's text, as it arrives, into pieces that are ready to say, each with its language.
+
+    However the text is divided between calls to `push`, the pieces are the same.
+    """
 
     splitter: Splitter = field(default_factory=Splitter)
     language: str | None = "en"
@@ -40,38 +43,44 @@ class Reader:
 
     @property
     def is_loaded(self) -> bool:
+        """Whether `load` has nothing slow to do."""
         return len(self.detected) <= 1 and is_loaded(self.language, self.regions.get(self.language or ""))
 
     def load(self) -> None:
-        """Makes ready what the text may need. It is slow the first time, so call it on a thread."""
+        """Loads the language detector and the reading rules that the text may need.
+
+        It is slow the first time, so call it on a thread.
+        """
         if len(self.detected) > 1:
             load_detector()
         for language in {self.language, *self.detected} if self.splitter.clean else ():
             load_readings(language, self.regions.get(language or ""))
 
     def push(self, text: str) -> list[Piece]:
-        return [read for piece in self.splitter.push(text) for read in self._read(piece)]
+        return [ready for piece in self.splitter.push(text) for ready in self._prepare(piece)]
 
     def flush(self) -> list[Piece]:
-        return [read for piece in self.splitter.flush() for read in self._read(piece)]
+        return [ready for piece in self.splitter.flush() for ready in self._prepare(piece)]
 
-    def _read(self, piece: Piece) -> list[Piece]:
+    def _prepare(self, piece: Piece) -> list[Piece]:
+        """Finds a piece's language, applies the lexicon, splits it by script, and writes out its numbers."""
         self._offset += len(piece.source)
         if not piece.spoken:
             return [piece]
         language, region = language_of_tag(piece.language or "")
         if not language or (self.served is not None and language not in self.served):
             if self.language and len(self.detected) > 1:
-                self.language = detect(self._evidence(piece.spoken), self.language, self.detected)
+                self.language = detect(self._text_to_detect(piece.spoken), self.language, self.detected)
             language, region = self.language or "", None
         piece = replace(self._pronounced(piece), language=language or None)
         return [self._written_out(part, region) for part in self._by_script(piece)]
 
     def _pronounced(self, piece: Piece) -> Piece:
-        """With the lexicon's respellings, and the IPA that it or a `<phoneme>` gives."""
+        """The piece with the lexicon's respellings, and the IPA that it or a `<phoneme>` gives."""
         spoken, phonemes = self.lexicon.apply(piece.spoken)
 
         def given(match: regex.Match[str]) -> str:
+            """The words of one `<phoneme>`, whose IPA is noted if the voice takes any."""
             if self.served is None or not match["words"]:
                 return match["words"] or ""
             # The key stays on the words, so that the same ones can be said in two ways.
@@ -80,14 +89,15 @@ class Reader:
 
         return replace(piece, spoken=GIVEN_PHONEMES.sub(given, spoken) if piece.phonemes else spoken, phonemes=phonemes)
 
-    def _evidence(self, spoken: str) -> str:
-        """A sentence speaks for itself. A few words need those around them."""
+    def _text_to_detect(self, spoken: str) -> str:
+        """The text from which to detect a piece's language: itself or, if it is short, what surrounds it too."""
         self._behind = f"{self._behind} {spoken}"[-_DETECTED_CHARS:]
         if size_of(spoken) > _DETECTED_CHARS // 5:
             return spoken
         return self._behind + self.ahead[self._offset : self._offset + _DETECTED_CHARS]
 
     def _by_script(self, piece: Piece) -> list[Piece]:
+        """Splits a piece where its script changes, for a voice that can read each part. What none can is romanised."""
         if self.served is None or piece.language is None or piece.spoken.isascii():
             return [piece]
         sources, runs = (script_runs(text, piece.language, self.served) for text in (piece.source, piece.spoken))
@@ -116,7 +126,10 @@ class Reader:
         ]
 
     def _written_out(self, piece: Piece, region: str | None) -> Piece:
-        """A piece with no letters goes by the one before it."""
+        """The piece with its numbers and symbols in words.
+
+        One with no letters goes by the script of the one before it.
+        """
         latin, other = len(_LATIN.findall(piece.spoken)), size_of("".join(_OTHER_LETTER.findall(piece.spoken)))
         self._is_latin = latin >= other if latin or other else self._is_latin
         if not self.splitter.clean:

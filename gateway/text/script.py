@@ -17,13 +17,17 @@ _LABEL = regex.compile(
 
 
 class ScriptLine(NamedTuple):
+    """One speaker's turn in a script."""
+
     speaker: int
     """From 0."""
     text: str
 
 
 def read_script(text: str) -> list[ScriptLine]:
-    """All of the text but its labels. What comes before any label is the first speaker's.
+    """Splits a script into its speakers' turns.
+
+    What comes before any label is the first speaker's.
 
     Labels count from 1, or from 0 if one is 0. If they then run past the last speaker, only their order counts.
     """
@@ -41,5 +45,5 @@ def read_script(text: str) -> list[ScriptLine]:
 
 
 def label_spans(text: str) -> list[tuple[int, int]]:
-    """What `read_script` leaves out."""
+    """Where the speakers' labels are, which `read_script` leaves out."""
     return [label.span() for label in _LABEL.finditer(text)]

@@ -9,7 +9,7 @@ import regex
 
 from gateway.text.breaks import MAX_BREAK_S, MAX_TOTAL_S
 from gateway.text.clean import FINAL_PUNCTUATION, LINE_ENDS, strip_markup, with_full_stop
-from gateway.text.markup import Markup, MarkupScanner, Undecided, look_ahead
+from gateway.text.markup import Markup, MarkupScanner, NeedsMoreText, look_ahead
 from gateway.text.pauses import AFTER_ORDINAL, GAP, MAY_BE_ORDINAL, PHRASE_START, UNSPACED, Pause, pause_before
 
 MAX_SIZE = 200
@@ -38,6 +38,8 @@ _SLICE_CHARS = 1024
 
 @dataclass(frozen=True)
 class Piece:
+    """As much of a text as is said in one go, both as it was written and as it is spoken."""
+
     source: str
     """A slice of the input. The sources of all pieces concatenate to exactly the input."""
     spoken: str
@@ -63,8 +65,8 @@ class Opening(Enum):
     SENTENCE = ()
 
 
-class _Place(NamedTuple):
-    """A possible cut. The counts run from the start of the input."""
+class _Boundary(NamedTuple):
+    """A point at which a piece could end. The counts run from the start of the input."""
 
     offset: int
     words: float
@@ -74,7 +76,9 @@ class _Place(NamedTuple):
 
 
 class Splitter:
-    """Splits one text. However it is divided between calls to `push`, the pieces are the same.
+    """Cuts a text, as it arrives, into pieces to be spoken.
+
+    However it is divided between calls to `push`, the pieces are the same.
 
     `clean` removes Markdown, tags, emoji and invisible characters, and makes a piece of each `<break>`.
     """
@@ -109,7 +113,7 @@ class Splitter:
         self._text = ""  # From the start of the open piece, with its markup replaced.
         self._sources: list[str] = []  # What each of those characters stands for in the input,
         self._shown: list[str] = []  # and the same with spaces for tags.
-        self._unplaced: list[Markup] = []  # Markup that waits for a character to stand for it.
+        self._pending_markup: list[Markup] = []  # Markup that waits for a character to stand for it.
         self._language: str | None = None
         self._phonemes: dict[str, str] = {}
         self._last_spoken = ""  # Empty after a break, which takes the place of any other pause.
@@ -123,10 +127,11 @@ class Splitter:
         self._line_ends = 1  # Since the last visible character; the text begins on a fresh line.
         self._block: str | None = None  # A group name of _BLOCK, or None in a paragraph.
         self._in_fence = False
-        self._start = _Place(0, 0, 0, Pause.BLOCK, starts_line=True)
-        self._places: list[_Place] = []
+        self._start = _Boundary(0, 0, 0, Pause.BLOCK, starts_line=True)
+        self._boundaries: list[_Boundary] = []
 
     def _add(self, part: str | Markup) -> None:
+        """Takes the next plain text or markup from the scanner."""
         if isinstance(part, str):
             self._append(part, list(part))
             return
@@ -137,22 +142,25 @@ class Splitter:
             self._cut_all(Pause.SPACE)
             self._language = part.language or None
         self._phonemes |= part.phonemes
-        self._unplaced.append(part)
+        self._pending_markup.append(part)
         if part.text:
             self._append(part.text, [""] * len(part.text))
 
     def _append(self, text: str, sources: list[str]) -> None:
-        source, shown = self._take_unplaced()
+        """Adds text to the buffer, with what each character stands for in the input, and scans it."""
+        source, shown = self._take_pending_markup()
         self._text += text
         self._sources += [source + sources[0], *sources[1:]]
         self._shown += [shown + sources[0], *sources[1:]]
         self._scan()
 
-    def _take_unplaced(self) -> tuple[str, str]:
-        parts, self._unplaced = self._unplaced, []
+    def _take_pending_markup(self) -> tuple[str, str]:
+        """The source and the shown form of markup that no character stands for yet."""
+        parts, self._pending_markup = self._pending_markup, []
         return "".join(part.source for part in parts), "".join(part.shown.ljust(len(part.source)) for part in parts)
 
     def _add_break(self, source: str, silence_s: float) -> None:
+        """Ends the open piece, and adds a silence within the limits."""
         self._cut_all(Pause.SENTENCE)
         silence_s = min(silence_s, MAX_BREAK_S, self._break_room_s)
         self._break_room_s -= silence_s
@@ -160,19 +168,21 @@ class Splitter:
         self._last_spoken, self._pause_s = "", 0.0
 
     def _cut_all(self, pause: Pause) -> None:
+        """Ends the open piece at the end of the buffer, without waiting for more text."""
         self._ended = True
         self._scan()
         self._ended = False
         self._cut(self._here(pause))
-        source, shown = self._take_unplaced()
+        source, shown = self._take_pending_markup()
         if source:
             self._ready.append(Piece(source, "", shown=shown))
 
     def _scan(self) -> None:
+        """Steps through the buffer until it ends, or more text is needed."""
         try:
             while self._cursor < len(self._text):
                 self._step()
-        except Undecided:
+        except NeedsMoreText:
             pass
 
     def _step(self) -> None:
@@ -181,14 +191,15 @@ class Splitter:
         if char.isspace() or (self._line_ends and char in ">\ufeff"):
             self._pass_space(char)
         else:
-            last_seen = self._places[-1] if self._places else self._start
+            last_seen = self._boundaries[-1] if self._boundaries else self._start
             if last_seen.offset < self._start.offset + self._cursor and GAP.match(self._text, self._cursor):
                 self._consider(self._here(self._pause()))
             self._pass_visible(char)
         while self._size - self._start.size > MAX_SIZE:
-            self._cut(self._best(self._places) if self._places else self._here(Pause.GLUED))
+            self._cut(self._best(self._boundaries) if self._boundaries else self._here(Pause.GLUED))
 
     def _pass_space(self, char: str) -> None:
+        """Moves over one space or line end."""
         if char in LINE_ENDS and not self._text.endswith("\r\n", 0, self._cursor + 1):
             self._line_ends += 2 if char == "\u2029" else 1
         self._in_word = False
@@ -196,6 +207,7 @@ class Splitter:
         self._cursor += 1
 
     def _pass_visible(self, char: str) -> None:
+        """Moves over one visible character or link, counting words, and cuts if it begins a new block."""
         link = self._look_ahead(_UNBROKEN) if char in "[*" else None
         if self._line_ends:
             block = self._next_block()
@@ -227,7 +239,7 @@ class Splitter:
         return look_ahead(pattern, self._text, self._cursor, ended=self._ended)
 
     def _block_pause_s(self, block: str | None) -> float:
-        """Before the next block. A paragraph that ends with no punctuation is taken for a heading."""
+        """The pause before the next block. A paragraph that ends with no punctuation is taken for a heading."""
         is_apart = self._line_ends > 1
         if not (self.clean and self._last_spoken) or self._in_fence:
             return 0
@@ -240,6 +252,7 @@ class Splitter:
         return _PARAGRAPH_S * is_apart
 
     def _next_block(self) -> str | None:
+        """The kind of Markdown block that starts at the cursor, if any."""
         match = self._look_ahead(_BLOCK)
         return match.lastgroup if match else None
 
@@ -254,6 +267,7 @@ class Splitter:
         return self._block is not None
 
     def _pause(self) -> Pause:
+        """How natural a pause is at the cursor."""
         if self._line_ends and self._ends_block():
             return Pause.BLOCK
         pause = pause_before(self._text, self._cursor)
@@ -264,43 +278,45 @@ class Splitter:
             return Pause.BLOCK
         return pause
 
-    def _consider(self, place: _Place) -> None:
-        """Cut here, cut at a better place already passed, or remember this one."""
+    def _consider(self, boundary: _Boundary) -> None:
+        """Cut here, cut at a better boundary already passed, or remember this one."""
         self._in_word = False
-        words = place.words - self._start.words
+        words = boundary.words - self._start.words
         if not words:
             return
         clause_words, max_words = self._budgets[min(self._spoken_pieces, len(self._budgets) - 1)]
-        self._places.append(place)
-        if place.pause >= Pause.SENTENCE or (place.pause is Pause.CLAUSE and words >= clause_words):
-            self._cut(place)
+        self._boundaries.append(boundary)
+        if boundary.pause >= Pause.SENTENCE or (boundary.pause is Pause.CLAUSE and words >= clause_words):
+            self._cut(boundary)
         elif words >= max_words:
             enough = self._start.words + max_words // 2
-            if places := [p for p in self._places if p.pause > Pause.GLUED and p.words >= enough]:
-                self._cut(self._best(places))
+            if boundaries := [p for p in self._boundaries if p.pause > Pause.GLUED and p.words >= enough]:
+                self._cut(self._best(boundaries))
 
-    def _best(self, places: list[_Place]) -> _Place:
-        """The last of the places with the strongest pause."""
+    def _best(self, boundaries: list[_Boundary]) -> _Boundary:
+        """The last of the boundaries with the strongest pause."""
 
-        def strength(place: _Place) -> Pause:
-            index = place.offset - self._start.offset
-            if place.pause is Pause.SPACE and PHRASE_START.match(self._text, index, self._cursor):
+        def strength(boundary: _Boundary) -> Pause:
+            index = boundary.offset - self._start.offset
+            if boundary.pause is Pause.SPACE and PHRASE_START.match(self._text, index, self._cursor):
                 return Pause.PHRASE
-            return place.pause
+            return boundary.pause
 
-        return max(reversed(places), key=strength)
+        return max(reversed(boundaries), key=strength)
 
-    def _here(self, pause: Pause) -> _Place:
-        return _Place(self._start.offset + self._cursor, self._words, self._size, pause, self._line_ends > 0)
+    def _here(self, pause: Pause) -> _Boundary:
+        """The boundary at the cursor."""
+        return _Boundary(self._start.offset + self._cursor, self._words, self._size, pause, self._line_ends > 0)
 
-    def _cut(self, place: _Place) -> None:
-        length = place.offset - self._start.offset
+    def _cut(self, boundary: _Boundary) -> None:
+        """Ends the open piece at the boundary, and makes it ready."""
+        length = boundary.offset - self._start.offset
         if not length:
             return
         text, source, shown = self._text[:length], "".join(self._sources[:length]), "".join(self._shown[:length])
         self._text = self._text[length:]
         del self._sources[:length], self._shown[:length]
-        spoken = self._say(text, ends_block=place.pause is Pause.BLOCK)
+        spoken = self._spoken_text(text, ends_block=boundary.pause is Pause.BLOCK)
         phonemes = {key: ipa for key, ipa in self._phonemes.items() if key in spoken}
         pause_s, shown = self._pause_s * bool(spoken), "" if shown == source else shown
         if source or spoken:
@@ -309,10 +325,11 @@ class Splitter:
             self._last_spoken, self._pause_s = spoken, 0.0
         self._spoken_pieces += bool(spoken)
         self._cursor -= length
-        self._start = place
-        self._places = [p for p in self._places if p.offset > place.offset]
+        self._start = boundary
+        self._boundaries = [p for p in self._boundaries if p.offset > boundary.offset]
 
-    def _say(self, source: str, *, ends_block: bool) -> str:
+    def _spoken_text(self, source: str, *, ends_block: bool) -> str:
+        """What to say for a piece's text, or nothing if it has no words."""
         text = strip_markup(source, starts_line=self._start.starts_line) if self.clean else " ".join(source.split())
         has_sign = self.clean and not self._start.starts_line and self._block != "heading" and _LONE_SIGN.search(text)
         if not (has_sign or any(char.isalnum() for char in text)):
@@ -323,4 +340,5 @@ class Splitter:
 
 
 def size_of(text: str) -> int:
+    """A text's length in characters, of which those that take long to say count as three."""
     return len(text) + 2 * len(_SLOW_TO_SAY.findall(text))

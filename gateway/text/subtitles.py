@@ -24,6 +24,8 @@ _UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 
 
 class Cue(NamedTuple):
+    """One subtitle: its lines, and when it shows."""
+
     start_s: float
     end_s: float
     lines: list[str]
@@ -32,9 +34,13 @@ class Cue(NamedTuple):
 
 
 def srt(segments: list[Segment], speakers: Sequence[str] = ()) -> str:
-    """SubRip has no escapes, so what a player would take for markup becomes a character that looks the same."""
+    """The segments as a SubRip file.
+
+    It has no escapes, so what a player would take for markup becomes a character that looks the same.
+    """
 
     def inert(line: str) -> str:
+        """The line, with nothing that a player would take for markup or a time."""
         return re.sub("-{2,}>", "->", line).replace("<", "＜").replace("{", "｛")
 
     # Nor has it a field for the speaker, so a name goes before the words wherever the speaker changes.
@@ -45,6 +51,8 @@ def srt(segments: list[Segment], speakers: Sequence[str] = ()) -> str:
 
 
 def vtt(segments: list[Segment], speakers: Sequence[str] = ()) -> str:
+    """The segments as a WebVTT file."""
+
     def block(cue: Cue) -> str:
         voice = f"<v {html.escape(_UNPRINTABLE.sub(' ', cue.speaker), quote=False)}>" if cue.speaker else ""
         text = "\n".join(html.escape(line, quote=False) for line in cue.lines)
@@ -54,7 +62,10 @@ def vtt(segments: list[Segment], speakers: Sequence[str] = ()) -> str:
 
 
 def cues(segments: list[Segment], speakers: Sequence[str] = ()) -> list[Cue]:
-    """No cue runs from one segment into the next. Cues overlap only where two sides of a recording speak at once."""
+    """Divides the segments into subtitles.
+
+    No cue runs from one segment into the next. Cues overlap only where two sides of a recording speak at once.
+    """
     made = [
         cue._replace(speaker=speaker or "", side=segment.side)
         for segment, speaker in zip_longest(segments, speakers)
@@ -64,6 +75,7 @@ def cues(segments: list[Segment], speakers: Sequence[str] = ()) -> list[Cue]:
         made.sort(key=lambda cue: cue.start_s)
 
     def end_s(cue: Cue, following: Cue | None) -> float:
+        """When a cue goes: late enough to be read, and before the next one of its channel."""
         due_s = math.inf if not following else following.start_s
         latest_s = max(due_s, cue.end_s) if following and following.side != cue.side else due_s
         return min(max(cue.end_s, cue.start_s + _READING_S), cue.start_s + CUE_S, latest_s)
@@ -72,6 +84,7 @@ def cues(segments: list[Segment], speakers: Sequence[str] = ()) -> list[Cue]:
 
 
 def _with_name(segment: Segment, name: str | None) -> Segment:
+    """The segment with the speaker's name before its words."""
     if not (name and segment.words):
         return segment
     first, *rest = segment.words
@@ -80,7 +93,10 @@ def _with_name(segment: Segment, name: str | None) -> Segment:
 
 
 def _short_words(segment: Segment) -> Iterator[Word]:
-    """Each has the space before it, and fits a line. One that does not is cut, and its time shared out."""
+    """A segment's words, each with the space before it.
+
+    One that does not fit a line is cut, and its time shared out.
+    """
     for word in with_spaces(segment):
         text = _UNPRINTABLE.sub(" ", word.text).rstrip()
         pieces = [text] if 0 < len(text) <= LINE_CHARS else re.findall(rf" ?\S{{1,{LINE_CHARS}}}", text)
@@ -90,7 +106,7 @@ def _short_words(segment: Segment) -> Iterator[Word]:
 
 
 def _best_cues(words: list[Word]) -> list[Cue]:
-    """The division with the fewest and the most natural breaks, and among those the most even."""
+    """Divides words into cues, with the fewest and the most natural breaks, and among those the most even."""
     # For each number of words, the least cost of showing them, and the last cue with the word that it starts at.
     costs, last_cues = [0.0], {}
     for end in range(1, len(words) + 1):
@@ -113,7 +129,7 @@ def _best_cues(words: list[Word]) -> list[Cue]:
 
 
 def _lines(words: list[Word]) -> list[str]:
-    """One or two lines, or none if the words do not fit."""
+    """Lays words out on one or two lines, or none if they do not fit."""
     text = "".join(word.text for word in words)
     if len(text.strip()) <= LINE_CHARS:
         return [text.strip()]
@@ -127,7 +143,7 @@ def _lines(words: list[Word]) -> list[str]:
 
 
 def _break_cost(words: list[Word], count: int) -> float:
-    """Of a break after the first `count` words."""
+    """How unnatural a break is after the first `count` words, from 0 to 1."""
     last = words[count - 1]
     if count == len(words) or ends_sentence(last.text):
         return 0
@@ -136,6 +152,8 @@ def _break_cost(words: list[Word], count: int) -> float:
 
 
 def _span(cue: Cue, decimal_mark: str) -> str:
+    """A cue's line of times."""
+
     def clock(seconds: float) -> str:
         ms = round(1000 * seconds)
         return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{decimal_mark}{ms % 1000:03}"

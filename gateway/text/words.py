@@ -11,7 +11,7 @@ _TITLE_OR_INITIAL = regex.compile(r"\s*(Mr|Mrs|Ms|Dr|Prof|St|\p{Lu})\.")
 
 
 def spoken_form(word: str) -> str:
-    """Without the case and punctuation on which two transcripts of it may differ."""
+    """A word without the case and punctuation on which two transcripts of it may differ."""
     return _NOT_SPOKEN.sub("", word).casefold()
 
 
@@ -24,7 +24,7 @@ def ends_clause(word: str) -> bool:
 
 
 def with_spaces(segment: Segment) -> list[Word]:
-    """Its words, each with the space that comes before it in the segment's text, so that they can be joined again."""
+    """A segment's words, each with the space that comes before it in the text, so that they can be joined again."""
     words, start = [], 0
     for word in segment.words:
         if (found := segment.text.find(word.text, start)) < 0:  # An upstream server's words may differ from its text.

@@ -67,7 +67,7 @@ async def _serve(connection: Connection) -> None:
 
 
 def _reachable_addresses(host: ListenerHost, bound: str) -> list[str]:
-    """The addresses to announce: of all this machine's, such as Docker's, those that allowed clients can use, if any."""
+    """The addresses to announce: those of this machine that allowed clients can use, or else all."""
     if not ip_address(bound).is_unspecified:
         return [bound]
     family = socket.AF_INET6 if ":" in bound else socket.AF_INET

@@ -33,6 +33,7 @@ _SPREAD_S = 2.0
 
 
 async def run_bench(options: argparse.Namespace) -> list[Result]:
+    """Runs the load test that the options ask for, and prints and writes its reports."""
     work = options.work
     if options.search and work not in ("speech", "realtime"):
         raise SetupError("--search looks for gaps in audio, so it needs speech or realtime.")
@@ -69,6 +70,7 @@ async def run_bench(options: argparse.Namespace) -> list[Result]:
 
 
 async def _measure(load: Load, options: argparse.Namespace) -> tuple[list[Result], int | None]:
+    """Runs each load. Returns the results and, for a search, the most streams that played without a gap."""
     if options.search:
         most, results = await most_streams(load, _SPREAD_S, options.max_first_audio, options.search)
         return results, most
@@ -78,6 +80,7 @@ async def _measure(load: Load, options: argparse.Namespace) -> tuple[list[Result
 
 
 async def _add_recording(probes: Probes, options: argparse.Namespace) -> None:
+    """Gives the probes their speech: the file of --audio, or else the server's own reading of the text."""
     try:
         if options.audio:
             probes.recording, probes.recording_name = options.audio.read_bytes(), options.audio.name

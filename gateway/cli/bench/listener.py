@@ -21,6 +21,8 @@ Arrival = tuple[float, bytes]
 
 @dataclass
 class Playback:
+    """What a listener heard of one reply: when it began, how long it was, and how often it ran dry."""
+
     first_audible: float | None = None
     """When the first sound is played, so leading silence counts as delay."""
     ends: float = 0.0
@@ -29,7 +31,10 @@ class Playback:
 
 
 def listen(arrivals: list[Arrival], audio_format: str) -> Playback:
-    """Works on the finished stream, so that decoding takes no time from the clients that are still timing theirs."""
+    """Simulates playing a reply as its chunks arrived.
+
+    Works on the finished stream, so that decoding takes no time from the clients that are still timing theirs.
+    """
     heard = Playback()
     for arrived, samples, rate in _blocks(arrivals, audio_format):
         if not len(samples):
@@ -44,7 +49,7 @@ def listen(arrivals: list[Arrival], audio_format: str) -> Playback:
 
 
 def _blocks(arrivals: list[Arrival], audio_format: str) -> Iterator[tuple[float, np.ndarray, int]]:
-    """Samples, with the time at which the last byte needed to decode them arrived."""
+    """Decodes the chunks into samples, each with the time at which the last byte that they need arrived."""
     data = b"".join(chunk for _, chunk in arrivals)
     ends = list(accumulate(len(chunk) for _, chunk in arrivals))
     if audio_format in ("pcm", "wav"):

@@ -24,6 +24,8 @@ PERCENTILES = (50, 95, 99)
 
 @dataclass
 class Result:
+    """The figures of one run, at one number of clients or one rate."""
+
     clients: int | None
     rate: float | None
     requests: int
@@ -39,6 +41,8 @@ class Result:
 
 
 class Load:
+    """Sends one kind of request in the pattern that is asked for, and sums up the measurements."""
+
     def __init__(self, probe: Probe, audio_format: str, first_audio: str, timeout_s: float) -> None:
         """`first_audio` is what the time to the first audible audio is called."""
         self.first_audio = first_audio
@@ -48,6 +52,7 @@ class Load:
         self._numbers = itertools.count()
 
     async def once(self) -> Measurement:
+        """Makes and times one request. A failure goes in the measurement."""
         measurement = Measurement()
         try:
             async with asyncio.timeout(self._timeout_s):
@@ -62,18 +67,18 @@ class Load:
         return measurement
 
     async def with_clients(self, clients: int, requests: int) -> Result:
-        """Each client sends its next request as soon as it has its reply."""
+        """Runs a closed loop: each client sends its next request as soon as it has its reply."""
         measurements = await self._run([0.0] * clients, requests, iter(range(requests)))
         return self._summarise(measurements, clients, None)
 
     async def at_rate(self, rate: float, requests: int) -> Result:
-        """Requests arrive at random, whether or not earlier ones have been answered."""
+        """Runs an open loop: requests arrive at random, whether or not earlier ones have been answered."""
         rng = random.Random(0)
         starts_s = itertools.accumulate((rng.expovariate(rate) for _ in range(requests - 1)), initial=0.0)
         return self._summarise(await self._run(list(starts_s), requests), None, rate)
 
     async def listeners(self, count: int, spread_s: float) -> Result:
-        """One stream each, begun within `spread_s`, so that all are playing at once."""
+        """Runs `count` streams, begun within `spread_s`, so that all are playing at once."""
         # With so many, a pause of the client's own would look like a gap.
         gc.disable()
         try:
@@ -83,6 +88,7 @@ class Load:
         return self._summarise(measurements, count, None)
 
     async def _run(self, starts_s: list[float], total: int, shared: Iterator[int] | None = None) -> list[Measurement]:
+        """Starts a client at each time. Each makes one request or, given `shared`, takes from it until none is left."""
         measurements = []
 
         async def client(start_s: float) -> None:
@@ -112,6 +118,7 @@ class Load:
         return result
 
     def _measure(self, measurement: Measurement, result: Result, totals: Counter[str]) -> dict[str, float]:
+        """One request's figures, by name. Adds it to the totals, or raises `ProbeError` if it failed."""
         if measurement.error:
             raise ProbeError(measurement.error)
         taken_s, audio_s, measures = measurement.ended - measurement.started, measurement.input_s, {}
@@ -135,7 +142,9 @@ class Load:
 
 
 async def most_streams(load: Load, spread_s: float, max_first_audio_ms: float, limit: int) -> tuple[int, list[Result]]:
-    """Doubles the streams until they no longer all play, then bisects to within a tenth.
+    """Finds the most streams that the server plays without a gap.
+
+    Doubles the streams until they no longer all play, then bisects to within a tenth.
 
     A server could avoid gaps by making streams wait their turn, hence the bound on first audio.
     """

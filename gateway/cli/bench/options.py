@@ -27,6 +27,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """An argparse type for a finite number above zero."""
+
     def positive_number(text: str) -> float:
         if not 0 < (value := kind(text)) < math.inf:
             raise ValueError(text)

@@ -27,6 +27,8 @@ class ProbeError(Exception):
 
 @dataclass
 class Measurement:
+    """The times and output of one request."""
+
     started: float = field(default_factory=time.monotonic)
     """For a call, the end of the caller's speech."""
     ended: float = 0.0
@@ -39,7 +41,7 @@ class Measurement:
 
 @dataclass
 class Probes:
-    """Each probe takes the request's number, and fills in its measurement."""
+    """Makes one timed request of each kind. Each probe takes the request's number, and fills in its measurement."""
 
     session: aiohttp.ClientSession
     url: str
@@ -94,6 +96,7 @@ class Probes:
                 raise ProbeError("The transcript is empty.")
 
     async def realtime(self, number: int, measurement: Measurement) -> None:
+        """Says the utterance in a call, and times the reply from its end."""
         audio = {"input": {"turn_detection": {"type": "server_vad"}}, "output": {"voice": self.voice}}
         session = {"type": "realtime", "audio": audio, "max_output_tokens": self.max_tokens}
         async with self.session.ws_connect(f"{self.url}/realtime", params={"model": self.model}) as socket:
@@ -135,5 +138,6 @@ class Probes:
 
 
 def _check(message: dict[str, Any]) -> None:
+    """Raises if a server's message holds an error."""
     if error := message.get("error"):
         raise ProbeError(str(error)[:200])

@@ -56,6 +56,7 @@ def plot(results: list[Result]) -> str:
 
 
 def _panel(name: str, results: list[Result]) -> str:
+    """The SVG for one measure's plot."""
     top = max(value for result in results for value in result.measures.get(name, ())) * 1.05 or 1
     parts = [f'<text y="-14" font-size="14" font-weight="bold">{name}</text>']
     for share in (0, 0.25, 0.5, 0.75, 1):

@@ -13,13 +13,17 @@ from gateway.errors import SetupError
 
 
 def run_doctor(arguments: argparse.Namespace) -> bool:
-    """Prints a report that can be pasted into an issue. Returns whether `serve` would work with these arguments."""
+    """Checks this machine.
+
+    Prints a report that can be pasted into an issue. Returns whether `serve` would work with these arguments.
+    """
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     print(f"omni-gateway {__version__}, Python {platform.python_version()}, {libraries}")
     print(f"{platform.platform()}, {usable_cpus()} processors\n")
     findings: list[Finding] = []
 
     def report(*more: Finding) -> bool:
+        """Prints the findings. False if any is a failure."""
         for finding in more:
             print(finding, flush=True)
         findings.extend(more)

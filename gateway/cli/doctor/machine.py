@@ -24,6 +24,8 @@ from gateway.workers.plan import make_plan
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
     status: Literal["ok", "note", "FAIL"]
     """A note is something that could be better, and does not stop the server."""
     subject: str
@@ -49,7 +51,7 @@ def check_device(survey: GpuSurvey) -> Iterator[Finding]:
 
 
 def check_kernels(device: str) -> Finding:
-    """Launches a Triton kernel, which is the only sure test that it can build its launcher."""
+    """Checks that Triton works by launching a kernel, which is the only sure test that it can build its launcher."""
     import torch
 
     from gateway.engine.quantization import INT4, multiply, quantize
@@ -101,6 +103,7 @@ async def _redis_info(url: str) -> dict[str, Any]:
 
 
 def _redis_problem(info: dict[str, Any]) -> str | None:
+    """Why a Redis with this `INFO` cannot be used, if it cannot."""
     if int(str(info["redis_version"]).partition(".")[0]) < LEAST_REDIS:
         return f"It is version {info['redis_version']}. Upgrade it to {LEAST_REDIS} or later."
     if "sentinel_masters" in info:
@@ -117,7 +120,7 @@ def _redis_problem(info: dict[str, Any]) -> str | None:
 
 
 def check_hub(loaders: Sequence[ModelLoader]) -> Iterator[Finding]:
-    """Asks about the served models, and about the catalogue's gated ones."""
+    """Checks that the hub will give the served models, and the catalogue's gated ones."""
     served = [each.source for each in loaders if each.is_built_in and not Path(each.source).expanduser().is_dir()]
     gated = [entry.source for entry in CATALOGUE.values() if "gated" in entry.licence]
     missing = [source for source in served if source not in _downloaded()]
@@ -156,6 +159,7 @@ def _downloaded() -> set[str]:
 
 
 def check_plans(selection: Selection) -> Iterator[Finding]:
+    """Checks that each device's models fit in its free memory."""
     for device, loaders in selection.workers:
         try:
             if (plan := make_plan(loaders, device, free_bytes(device), None)).allocations:

@@ -39,6 +39,7 @@ Result = tuple[str, str, tuple[str, ...]]
 
 
 def check_models(selection: Selection) -> Iterator[Finding]:
+    """Loads and tries each selected model, and reports the fast paths that gave way."""
     for device, loaders in selection.workers:
         plan = make_plan(loaders, Device(device).name, free_bytes(device), None)
         for loader in loaders:
@@ -51,6 +52,7 @@ def check_models(selection: Selection) -> Iterator[Finding]:
 
 
 def _check_model(loader: ModelLoader, device: str) -> Iterator[Finding]:
+    """Loads one model, checks its answers, and times its step."""
     started = time.monotonic()
     try:
         runner = loader.load(device, None)
@@ -70,7 +72,7 @@ def _check_model(loader: ModelLoader, device: str) -> Iterator[Finding]:
 
 
 def _step_time(runner: Runner[Any], device: str) -> str:
-    """torch does not see what a CPU's kernels read, so only a GPU has a floor."""
+    """Words for how long a step takes and, on a GPU, for the least that reading its weights would take."""
     with RunningJobs(runner, [runner.prepare(usual_task(runner.info), "")]) as jobs:
         taken = f"{1000 * jobs.step_s():.1f} ms"
     if device == "cpu":
@@ -82,6 +84,7 @@ def _step_time(runner: Runner[Any], device: str) -> str:
 
 
 def _trials(runner: Runner[Any]) -> Iterator[Result]:
+    """Gives the model the tasks with known answers that suit its kind."""
     info = runner.info
     voice = info.voices[0].name if info.voices else ""
     if info.task == "speech":
@@ -103,12 +106,14 @@ def _trials(runner: Runner[Any]) -> Iterator[Result]:
 
 
 def _reply(trial: str, events: list[Event], wanted: tuple[str, ...]) -> Iterator[Result]:
+    """The results of one reply: its text and, if it was spoken, that speech transcribed."""
     yield trial, "".join(event.text for event in events if isinstance(event, messages.Token)), wanted
     if pcm := _sound(events):
         yield "Its speech, transcribed", _transcribe(pcm), wanted
 
 
 def _run(runner: Runner[Any], task: Task) -> list[Event]:
+    """Runs one task on a runner to its end, and returns its events."""
     job = runner.prepare(task, "")
     runner.admit(job)
     events: list[Event] = []
@@ -125,13 +130,13 @@ def _ask(runner: Runner[Any], *parts: str | Media, voice: str | None = None) -> 
 
 
 def _say(text: str, speaker: Runner[Any] | None = None) -> bytes:
-    speaker = speaker or _helper("speech")
+    speaker = speaker or _starter_model("speech")
     return _sound(_run(speaker, Speak(text, speaker.info.voices[0].name)))
 
 
 def _transcribe(pcm: bytes, transcriber: Runner[Any] | None = None) -> str:
     samples = soxr.resample(from_pcm16(pcm), OUTPUT_RATE, _TRANSCRIBED_RATE)[: 30 * _TRANSCRIBED_RATE]
-    events = _run(transcriber or _helper("transcriber"), messages.Transcribe(to_pcm16(samples)))
+    events = _run(transcriber or _starter_model("transcriber"), messages.Transcribe(to_pcm16(samples)))
     return "".join(part.text for event in events if isinstance(event, messages.Transcript) for part in event.segments)
 
 
@@ -151,5 +156,6 @@ def _media(kind: Any, data: bytes) -> Media:
 
 
 @cache
-def _helper(part: str) -> Runner[Any]:
+def _starter_model(part: str) -> Runner[Any]:
+    """The starter set's speech model or transcriber, which plays the user."""
     return ModelLoader.of(STARTER[part], Config()).load("cpu", None)

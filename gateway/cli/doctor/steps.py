@@ -36,6 +36,7 @@ _TEXT = (
 
 
 def usual_task(info: ModelInfo, seed: int = 0) -> Task:
+    """A typical task for the model, to time it with."""
     voice = info.voices[0].name if info.voices else None
     if info.task == "speech":
         return Speak(_TEXT, voice or "", seed=seed)
@@ -62,6 +63,7 @@ class RunningJobs:
                     silent.discard(job)
 
     def step(self) -> dict[Any, list[Event]]:
+        """Steps the jobs once, releasing those that end and feeding those that wait for input."""
         made = self._runner.step(self.jobs if self._runner.batches else self.jobs[:1]) if self.jobs else {}
         for job, events in made.items():
             if any(isinstance(event, Done | Failed) for event in events):
@@ -72,7 +74,7 @@ class RunningJobs:
         return made
 
     def step_s(self) -> float:
-        """The mean of the next few."""
+        """The mean time of the next few steps."""
         started, steps = time.perf_counter(), 0
         while self.jobs and steps < _STEPS:
             self.step()
@@ -80,7 +82,7 @@ class RunningJobs:
         return (time.perf_counter() - started) / max(1, steps)
 
     def step_bytes(self) -> float:
-        """The mean of what the next few read."""
+        """The mean number of bytes that the next few steps read."""
         from gateway.engine.floor import bytes_read
 
         sizes: list[int] = []

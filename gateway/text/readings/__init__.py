@@ -16,7 +16,7 @@ from gateway.text.readings.amounts import Amounts
 from gateway.text.readings.dates import date_rules
 from gateway.text.readings.language import Language, has_numbers, has_region
 from gateway.text.readings.numbers import code_rules, number_rules
-from gateway.text.readings.symbols import abbreviation_rules, address, calm_capitals, leftover_rules, symbol_rules
+from gateway.text.readings.symbols import abbreviation_rules, address, leftover_rules, lower_shouted_words, symbol_rules
 from gateway.text.readings.table import Match, Rule
 
 _ADDRESS = regex.compile(r"\b(?:https?://|www\.)\S+|(?<![\w.+-])\w[\w.+-]*@[\w-]+(?:\.[\w-]+)+")
@@ -33,12 +33,16 @@ _CJK_NUMBER = regex.compile(
 def write_out(
     text: str, language: str | None = "en", region: str | None = None, keep: Collection[str] = (), before: str = ""
 ) -> str:
-    """Rewrites one line of cleaned text, but for the words in `keep`. `before` is the text that it follows."""
+    """Writes the numbers, symbols and abbreviations of one cleaned line as words, but for those in `keep`.
+
+    `before` is the text that it follows.
+    """
     if not (readings := load_readings(language, region)):
         return _SAID_AS.sub("", text)
     kept: list[str] = []
 
     def set_aside(words: str) -> str:
+        """Keeps words from the rules, and returns the character that stands in for them meanwhile."""
         kept.append(words)
         return chr(_FIRST_STAND_IN + len(kept) - 1)
 
@@ -52,6 +56,8 @@ def write_out(
 
 
 class _Rules:
+    """One language's compiled rules for writing text out as it is said."""
+
     def __init__(self, language: Language) -> None:
         self._language = language
         self._rules: list[tuple[regex.Pattern[str], Callable[[Match], str]]] = [
@@ -61,16 +67,17 @@ class _Rules:
         self._also_initials = language.compile(r"\b@ALSO_INITIALS\b")
 
     def apply(self, text: str, before: str) -> str:
-        text = calm_capitals(text, before, self._also_initials)
+        text = lower_shouted_words(text, before, self._also_initials)
         for pattern, reading in self._rules:
             text = pattern.sub(reading, text)
         return text
 
     def address(self, text: str) -> str:
+        """A mail or web address as it is said."""
         return address(self._language, text) if self._language.table.rules else text
 
     def _in_order(self) -> list[Rule]:
-        """Each rule takes the digits that it understands before a more general one sees them."""
+        """All the rules, so ordered that each takes its own digits before a more general one sees them."""
         language, table, amounts = self._language, self._language.table, Amounts(self._language)
         if not table.rules:
             return [*amounts.rules(), *number_rules(language)]
@@ -94,7 +101,10 @@ class _Rules:
 
 
 class _WeText:
-    """Chinese and Japanese, by WeNet's grammars. They are slow, and so are shown only the numbers."""
+    """Writes out numbers in Chinese and Japanese, by WeNet's grammars.
+
+    They are slow, and so are shown only the numbers.
+    """
 
     def __init__(self, code: str) -> None:
         from wetext import Normalizer
@@ -114,7 +124,10 @@ _loading = threading.Lock()
 
 
 def load_readings(language: str | None, region: str | None) -> _Rules | _WeText | None:
-    """None for a language that CLDR has no numbers for. Unless it `is_loaded`, this is slow."""
+    """A language's rules for writing text out, or None if CLDR has no numbers for it.
+
+    Unless it `is_loaded`, this is slow.
+    """
     if not (key := _key(language, region)):
         return None
     if key not in _LOADED:
@@ -130,6 +143,7 @@ def is_loaded(language: str | None, region: str | None) -> bool:
 
 
 def _key(language: str | None, region: str | None) -> tuple[str, str | None] | None:
+    """The language and region under which rules are cached, or None if there are no rules."""
     if not (language and has_numbers(language)):
         return None
     return language, region if has_region(language, region) else None

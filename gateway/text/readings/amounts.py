@@ -30,6 +30,8 @@ _PERIODS = _pairs("s=second sec=second min=minute h=hour hr=hour wk=week mo=mont
 
 
 class Amounts:
+    """The rules that write out prices, measures, fractions and ranges in one language."""
+
     def __init__(self, language: Language) -> None:
         self._language, self._table, self._words = language, language.table, language.words
         self._units = _UNITS | self._table.units
@@ -43,7 +45,7 @@ class Amounts:
         }
 
     def first_rules(self) -> list[Rule]:
-        """Leave each fraction in digits, with its unit in words, for the language's own rules."""
+        """Rules that leave each fraction in digits, with its unit in words, for the language's own rules."""
         return [
             (r"(?P<whole>(?<=[0-9]))?[¼-¾⅐-⅞]", lambda m: " " * (m["whole"] is not None) + normalize("NFKC", m[0])),
             (r"(?<=[0-9])⁄(?=[0-9])", "/"),
@@ -55,7 +57,7 @@ class Amounts:
         ]
 
     def joining_rules(self) -> list[Rule]:
-        """Those that need the words of a table."""
+        """Rules for fractions, ranges and rates, which need a table's words, such as "to" and "per"."""
         to, per = self._words["to"], self._words["per"]
         return [
             (r"@START(?:(?P<whole>[0-9]{1,3}) )?(?P<above>[0-9]{1,3})/(?P<below>[0-9]{1,3})@END", self._fraction),
@@ -76,6 +78,7 @@ class Amounts:
         ]
 
     def rules(self) -> list[Rule]:
+        """Rules for minus signs, prices and measures, which need only CLDR's data."""
         minus = self._words.get("minus")
         return [
             (r"(?<![^\s(\[])[-−](?=@SIGN?\.?[0-9])", f"{minus} " if minus else "{0}"),
@@ -86,13 +89,14 @@ class Amounts:
         ]
 
     def lone_rules(self) -> list[Rule]:
-        """For a sign with no number."""
+        """Rules for a currency or percent sign with no number."""
         return [
             (r"(?<![^\s(])(?:[$£€₹¥₩₽₴₺])(?![\w{(])", lambda m: self._currency(m[0], Decimal(2))),
             (r"(?<![^\s(])%(?!\w)", self._unit("%", Decimal(2))),
         ]
 
     def _name(self, unit: str, count: Decimal) -> str:
+        """The name of a CLDR unit, in the form that goes with `count`."""
         unit, _, period = unit.partition("/")
         locale = self._language.locale
         if period:
@@ -102,9 +106,11 @@ class Amounts:
         return " ".join(regex.sub(r"[0-9](?:[\s.,'’]?[0-9])*", "", said or "").split())
 
     def _unit(self, symbol: str, count: Decimal) -> str:
+        """The name of a unit's symbol, in the form that goes with `count`."""
         return self._name(self._units[symbol], count)
 
     def _measure(self, match: Match) -> str:
+        """Writes out a number with a unit, such as "5 km"."""
         amount, language = match["amount"], self._language
         name = self._unit(match["unit"], language.value(amount))
         if not self._table.rules and (match["unit"] in "%‰" or not regex.search(r"\p{L}{3}", name)):
@@ -112,14 +118,17 @@ class Amounts:
         return f"{language.number(amount)} {name}" if match["unit"] == "%" else language.counted(amount, name)
 
     def _currency(self, sign: str, count: Decimal) -> str:
+        """The name of a currency's sign, in the form that goes with `count`."""
         if names := self._table.currencies.get(_CURRENCIES[sign]):
             return names[self._language.locale.plural_form(count) != "one"]
         return str(get_currency_name(_CURRENCIES[sign], count, self._language.locale))
 
     def _counted(self, amount: str, names: Noun | list[str]) -> str:
+        """The amount in words, with the singular or the plural of `names`."""
         return self._language.counted(amount, names[not self._language.is_singular(amount)])
 
     def _price(self, match: Match) -> str:
+        """Writes out a price, such as "$2.50" or "€3m"."""
         language, sign, amount = self._language, match["sign"], match["amount"]
         space = " " if match.string[: match.start()][-1:].isalnum() else ""
         if match["scale"]:
@@ -139,7 +148,10 @@ class Amounts:
         return space + " ".join(said)
 
     def _price_range(self, match: Match) -> str:
-        """The currency is said once, after the second amount, unless the first has cents."""
+        """Writes out the start of a range of prices.
+
+        The currency is said once, after the second amount, unless the first has cents.
+        """
         low, sign = match["low"], match["sign"]
         if match["low_scale"]:
             said = self._counted(low, self._scales[match["low_scale"].strip()])
@@ -150,14 +162,16 @@ class Amounts:
         return f"{said} {self._words['to']} {sign}"
 
     def _range(self, match: Match) -> str:
+        """Puts "to" between the two numbers of a range."""
         # A falling pair with a hyphen may be a score, a subtraction or a code.
         is_range = self._language.value(match["low"]) < self._language.value(match["high"]) or match["dash"] == "–"
         return f"{match['left']} {self._words['to']} {match['high']}" if is_range else match[0]
 
     def _fraction(self, match: Match) -> str:
+        """Writes out a fraction, such as "1 3/4"."""
         language, whole, above, below = self._language, match["whole"], match["above"], int(match["below"])
         if not 0 < int(above) < below <= 16:
-            return match[0] if whole else f"{language.spell(int(above))} {language.spell(below)}"
+            return match[0] if whole else f"{language.in_words(int(above))} {language.in_words(below)}"
         part = language.ordinal(below)
         said = self._counted(above, self._table.fractions.get(below, (part, f"{part}s")))
         return f"{language.number(whole)} {self._words['and']} {said}" if whole else said

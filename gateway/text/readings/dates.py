@@ -12,10 +12,12 @@ _LEAP_YEAR = 2000
 
 
 def date_rules(language: Language) -> list[Rule]:
+    """The rules that put a language's numeric and shortened dates into their long form."""
     locale = language.locale
     day_first = regex.search("[dM]", locale.date_formats["short"].pattern)[0] == "d"
 
     def long_form(match: Match, day: str, month: str) -> str:
+        """The date in its long form, or the match unchanged if there is no such day."""
         year = match["year"]
         try:
             when = date(int(year) if len(year) == 4 else _LEAP_YEAR, int(month), int(day))
@@ -26,7 +28,7 @@ def date_rules(language: Language) -> list[Rule]:
         return str(format_date(when, "long", locale)).replace(str(when.year), year)
 
     def numeric(match: Match) -> str:
-        """In the region's order, unless only the other can be meant."""
+        """Reads a date in digits in the region's order, unless only the other can be meant."""
         day, month = (match["a"], match["b"]) if day_first else (match["b"], match["a"])
         return long_form(match, month, day) if int(month) > 12 else long_form(match, day, month)
 

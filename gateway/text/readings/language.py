@@ -51,6 +51,7 @@ _SPELLED = frozenset(RbnfEngine.get_supported_languages())
 
 
 def has_numbers(code: str) -> bool:
+    """Whether CLDR can write out numbers in that language."""
     return code in _SPELLED and code in _LOCALES
 
 
@@ -64,6 +65,8 @@ def any_of(words: Iterable[str]) -> str:
 
 
 class Language:
+    """One language's words and patterns, and its ways to write a number out."""
+
     def __init__(self, code: str, region: str | None) -> None:
         regional = f"{code}_{region}"
         self.table = TABLES.get(code, Table())
@@ -77,28 +80,32 @@ class Language:
         self._feminine = self.compile(r" (?i:@FEMININE)\b")
 
     def compile(self, pattern: str) -> regex.Pattern[str]:
+        """Compiles a pattern, with each `@NAME` replaced by this language's."""
         return regex.compile(expand(pattern, self.patterns), cache_pattern=False)
 
     def fill(self, template: str, match: Match) -> str:
         """A rule's reading, with its fields filled from `match`."""
 
         def field(name: Match) -> str:
+            """One field's group, in words if the field names a rule set."""
             text = match[int(name[1]) if name[1].isdigit() else name[1]] or ""
             if not (text and name[2]):
                 return text
-            return self.spell(_roman(text) if text[0] in _ROMAN_VALUES else int(regex.sub(r"\D", "", text)), name[2])
+            return self.in_words(_roman(text) if text[0] in _ROMAN_VALUES else int(regex.sub(r"\D", "", text)), name[2])
 
         return _FIELD.sub(field, template)
 
-    def spell(self, number: int, rule_set: str = "numbering") -> str:
+    def in_words(self, number: int, rule_set: str = "numbering") -> str:
+        """A whole number in words, by one of CLDR's rule sets."""
         return str(self._engine.format_number(number, ruleset_names=[f"spellout-{rule_set}"]).text)
 
     def ordinal(self, number: int) -> str:
         plain = "spellout-ordinal" in self._engine.rulesets
-        return self.spell(number, "ordinal" if plain else "ordinal-masculine")
+        return self.in_words(number, "ordinal" if plain else "ordinal-masculine")
 
     def digits(self, text: str) -> str:
-        return " ".join(self.spell(int(digit)) for digit in regex.findall("[0-9]", text))
+        """The digits of `text` in words, one by one."""
+        return " ".join(self.in_words(int(digit)) for digit in regex.findall("[0-9]", text))
 
     def parts(self, number: str) -> tuple[str, str]:
         """The digits before and after the decimal mark. One mark before three digits is read by the local custom."""
@@ -109,6 +116,7 @@ class Language:
         return regex.sub(r"\D", "", whole), "".join(fraction)
 
     def value(self, number: str) -> Decimal:
+        """The value of a number as this language writes it."""
         whole, fraction = self.parts(number)
         return Decimal(f"{whole[-MAX_DIGITS:] or 0}.{fraction[:MAX_DIGITS]}")
 
@@ -116,27 +124,33 @@ class Language:
         return bool(self.locale.plural_form(self.value(number)) == "one")
 
     def number(self, number: str, after: str = "") -> str:
-        """In the form that agrees with the text `after` it."""
+        """A written number in words, in the form that agrees with the text `after` it."""
         whole, fraction = self.parts(number)
         if fraction and "point" not in self.words:
             return number
         if not whole or whole.startswith("0") or len(whole) > MAX_DIGITS:
             said = self.digits(whole)
         elif not fraction and (self._singular if whole == "1" else self._plural).match(after):
-            said = self.spell(int(whole), f"cardinal-{'feminine' if self._feminine.match(after) else 'masculine'}")
+            said = self.in_words(int(whole), f"cardinal-{'feminine' if self._feminine.match(after) else 'masculine'}")
             said += f" {self.words['of']}" if "of" in self.words and whole.endswith("000000") else ""
         else:
-            said = self.spell(int(whole))
+            said = self.in_words(int(whole))
         if not fraction:
             return said
         is_pair = self.table.decimals_in_pairs and len(fraction) == 2 and fraction[0] != "0"
-        return f"{said} {self.words['point']} {self.spell(int(fraction)) if is_pair else self.digits(fraction)}".strip()
+        return (
+            f"{said} {self.words['point']} {self.in_words(int(fraction)) if is_pair else self.digits(fraction)}".strip()
+        )
 
     def counted(self, number: str, noun: str) -> str:
+        """A written number in words, followed by the noun that it agrees with."""
         return f"{self.number(number, f' {noun}')} {noun}"
 
     def _number_pattern(self) -> str:
-        """Groups and decimals may be marked as another country does it, if that leaves no doubt."""
+        """A pattern for a number as this language writes it.
+
+        Groups and decimals may be marked as another country does it, if that leaves no doubt.
+        """
         spaces = r"[ '’]" if self._decimal_mark == "," else "['’]"
         commas, dots = r"(?:,[0-9]{2,3})*,[0-9]{3}(?:\.[0-9]+)?", r"(?:\.[0-9]{3})+(?:,[0-9]+)?"
         decimals = rf"(?:[.{self._decimal_mark}][0-9]+)?"
@@ -144,14 +158,16 @@ class Language:
         return rf"{grouped}|[0-9]+{decimals}|\.[0-9]+"
 
     def _cldr_words(self) -> dict[str, str]:
+        """The words for "minus" and "point", taken from how CLDR says -7 and 7.7."""
         words = {}
         for name, number in ("minus", -7), ("point", 7.7):
             with suppress(RbnfError):
                 said = self._engine.format_number(number, ruleset_names=["spellout-numbering"]).text
-                words[name] = said.replace(self.spell(7), "").strip()
+                words[name] = said.replace(self.in_words(7), "").strip()
         return words
 
 
 def _roman(numeral: str) -> int:
+    """The value of a Roman numeral."""
     values = [_ROMAN_VALUES[letter] for letter in numeral]
     return sum(-value if value < after else value for value, after in zip(values, [*values[1:], 0], strict=True))

@@ -20,10 +20,13 @@ _CODES = (
 
 
 def code_rules(language: Language) -> list[Rule]:
+    """The rules that read telephone numbers and other codes digit by digit."""
     return [(pattern, lambda match: _code(language, match[0])) for pattern in _CODES]
 
 
 def number_rules(language: Language) -> list[Rule]:
+    """The rules that write out the numbers that no other rule has taken."""
+
     def plain(match: Match) -> str:
         return language.number(match[0], match.string[match.end() :])
 
@@ -39,7 +42,7 @@ def number_rules(language: Language) -> list[Rule]:
 
 
 def _code(language: Language, code: str) -> str:
-    """In the groups that it is written in, or else in threes, of which the last may be four."""
+    """A code's digits in words: in the groups that it is written in, or else in threes with a last of up to five."""
     groups = regex.findall(r"[0-9]+", code)
     groups = [part for group in groups for part in regex.findall(r"^1(?=.{10}$)|.{4,5}$|.{1,3}", group)]
     return f"{language.words['+']} " * code.startswith("+") + ", ".join(map(language.digits, groups))

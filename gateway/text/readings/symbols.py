@@ -11,13 +11,19 @@ _CAPITALS = regex.compile(r"\b\p{Lu}[\p{Lu}'’]*\b(?:[ ,]+\p{Lu}[\p{Lu}'’]*\b
 
 
 def abbreviation_pattern(abbreviation: str) -> str:
-    """The space after an inner dot is optional, and the first letter may be a capital. The last dot is left out."""
+    """A pattern for an abbreviation.
+
+    The space after an inner dot is optional, and the first letter may be a capital. The last dot is left out.
+    """
     first, rest = abbreviation[0], regex.escape(abbreviation.removesuffix(".")[1:], literal_spaces=True)
     return (f"[{first}{first.upper()}]" if first.islower() else first) + rest.replace(r"\. ", r"\. ?")
 
 
 def abbreviation_rules(language: Language) -> list[Rule]:
+    """The rules that write out a language's abbreviations."""
+
     def rule(table: dict[str, str], dot: str) -> Rule:
+        """One rule for all of a table's abbreviations. `dot` is the pattern for their last dot."""
         names = sorted(table, key=len, reverse=True)
         branches = "|".join(f"({abbreviation_pattern(name)})" + dot * name.endswith(".") for name in names)
         return (
@@ -30,6 +36,8 @@ def abbreviation_rules(language: Language) -> list[Rule]:
 
 
 def symbol_rules(language: Language) -> list[Rule]:
+    """The rules that write out the signs of arithmetic and comparison."""
+
     def named(match: Match) -> str:
         sign = match[0].strip()
         return f" {language.words[_SAME_SIGN.get(sign, sign)]} "
@@ -45,9 +53,10 @@ def symbol_rules(language: Language) -> list[Rule]:
 
 
 def leftover_rules(language: Language) -> list[Rule]:
-    """For the signs that no number has taken."""
+    """The rules for the signs that no number has taken, and for the dots of initials."""
 
     def key(match: Match) -> str:
+        """The word for a telephone key or an underscore, with spaces to part it from its neighbours."""
         before, after = match.string[: match.start()][-1:], match.string[match.end() :][:1]
         return " " * before.isalnum() + language.words[match[0]] + " " * (after.isalnum() or after in ("*", "#"))
 
@@ -61,18 +70,18 @@ def leftover_rules(language: Language) -> list[Rule]:
 
 
 def address(language: Language, text: str) -> str:
-    """Voices skip some of the marks in a mail or web address, without which nobody could type it."""
+    """Writes out the marks of a mail or web address, some of which voices would skip."""
     if "/" in text or "@" not in text:
         return text.replace("_", f" {language.words['_']} ")
     return _IN_ADDRESS.sub(lambda mark: f" {language.words[mark[0]]} ", text)
 
 
-def calm_capitals(text: str, before: str, also_initials: regex.Pattern[str]) -> str:
+def lower_shouted_words(text: str, before: str, also_initials: regex.Pattern[str]) -> str:
     """Lowers words such as "US" where the text is shouted, since a voice would spell them out."""
 
-    def calm(run: Match) -> str:
+    def lowered(run: Match) -> str:
         is_all = text.isupper() and (before.isupper() or " " in text)
         is_shouted = is_all or (len(run[0].split()) > 2 and "," not in run[0])
         return also_initials.sub(lambda word: word[0].lower(), run[0]) if is_shouted else run[0]
 
-    return _CAPITALS.sub(calm, text)
+    return _CAPITALS.sub(lowered, text)

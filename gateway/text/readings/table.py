@@ -21,6 +21,8 @@ NEVER = "(?!)"
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One language's words and rules for writing text out, as its TOML file has them."""
+
     patterns: dict[str, str] = {}
     """Named patterns, which add to those of every language or replace them.
 
@@ -53,7 +55,7 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def expand(pattern: str, patterns: dict[str, str]) -> str:
-    """With each `@NAME` replaced by its pattern."""
+    """The pattern, with each `@NAME` replaced by the one of that name."""
     return regex.sub(r"@([A-Z_]+)", lambda name: f"(?:{expand(patterns[name[1]], patterns)})", pattern)
 
 
