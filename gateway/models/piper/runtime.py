@@ -1,8 +1,10 @@
 """onnxruntime sessions, and the streaming of a signal through convolutional ones."""
 
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -39,6 +41,17 @@ class StageGraph:
     upsampling: int
     multiplications: int
     """For each step of the input."""
+
+
+def optimize_graph(model: bytes) -> bytes:
+    """The graph as onnxruntime rewrites it, which is otherwise most of the time that opening it takes."""
+    with tempfile.TemporaryDirectory() as folder:
+        options, path = onnxruntime.SessionOptions(), Path(folder, "model.onnx")
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(path)
+        options.intra_op_num_threads = 1
+        onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return path.read_bytes()
 
 
 def open_session(model: bytes, threads: int = THREADS) -> onnxruntime.InferenceSession:

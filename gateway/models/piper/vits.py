@@ -7,10 +7,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from piper import PiperConfig
 
 from gateway.engine.cache import cached, file_versions
-from gateway.models.piper.runtime import Stage, StageGraph, StageStream, UnknownGraphError, open_session
+from gateway.models.piper.runtime import Stage, StageGraph, StageStream, UnknownGraphError, open_session, optimize_graph
 from gateway.runners.sentence.runner import Utterance
 
 logger = logging.getLogger(__name__)
@@ -38,10 +39,11 @@ def load_vits(path: Path, config: PiperConfig) -> "StagedVits | WholeVits":
         from gateway.models.piper.graph import VitsGraph
 
         graph = VitsGraph(onnx.load(path))
-        return graph.encoder(), graph.stages()
+        return optimize_graph(graph.encoder()), graph.stages()
 
     try:
-        return StagedVits(*cached(("Piper's stages", path.absolute()), file_versions([path]), cut), config)
+        inputs = file_versions([path]), onnxruntime.__version__
+        return StagedVits(*cached(("Piper's stages", path.absolute()), inputs, cut), config)
     except UnknownGraphError:
         logger.warning("%s is not laid out as Piper's graphs are: it will start later and give no word times.", path)
         return WholeVits(path, config)
