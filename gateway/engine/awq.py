@@ -41,6 +41,7 @@ def unpack(codes: Tensor, zeros: Tensor, scales: Tensor) -> QuantizedWeight:
     """Converts one layer's AWQ tensors to the engine's own 4-bit layout."""
 
     def by_output(packed: Tensor) -> Tensor:
+        """Unpacks the eight 4-bit codes of each integer, into a row for each output."""
         return torch.stack([(packed >> shift & 15).to(torch.uint8) for shift in _SHIFTS], 2).flatten(1).T
 
     return QuantizedWeight.from_codes(by_output(codes), scales.T, by_output(zeros), bits=4)

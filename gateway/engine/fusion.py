@@ -49,6 +49,7 @@ def fused(function: Function) -> Function:
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
+        """Calls the compiled form while fusing, and the plain one otherwise or once that has failed."""
         if not torch.compiler.is_compiling() and _is_fusing.get() and name not in FALLBACKS and is_enabled("fusion"):
             try:
                 return run_compiled(function, arguments)

@@ -116,6 +116,7 @@ class Checkpoint:
             return weight
 
         def rounded(name: str, weight: Tensor | QuantizedWeight) -> QuantizedWeight:
+            """The weight quantised by its scheme, unless the checkpoint stores it so already."""
             if isinstance(weight, QuantizedWeight):
                 return weight.for_inputs(dtype)
             return quantize(weight, schemes[name], dtype)

@@ -134,7 +134,10 @@ class SamplingState:
 
 @dataclass
 class SampledToken:
-    """Log-probabilities, where asked for, are the model's own: before temperature, biases and masks."""
+    """A token that was sampled.
+
+    Log-probabilities, where asked for, are the model's own: before temperature, biases and masks.
+    """
 
     token: int
     logprob: float | None = None

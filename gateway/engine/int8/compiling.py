@@ -18,6 +18,7 @@ def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable
     options = {"parallel": parallel, "nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 
     def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compiles the function, under a name that changes with the kernels' version so that no stale cache is used."""
         function.__qualname__ += f"_{_VERSION:x}"
         try:
             return njit(cache=True, **options)(function)

@@ -101,6 +101,7 @@ def _attend(
     value_scales: np.ndarray,
     length: int,
 ) -> np.ndarray:
+    """The kernel of `attend`, which runs the heads in parallel."""
     rows, heads, size = queries.shape
     mixed = np.empty((rows, heads, size), np.float32)
     for head in prange(heads):

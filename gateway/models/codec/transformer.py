@@ -122,7 +122,7 @@ class _Layer(nn.Module):
         self.layer_scale_2 = _Scale(shape.width)
 
     def forward(self, hidden: Tensor, ring: Tensor, chunk: _Chunk) -> None:
-        """Adds to `hidden` in place. `ring` is (slots, slots, keys then values, heads, head size)."""
+        """Adds to `hidden` in place. `ring` is (slots, ring length, keys then values, heads, head size)."""
         qkv = self.in_proj(self.norm1(hidden)).unflatten(2, (3, *ring.shape[3:]))
         # Adjacent pairs rotate together, as complex numbers do.
         torch.view_as_complex(qkv[:, :, :2].unflatten(4, (-1, 2))).mul_(chunk.rotations)

@@ -87,11 +87,13 @@ class GeneralChat(GeneralRunner):
         """Runs `generate()` with `choose` picking every token, until `has_ended`."""
 
         def force(ids: Tensor, logits: Tensor) -> Tensor:
+            """A logits processor that leaves `generate()` only the token that `choose` picks."""
             forced = torch.full_like(logits, -torch.inf)
             forced[0, choose(logits)] = 0
             return forced
 
         def stop(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
+            """The stopping criterion for `generate()`."""
             return torch.full((1,), has_ended(), device=ids.device)
 
         self.model.generate(
@@ -111,6 +113,7 @@ class GeneralChat(GeneralRunner):
         inputs, seen = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, []
 
         def keep(logits: Tensor) -> int:
+            """Notes the next token's probabilities, to compare them, and picks any token."""
             seen.append(logits.softmax(1))
             return 0
 

@@ -145,6 +145,7 @@ class GeneralCheckpoint:
         layers = {name: each for name, each in model.named_modules() if f"{name}.weight" in schemes}
 
         def convert(name: str, layer: nn.Linear) -> nn.Module:
+            """One linear layer with smaller weights. Frees the original's."""
             layer.to(self.device, self.dtype)
             if self.device.type == "cpu" and precision != "int4":
                 made = compact(layer, precision)

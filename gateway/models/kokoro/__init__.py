@@ -111,6 +111,8 @@ def _max_batch(spec: ModelSpec, jobs: int) -> int:
 
 
 def _voices(spec: ModelSpec) -> Voices:
+    """Loads the voices' style tables and the phonemes' ids, or makes two voices for random weights."""
+
     def read(folder: Path) -> Voices:
         vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
         return Voices(read_tables(_voices_folder(spec)), vocabulary)

@@ -39,6 +39,7 @@ def convert(planner: Planner, vocoder: Vocoder) -> None:
 
 
 def _each_as(kind: Callable[[Any], nn.Module], layers: nn.ModuleList) -> nn.ModuleList:
+    """The layers, each converted by `kind`."""
     return nn.ModuleList(map(kind, layers))
 
 

@@ -128,6 +128,7 @@ class Kokoro(Synthesizer[Stream]):
             return torch.zeros(self._max_batch, *shape, device=self._device)
 
         def inputs(frames: int) -> list[Tensor]:
+            """Zeros shaped as the vocoder's features, spectra and styles for that many frames."""
             signals = (
                 (2 * frames, self.vocoder.width),
                 (SPECTRA_PER_FRAME * frames + 1, len(self.vocoder.inverse_basis)),

@@ -24,7 +24,10 @@ Samples = Iterator[np.ndarray]
 
 
 class PiperPhonemizer(Phonemizer):
-    """Safe to use from several threads, since piper-tts has a lock around espeak."""
+    """Turns text into a Piper voice's phonemes.
+
+    Safe to use from several threads, since piper-tts has a lock around espeak.
+    """
 
     def __init__(self, config: PiperConfig) -> None:
         self._piper = PiperVoice(session=None, config=config)

@@ -33,6 +33,7 @@ def load_vits(path: Path, config: PiperConfig) -> "StagedVits | WholeVits":
     """Loads a voice's graph: cut into stages for streaming if possible, and otherwise whole."""
 
     def cut() -> tuple[bytes, list[StageGraph]]:
+        """Cuts the voice's graph into its encoder and its decoder's stages."""
         # Slow to import, and needed only for a voice's first load.
         import onnx
 

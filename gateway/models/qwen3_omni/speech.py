@@ -62,7 +62,7 @@ def talker_prompt(prompt: list[int], files: list[tuple[list[int], np.ndarray | N
     for indexes, _ in files:
         # A feature's state depends on all that the thinker read before it, and not only on what is kept here.
         tokens[indexes] = -1 - hash(tuple(prompt[: indexes[0] + 1])) % 2**60
-    sources = [place for indexes, _ in files for place in indexes]
+    sources = [index for indexes, _ in files for index in indexes]
     positions = Positions((index_of[indexes[0]], offsets) for indexes, offsets in files if offsets is not None)
     return TalkerPrompt(tokens[kept].tolist(), index_of[sources].tolist(), sources, positions, prompt[starts[-1] :][:3])
 

@@ -76,6 +76,7 @@ def _links(stock: Any) -> Iterator[Link]:
 
 
 def _streaming(stock: Any) -> Convolution:
+    """A transformers causal convolution as a streaming layer."""
     return Convolution(stock.conv, "float32")
 
 

@@ -73,7 +73,7 @@ class UpstreamRunner(Runner[_Request]):
         return {job: [job.arrived.popleft() for _ in range(min(len(job.arrived), _EVENTS_PER_STEP))] for job in slots}
 
     def release(self, slot: _Request) -> None:
-        """Cancelling closes the connection, which is how these servers are told to stop."""
+        """Cancels the job's request. That closes the connection, which is how these servers are told to stop."""
         if slot.sending:
             slot.sending.cancel()
 

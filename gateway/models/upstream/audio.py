@@ -24,6 +24,7 @@ async def speak(client: Client, task: Speak, model: str, deliver: Deliver) -> Do
     body |= {"model": model, "input": task.text, "voice": task.voice, "response_format": "pcm"}
 
     async def read(response: aiohttp.ClientResponse, extend: Extend) -> Done | Failed:
+        """Delivers the response's PCM as it comes, in whole samples. Fails if it is another format."""
         size, half_sample = 0, b""
         async for data in response.content.iter_any():
             if not size and (
@@ -84,6 +85,7 @@ async def transcribe(
         return data
 
     async def read(response: aiohttp.ClientResponse, extend: Extend) -> Done | Failed:
+        """Parses the server's transcript, and delivers it."""
         heard = msgspec.json.decode(await read_up_to(response, _MAX_TRANSCRIPT_BYTES), type=_Transcription)
         named = (heard.languages[0].code if heard.languages else heard.language or "").casefold()
         code = next((code for code, name in languages.items() if named in (code, name.casefold())), "")

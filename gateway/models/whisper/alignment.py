@@ -31,7 +31,7 @@ def align(tokens: list[TimedToken], queries: Tensor, keys: Tensor) -> None:
 
 
 def _edges(scores: np.ndarray) -> list[int]:
-    """From (tokens, positions), the position at which each token starts, in order, and then the clip's end."""
+    """Aligns tokens by `scores` (tokens, positions): where each starts, in order, and then the clip's end."""
     totals = np.pad(scores.cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))
     # gains[t][p] + totals[t][q] is the best score of a division in which token t runs from position p to q.
     gains = [np.where(np.arange(totals.shape[1]) == 0, 0.0, -np.inf)]

@@ -110,7 +110,10 @@ class Whisper(transcriber.Transcriber):
         return list((yield from self._network.encode(torch.stack(features))))
 
     def decode(self, states: list[_Pass]) -> list[tuple[SampledToken, Tensor, Tensor]]:
-        """For each: the token drawn, the logits before any was suppressed, and the alignment heads' queries."""
+        """Runs one decoder step.
+
+        For each pass: the token, the logits before any was suppressed, and the alignment heads' queries.
+        """
         logits, queries = self._network.decode([each.sequence for each in states])
         scores = logits + self._suppressed[to_device([each.sampling.position == 0 for each in states], self.device)]
         drawn = self._sampler.sample(scores, [each.sampling for each in states], [None] * len(states))

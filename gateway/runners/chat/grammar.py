@@ -83,6 +83,7 @@ class Grammars:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), eos_token=sorted(vocabulary.eos_ids))
 
     def constrain(self, task: Chat) -> Constraint:
+        """Compiles the task's tools and JSON schema. Raises a `TaskError` that names the one at fault."""
         matchers = []
         if tools := callable_tools(task):
             try:

@@ -28,6 +28,7 @@ def input_power(model: Any, tokens: list[int]) -> dict[nn.Module, Tensor]:
     power = {}
 
     def measure(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        """A forward hook that notes the mean square of each of the layer's inputs."""
         power[layer] = inputs[0][0].square().mean(0)
 
     hooks = [each.register_forward_pre_hook(measure) for each in model.modules() if isinstance(each, nn.Linear)]
@@ -43,9 +44,11 @@ def _exact_hidden(model: Any, tokens: list[int]) -> Tensor:
     layers, stored_dtype = model.layers, model.embed_tokens.weight.dtype
 
     def widen(layer: Any, *_: Any) -> None:
+        """A hook that puts a layer in float32 before it runs."""
         layer.float()
 
     def narrow(layer: Any, *_: Any) -> None:
+        """A hook that puts a layer back in its stored type after it has run."""
         layer.to(stored_dtype)
 
     hooks = [each.register_forward_pre_hook(widen) for each in layers]

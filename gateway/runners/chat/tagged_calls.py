@@ -42,6 +42,7 @@ class TaggedFormat(CallFormat):
         return arguments if isinstance(arguments, dict) else {self.arguments_key: arguments}
 
     def rule(self, schemas: dict[str, Schema], json_rule: Callable[[Schema], str]) -> str:
+        """The grammar of one call, in Lark, from each tool's name and schema."""
         terminals: dict[str, str] = {}
 
         def value(schema: Any, root: Schema) -> str:

@@ -34,7 +34,7 @@ class VisionEncoder(ABC):
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """A CPU has no kernels to load, so running its encoder would only delay the start."""
+        """Runs the encoder once on a GPU. A CPU has no kernels to load, so that would only delay the start."""
         if self.device.type == "cuda":
             list(self.encode([np.zeros((self.least_side, self.least_side, 3), np.uint8)]))
 

@@ -140,7 +140,7 @@ class SentenceRunner(Runner[SentenceRequest]):
         self.synthesizer.capture()
 
     def warm_up_jobs(self) -> list[SentenceRequest]:
-        """One is spoken, but one is prepared in each language, since each has a front end to load."""
+        """One short job to speak. One is also prepared in each language, since each has a front end to load."""
         voices = {(voice.language, voice.region): voice.name for voice in self.info.voices}
         return [self.prepare(Speak("1, 2.", name), "") for name in voices.values()][:1]
 

@@ -73,7 +73,10 @@ class SpeakerEncoder(nn.Module):
         return to_host([normalize(each.sum(0), dim=0) for each in by_phrase])
 
     def _excerpts(self, samples: np.ndarray) -> torch.Tensor:
-        """(excerpts, frames, bands), overlapping to cover the phrase. A short phrase is repeated to fill one."""
+        """Cuts a phrase's features into overlapping (excerpts, frames, bands).
+
+        A short phrase is repeated to fill one.
+        """
         signal = torch.from_numpy(np.resize(samples, max(len(samples), _EXCERPT_FRAMES * _HOP_SAMPLES)))
         signal = signal * (_LEVEL / signal.square().mean().sqrt().clamp_min(1e-6))
         window = torch.hann_window(_FFT_SAMPLES)
