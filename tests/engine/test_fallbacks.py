@@ -53,7 +53,7 @@ FAULTS = {
 def model_with(kernel):
     if kernel is experts.EXPERTS:
         return load_omni(max_jobs=2, context_tokens=256)
-    with patch("gateway.runners.chat.options.DENSE_TYPES", ()):  # As for a GPU, and not for the CPU's own kernels.
+    with patch("gateway.runners.chat.options._INT8_TYPES", ()):  # As for a GPU, and not for the CPU's own kernels.
         return load(random_weights="tiny", precision="int4", max_jobs=2, context_tokens=256)
 
 

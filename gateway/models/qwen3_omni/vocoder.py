@@ -54,8 +54,8 @@ def _transformer(stock: Any) -> DenseBackbone:
         layer.self_attn.o_proj.weight.mul_(layer.self_attn_layer_scale.scale[:, None])
         layer.mlp.down_proj.weight.mul_(layer.mlp_layer_scale.scale[:, None])
         del layer.self_attn.q_norm, layer.self_attn.k_norm
-    # The ring keeps the window, which the engine would refuse.
-    stock.config = SimpleNamespace(rope_parameters=stock.config.rope_parameters)
+    # The ring keeps the sliding window, so the backbone must not apply it too.
+    stock.config = SimpleNamespace(rope_parameters=stock.config.rope_parameters, num_hidden_layers=len(stock.layers))
     return DenseBackbone(stock, "float32")
 
 
