@@ -119,7 +119,7 @@ services:
 
   worker:
     <<: *worker
-    command: worker --metrics-port 9100 --device cpu --model ${CPU_MODELS:-piper whisper-base smollm2 smolvlm}
+    command: worker --metrics-port 9100 --device cpu --model ${CPU_MODELS:-piper whisper-base granite smolvlm smollm2}
 
   upstream:
     <<: *worker

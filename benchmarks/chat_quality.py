@@ -1,19 +1,26 @@
 """How often a chat model answers a spoken question rightly, and calls the right tool with the right arguments.
 
-    python -m benchmarks.chat_quality smollm2 granite [--show]
+    python -m benchmarks.chat_quality smollm2 granite [--show | --latency]
 
 Replies are greedy, under a call's default instructions. Every other request follows a reply that the caller cut off.
 An answer is right if it holds the expected word. The requests and their answers are model-written.
+
+--latency times spoken turns instead, with Piper and whisper-base. One server holds a call on each model, and the calls
+take turns at each question, so that a busy spell slows them all alike.
 """
 
 import argparse
+import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from statistics import median
 from typing import Any
 
 import openai
 
+from benchmarks import turn_latency
 from gateway.realtime.core.session import DEFAULT_INSTRUCTIONS
 from gateway.text.table import format_table
 from tests.servers import serve
@@ -161,11 +168,35 @@ def score(client: openai.OpenAI, model: str, texts: list[str], judge: Any, show:
     return f"{sum(right)} of {len(right)} ({sum(right[1::2])} of {len(right[1::2])})"
 
 
+async def time_turns(models: list[str]) -> str:
+    config = "".join(f'cascades."call-{model}".chat = "{model}"\n' for model in models)
+    turns: dict[str, list[dict[str, float]]] = {model: [] for model in models}
+    with serve("--model", "piper", "whisper-base", config=config) as server:
+        async with AsyncExitStack() as stack:
+            openers = [
+                turn_latency.open_call(server.url, f"call-{each}", turn_latency.DETECTIONS[0]) for each in models
+            ]
+            calls = [await stack.enter_async_context(opener) for opener in openers]
+            for question in turn_latency.QUESTIONS:
+                for model, call in zip(models, calls, strict=True):
+                    turns[model].append(await turn_latency.gateway_turn(call, question))
+    # The first turn warms each call up.
+    stages = list(turns[models[0]][0])
+    rows = [
+        (model, *(f"{median(turn[stage] for turn in turns[model][1:]):.0f}" for stage in stages)) for model in models
+    ]
+    return format_table([("MODEL", *map(str.upper, stages)), *rows])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--show", action="store_true", help="print each wrong reply")
+    parser.add_argument("--latency", action="store_true", help="time spoken turns instead")
     arguments = parser.parse_args()
+    if arguments.latency:
+        print(asyncio.run(time_turns(arguments.models)))
+        return
     rows, show = [("MODEL", "ANSWERS (AFTER A CUT)", "TOOL CALLS", "ANSWERS WITH TOOLS OFFERED")], arguments.show
     for model in arguments.models:
         with serve("--model", model) as server:

@@ -13,8 +13,8 @@ import asyncio
 import base64
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager
 from statistics import median
 from typing import Any, TypeVar
 
@@ -97,12 +97,18 @@ async def gateway_turn(call: AsyncRealtimeConnection, question: str) -> dict[str
     }
 
 
-async def gateway_turns(url: str, questions: list[str], detection: dict[str, Any]) -> list[dict[str, float]]:
+@asynccontextmanager
+async def open_call(url: str, model: str, detection: dict[str, Any]) -> AsyncIterator[AsyncRealtimeConnection]:
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused")
-    async with client.realtime.connect(model="assistant", websocket_connection_options={"proxy": None}) as call:
+    async with client.realtime.connect(model=model, websocket_connection_options={"proxy": None}) as call:
         audio = {"input": {"turn_detection": detection, "transcription": {"language": "en"}}}
         settings: Any = {"temperature": 0, "max_output_tokens": MAX_TOKENS, "audio": audio, "report_timings": True}
         await call.session.update(session=settings)
+        yield call
+
+
+async def gateway_turns(url: str, questions: list[str], detection: dict[str, Any]) -> list[dict[str, float]]:
+    async with open_call(url, "assistant", detection) as call:
         return [await gateway_turn(call, question) for question in questions]
 
 

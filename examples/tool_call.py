@@ -26,7 +26,7 @@ client = OpenAI(
 )
 messages = [{"role": "user", "content": sys.argv[1]}]
 
-# The starter model is too small to decide on a call, so this one is forced. A larger model needs no `tool_choice`.
+# The call is forced, so that this works with any model. Without `tool_choice`, the model decides.
 reply = client.chat.completions.create(
     model="assistant",
     messages=messages,

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from gateway.engine.fallbacks import FALLBACKS
 from tests.fakes import FAKES
+from tests.models.real import is_real
 from tests.servers import ROOT, TURN_MODEL, RedisServer, serve
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -37,8 +38,8 @@ def no_fast_path_gives_way():
 
 @pytest.fixture(scope="session")
 def starter():
-    """The starter models on real weights."""
-    with serve() as server:
+    """A default server, on real weights. Granite's are a large download, so SmolLM2's stand in unless asked for."""
+    with serve(config="" if is_real("granite") else 'models.granite.source = "smollm2"') as server:
         yield server
 
 

@@ -5,6 +5,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,7 +13,7 @@ from gateway import __version__
 from gateway.cli.bench.options import add_options
 from gateway.cli.configuration import load_config
 from gateway.cli.process import new_event_loop, run_to_exit, set_up_process
-from gateway.config import complete
+from gateway.config import ASSISTANT, complete, with_on_demand
 from gateway.config.catalogue import CATALOGUE
 from gateway.config.presets import PRESETS
 from gateway.errors import SetupError
@@ -99,6 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     meaning = "for more calls at once; each takes about 250 MB; default: 1"
     serve.add_argument("--api-processes", type=int, choices=range(1, 257), default=1, metavar="N", help=meaning)
     worker.add_argument("--tag", default="", help=argparse.SUPPRESS)
+    worker.add_argument("--on-demand", action="append", default=[], help=argparse.SUPPRESS)
     worker.add_argument("--metrics-port", type=_port, metavar="P", help="serve Prometheus metrics on all addresses")
     pull.add_argument("model", nargs="*", metavar="M", help=f"{_MODEL_HELP}; by default, what `serve` would load")
     return parser
@@ -172,7 +174,7 @@ def _worker(arguments: argparse.Namespace) -> None:
     from gateway.broker.redis import RedisBroker
     from gateway.workers.launch import run_worker
 
-    config = load_config(arguments.config)
+    config = reduce(with_on_demand, arguments.on_demand, load_config(arguments.config))
 
     async def run(drain: asyncio.Event) -> None:
         await run_worker(
@@ -211,8 +213,10 @@ def _pull(arguments: argparse.Namespace) -> None:
     from gateway.workers.loader import model_loaders
 
     config = load_config(arguments.config)
-    names = select(arguments, survey_for(arguments)).config.serve if arguments.preset else arguments.model
-    for loader in model_loaders(names or complete(config).serve, config):
+    names = arguments.model
+    if arguments.preset or names in ([], [ASSISTANT]):
+        names = select(arguments, survey_for(arguments)).config.serve
+    for loader in model_loaders(names, config):
         loader.download()
         print(f"{loader.name} is ready to serve.")
     try:

@@ -123,6 +123,8 @@ class LocalWorkers:
             start = [sys.executable, "-P", "-m", "gateway", "worker", f"--device={worker.device}", f"--config={config}"]
             start += [
                 f"--tag={worker.tag}",
+                # The file does not say so of the starter's spare chat model.
+                *(f"--on-demand={name}" for name, loader in worker.loaders.items() if loader.on_demand),
                 *([f"--random-weights={self._random_weights}"] if self._random_weights else []),
             ]
             name = f"The worker for {', '.join(worker.loaders)}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gateway.cli.configuration import load_config
 from gateway.config import Config, complete
+from gateway.config.catalogue import STARTER
 from gateway.config.presets import best_preset, preset_models
 from gateway.engine.memory import free_bytes
 from gateway.workers.device import gpu_index, resolve_device
@@ -34,6 +35,6 @@ def select(arguments: argparse.Namespace, survey: GpuSurvey) -> Selection:
     device = resolve_device(arguments.device, survey)
     card_bytes = 0 if device == "cpu" else survey.gpus[gpu_index(device)].total_bytes
     preset = preset_models(arguments.preset, card_bytes) if arguments.preset else None
-    config = complete(load_config(arguments.config), arguments.model, preset)
+    config = complete(load_config(arguments.config), arguments.model, preset, STARTER)
     workers = by_device(model_loaders(config.serve, config), device, survey)
     return Selection(config, workers, best_preset(card_bytes, free_bytes("cpu")))

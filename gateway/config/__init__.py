@@ -12,12 +12,13 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, astuple, replace
 
-from gateway.config.catalogue import STARTER
+from gateway.config.catalogue import FLEET_STARTER, SPARE_CHAT, STARTER
 from gateway.config.listeners import Listener, Wyoming
 from gateway.config.phone import Calls, Sip
 from gateway.errors import SetupError
 
 ASSISTANT = "assistant"
+_SPARE_IDLE_S = 300
 
 Count = Annotated[int, Meta(gt=0, le=2**53)]
 Amount = Annotated[float, Meta(gt=0, le=1e9)]
@@ -207,11 +208,23 @@ def read_config(path: Path | None) -> Config:
         raise SetupError(f"Cannot use the configuration file {path}: {error}") from None
 
 
-def complete(config: Config, models: Sequence[str] = (), preset: Mapping[str, str] | None = None) -> Config:
+def with_on_demand(config: Config, name: str) -> Config:
+    """Has that model load on demand, unless the configuration already gives it an `idle_s`."""
+    if config.idle_s < math.inf:
+        return config
+    return replace(config, models=config.models | {name: {"idle_s": _SPARE_IDLE_S} | config.models.get(name, {})})
+
+
+def complete(
+    config: Config,
+    models: Sequence[str] = (),
+    preset: Mapping[str, str] | None = None,
+    default: Mapping[str, str] = FLEET_STARTER,
+) -> Config:
     """Fills in the served models and the `assistant` cascade. `models`, from the command line, replaces `serve`.
 
     `preset` has a model for each part of the assistant that the configuration leaves out. With no model named, it is
-    the starter set.
+    `default`.
     """
     cascades = {ASSISTANT: Cascade(), **config.cascades}
     parts = [part for cascade in cascades.values() for part in astuple(cascade) if part]
@@ -219,11 +232,16 @@ def complete(config: Config, models: Sequence[str] = (), preset: Mapping[str, st
     named |= {f"defaults.{key}": name for key, name in asdict(config.defaults).items() if name}
     served = list(models or config.serve)
     names_none = not set(served) - set(cascades)
-    if preset := preset or (STARTER if names_none else None):
+    if preset := preset or (default if names_none else None):
         chosen = {part: getattr(cascades[ASSISTANT], part) or name for part, name in preset.items()}
         cascades[ASSISTANT] = replace(cascades[ASSISTANT], **chosen)
         still_named = [name for name in preset.values() if name in named.values()]
         served = [*chosen.values(), *still_named, *(config.models if names_none else served)]
+        if preset == STARTER and SPARE_CHAT not in (*served, *parts):
+            if SPARE_CHAT in named.values():
+                served.append(SPARE_CHAT)
+            elif chosen["chat"] == STARTER["chat"]:
+                served, config = [*served, SPARE_CHAT], with_on_demand(config, SPARE_CHAT)
     if nested := [part for part in parts if part in cascades]:
         raise SetupError(f"A cascade's parts must be models, but {nested[0]!r} is a cascade.")
     served = [name for name in dict.fromkeys([*served, *parts]) if name not in cascades]

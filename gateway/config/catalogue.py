@@ -70,8 +70,14 @@ GENERAL_FAMILY = "general"
 REMOTE_FAMILY = "upstream"
 """The family whose models are other servers."""
 
-STARTER = {"speech": "piper", "transcriber": "whisper-base", "chat": "smollm2", "vision": "smolvlm"}
+STARTER = {"speech": "piper", "transcriber": "whisper-base", "chat": "granite", "vision": "smolvlm"}
 """What is served when nothing else is asked for, by its part in the `assistant` cascade."""
+
+SPARE_CHAT = "smollm2"
+"""Served on demand beside the starter's chat model, for the programs that ask for it by name."""
+
+FLEET_STARTER = STARTER | {"chat": SPARE_CHAT}
+"""What `api` waits for when nothing is named. It cannot follow `STARTER`, since each worker names its own models."""
 
 OPENAI_VOICES = {
     "female": ("alloy", "coral", "marin", "nova", "sage", "shimmer"),

@@ -5,12 +5,15 @@ import json
 from difflib import SequenceMatcher
 
 import numpy as np
+import openai
 import pytest
 from PIL import Image
+from pydantic import create_model
 
 from gateway.media.encode import encode_whole
 from tests.api.calls import FORMATS, answer, image, user, video
 from tests.media import human, samples
+from tests.models.real import needs_real
 from tests.models.whisper_runs import words_of
 
 JFK = "And so my fellow Americans, ask not what your country can do for you, ask what you can do for your country."
@@ -110,6 +113,32 @@ def test_the_cascade_hears_a_question_and_speaks_while_it_still_writes(starter):
     assert "Paris" in transcript
     pcm = base64.b64decode("".join(delta.data or "" for delta in deltas), validate=True)
     assert share_heard(transcript, hear(starter, encode_whole(pcm, "wav")).text) >= 0.8
+
+
+def test_smollm2_is_loaded_only_once_it_is_asked_for(starter):
+    assert "Paris" in answer(starter, user("What is the capital of France?"), "smollm2", **GREEDY)
+    assert "Loading smollm2" in starter.log().partition("is ready at")[2]
+
+
+@needs_real("granite")
+@pytest.mark.parametrize(
+    ("text", "name", "arguments", "result", "word"),
+    [
+        ("Is it raining in Oslo?", "get_weather", {"city": "Oslo"}, "Snow, -4 degrees", "snow"),
+        ("Set a timer for ten minutes.", "set_timer", {"minutes": 10}, "The timer is running", "timer"),
+    ],
+)
+def test_the_assistant_chooses_a_tool_and_answers_from_its_result(starter, text, name, arguments, result, word):
+    tools = [
+        openai.pydantic_function_tool(create_model(tool, **fields), description=tool.replace("_", " "))
+        for tool, fields in (("get_weather", {"city": str}), ("set_timer", {"minutes": int}))
+    ]
+    with starter.client.chat.completions.stream(model="gpt-4o", messages=user(text), tools=tools, temperature=0) as ask:
+        message = ask.get_final_completion().choices[0].message
+    (call,) = message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == (name, arguments)
+    history = [*user(text), message, {"role": "tool", "tool_call_id": call.id, "content": result}]
+    assert word in answer(starter, history, tools=tools, temperature=0, max_tokens=40).lower()
 
 
 def test_control_tokens_typed_as_text_are_text(starter):

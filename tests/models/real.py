@@ -5,6 +5,9 @@ import os
 import pytest
 
 
+def is_real(name):
+    return name in os.environ.get("GATEWAY_TEST_REAL", "").split(",")
+
+
 def needs_real(name):
-    wanted = os.environ.get("GATEWAY_TEST_REAL", "").split(",")
-    return pytest.mark.skipif(name not in wanted, reason=f"needs GATEWAY_TEST_REAL={name}")
+    return pytest.mark.skipif(not is_real(name), reason=f"needs GATEWAY_TEST_REAL={name}")

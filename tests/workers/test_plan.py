@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from functools import cache
+from math import inf
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.config import Config, complete
+from gateway.config.catalogue import STARTER
 from gateway.config.presets import GPU_SETS, QUALITY, QUALITY_BYTES, best_preset, preset_models
 from gateway.engine.memory import KVCacheNeeds, MemoryNeeds, least_bytes, share_memory
 from gateway.errors import SetupError
@@ -162,7 +164,20 @@ def test_a_model_loads_as_planned_and_its_context_shrinks_to_its_cache():
 
 
 def served(text, *arguments):
-    return complete(msgspec.convert(tomllib.loads(text), Config), *arguments)
+    return complete(msgspec.convert(tomllib.loads(text), Config), *arguments, default=STARTER)
+
+
+@pytest.mark.parametrize(
+    ("text", "idle_s"), [("", 300), ("idle_s = 9", 9), ("models.smollm2 = {}", inf), ('aliases.a = "smollm2"', inf)]
+)
+def test_smollm2_is_served_beside_the_starter_and_sleeps_unless_it_is_named(text, idle_s):
+    config = served(text)
+    assert config.serve == [*STARTER.values(), "smollm2"] and config.cascades["assistant"].chat == "granite"
+    assert ModelLoader.of("smollm2", config).idle_s == idle_s
+
+
+def test_an_api_that_names_no_model_suits_workers_that_have_no_granite():
+    assert complete(Config()).serve == ["piper", "whisper-base", "smollm2", "smolvlm"]
 
 
 def test_a_starter_model_that_is_replaced_is_not_served_unless_it_is_named_elsewhere():
@@ -181,4 +196,4 @@ def test_a_starter_model_that_is_replaced_is_not_served_unless_it_is_named_elsew
 def test_auto_and_cuda_on_one_card_mean_one_worker():
     config = served('models.smollm2.device = "cuda"\nmodels.smolvlm.device = "cuda:0"')
     workers = by_device(model_loaders(config.serve, config), "auto", GpuSurvey([Gpu("A card", 24 * 2**30)]))
-    assert [(device, len(loaders)) for device, loaders in workers] == [("cpu", 1), ("cuda:0", 3)]
+    assert [(device, len(loaders)) for device, loaders in workers] == [("cpu", 1), ("cuda:0", 4)]
