@@ -110,7 +110,7 @@ def test_a_run_without_audio_is_a_failure(tiny, choices):
 def test_left_to_itself_the_model_follows_its_logits(tiny, monkeypatch):
     logits = iter(np.eye(4)[[FRAME, FRAME, END, START, FRAME, EOS]])
     monkeypatch.setattr(
-        "gateway.runners.frame_speech.generator.download",
+        "gateway.runners.frame_speech.generator.to_host",
         lambda tensors: [next(logits)[None], *(each.numpy() for each in tensors[1:])],
     )
     job = tiny.prepare(HELLO, "")
