@@ -5,8 +5,8 @@ from gateway.errors import SetupError
 
 PRESETS = ("starter", "quality", "gpu")
 
-QUALITY = {"speech": "kokoro", "transcriber": "parakeet", "chat": "smollm2-1.7b", "vision": "smolvlm"}
-QUALITY_BYTES = 9 * 10**9
+QUALITY = {"speech": "kokoro", "transcriber": "parakeet", "chat": "granite", "vision": "smolvlm"}
+QUALITY_BYTES = 6 * 10**9
 """The free memory that it needs on a CPU."""
 
 GPU_SETS = {

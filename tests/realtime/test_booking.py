@@ -35,7 +35,7 @@ def server():
 @pytest.mark.parametrize("city", ["Paris", "Tokyo", "Nairobi"])
 def test_asked_for_the_weather_it_calls_the_tool(server, city):
     reply = server.client.chat.completions.create(
-        model="smollm2-1.7b",
+        model="assistant",
         messages=[{"role": "user", "content": f"What is the weather in {city}?"}],
         tools=[{"type": "function", "function": WEATHER}],
         tool_choice="auto",
