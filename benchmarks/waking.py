@@ -35,16 +35,21 @@ def asleep_memory(server: Server) -> str:
     """Resident memory counts a shared library once for each process, so it errs on the high side."""
     wait_until(lambda: not model_processes(server))
     processes = [psutil.Process(server.process.pid), *server.children()]
-    sizes = [each.memory_info().rss / 1e6 for each in processes]
+    sizes = [size for each in processes if (size := resident_mb(each))]
     return f"{sum(sizes):.0f} MB ({' + '.join(f'{size:.0f}' for size in sizes)})"
 
 
+def resident_mb(process: psutil.Process) -> float:
+    try:
+        return process.memory_info().rss / 1e6
+    except psutil.NoSuchProcess:
+        return 0
+
+
 def model_processes(server: Server) -> list[psutil.Process]:
-    return [each for each in psutil.process_iter(["cmdline"]) if is_holder(each) and each in server.children()]
-
-
-def is_holder(process: psutil.Process) -> bool:
-    return "hold-model" in (process.info["cmdline"] or [])
+    children = server.children()
+    own = [each for each in psutil.process_iter(["cmdline"]) if each in children]
+    return [each for each in own if "hold-model" in (each.info["cmdline"] or [])]
 
 
 def main() -> None:

@@ -131,7 +131,7 @@ def _voices_folder(spec: ModelSpec) -> Path:
     try:
         return locate(spec.source, ["voices/af_heart.bin"], ["voices/*.bin"]) / "voices"
     except SetupError as error:
-        raise SetupError(f"{error}. If you have Kokoro's voice files, set `voices_dir` to their folder.") from None
+        raise SetupError(f"{error}\nIf you have Kokoro's voice files, set `voices_dir` to their folder.") from None
 
 
 def _adjust_random(name: str, weight: Tensor) -> None:
