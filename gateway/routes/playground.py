@@ -121,12 +121,15 @@ def _abilities(context: RequestContext, name: str) -> Json:
 
 def _problems(services: Services, names: list[str]) -> Iterator[str]:
     """Why those models that have had a worker are not ready, such as an upstream server that is down."""
+    stopped = []
     for name in names:
         hosts = list(services.dispatcher.hosts(name).values())
         if hosts and all(host.problem for host in hosts):
             yield f"{name} is not ready: {hosts[0].problem}."
         elif not hosts and services.registry.models().get(name):
-            yield f"The worker that ran {name} has stopped. Waiting for another."
+            stopped.append(name)
+    if stopped:
+        yield f"The worker that ran {', '.join(stopped)} has stopped. Waiting for another."
 
 
 async def _custom_voices(context: RequestContext, check_audio: bool) -> Json:

@@ -71,6 +71,7 @@ export class Call {
   get state() {
     if (!this.connected) return this.#phase;
     if (this.#leaving) return "Hanging up…";
+    if (this.#link.isStalled) return "Reconnecting…";
     // Over WebRTC, a reply counts as playing even while the server waits for more of it.
     const hasRunDry = this.#thinking && this.#link.isSilent;
     if ((this.#playing && !hasRunDry) || this.#player.playing) return "Speaking";

@@ -47,6 +47,11 @@ export class RtcLink {
   #channel = this.#peer.createDataChannel("oai-events");
   #speaker = new Audio();
 
+  /** Whether the server has stopped answering. The browser tries for some seconds more before it gives up. */
+  get isStalled() {
+    return this.#peer.connectionState === "disconnected";
+  }
+
   /** Throws if it cannot connect, and leaves no call behind. `microphone` is a track, or null. */
   async connect(session, microphone, { onEvent, onChange, onClose, signal }) {
     const peer = this.#peer;

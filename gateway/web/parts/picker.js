@@ -60,7 +60,7 @@ export function noteOn(model) {
   if (model.awaited.length) return waitingFor(model.awaited);
   const notes = [
     model.loading.length && `Loading ${model.loading.join(", ")}.`,
-    model.asleep.length && `Asleep: ${model.asleep.join(", ")}. The first reply will take longer.`,
+    model.asleep.length && `Asleep: ${model.asleep.join(", ")}. A request that wakes a model takes longer.`,
     model.random_weights && `${model.name} runs on random weights, so its output is meaningless.`,
   ];
   return notes.filter(Boolean).join(" ");

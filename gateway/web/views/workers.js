@@ -30,12 +30,13 @@ function workerCard({ id, device, models }) {
   return el("div", { className: "card fields" }, heading, el("div", { className: "loads" }, ...loads));
 }
 
-function stateOf({ awaited, problem, asleep, loading }) {
+function stateOf({ awaited, problem, asleep, loading, parts }) {
   if (server.error) return { tone: "bad", text: "Offline" };
   if (problem) return { tone: "bad", text: "Down" };
   if (awaited.length) return { tone: "warn", text: "No worker yet" };
   if (loading.length) return { tone: "warn", text: RESTING.loading };
-  return asleep.length ? { tone: "idle", text: RESTING.asleep } : { tone: "good", text: "Ready" };
+  if (!asleep.length) return { tone: "good", text: "Ready" };
+  return { tone: "idle", text: asleep.length < parts.length ? "Partly asleep" : RESTING.asleep };
 }
 
 function modelRow(model) {
