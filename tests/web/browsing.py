@@ -18,8 +18,9 @@ PLAIN_HOST = "playground.test"
 STAY_ON_LOOPBACK = [
     "--disable-background-networking",
     "--disable-component-update",
-    # Each of these sends multicast packets.
-    "--disable-features=WebRtcHideLocalIpsWithMdns,MediaRouter,DialMediaRouteProvider",
+    # The first three send multicast packets. The others load two hidden pages for each window.
+    "--disable-features=WebRtcHideLocalIpsWithMdns,MediaRouter,DialMediaRouteProvider,"
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup",
     "--allow-loopback-in-peer-connection",
     "--disable-gpu",
     "--disable-quic",
@@ -94,13 +95,11 @@ class Tab:
 
     def be_patient(self):
         """A call neither gives up on WebRTC nor hangs up early, however busy the machine is."""
+        self._set_times("call/(links|call)", "GATHER|ROUTE|HANDSHAKES|LEAVING", 600_000)
 
-        def without_limits(route):
-            limits = r"(GATHER|ROUTE|HANDSHAKES|LEAVING)_MS = [\d_]+"
-            reply = route.fetch()
-            route.fulfill(response=reply, body=re.sub(limits, r"\1_MS = 600_000", reply.text()))
-
-        self.page.route(re.compile(r"/call/(links|call)\.js"), without_limits)
+    def poll_often(self):
+        """The page learns of a change on the server sooner."""
+        self._set_times("overview", "POLL|CHECK_VOICES", 300)
 
     def lack_webrtc(self):
         """Only a WebSocket's events are recorded in `sent` and `received`."""
@@ -144,6 +143,15 @@ class Tab:
         assert not errors, errors
         hosts = {urlsplit(url.removeprefix("blob:")).hostname for url in self._urls if not url.startswith("data:")}
         assert hosts <= {"127.0.0.1", PLAIN_HOST}
+
+    def _set_times(self, modules, constants, ms):
+        def rewrite(route):
+            reply = route.fetch()
+            source, count = re.subn(rf"({constants})_MS = [\d_]+", rf"\1_MS = {ms}", reply.text())
+            assert count, f"{route.request.url} has none of {constants}"
+            route.fulfill(response=reply, body=source)
+
+        self.page.route(re.compile(rf"/{modules}\.js"), rewrite)
 
     def _watch(self, socket):
         self._urls.append(socket.url)

@@ -15,12 +15,13 @@ models.cloner = {{ family = "tests.fakes", task = "speech", info = {{ clones = t
 models.diarizer = {{ family = "tests.fakes", task = "transcription", info = {{ voiceprints = true }} }}
 models.sleeper = {{ family = "tests.fakes", task = "speech", idle_s = 600 }}
 models.designer = {{ family = "tests.fakes", task = "speech", info = {{ designs = true }} }}
+cascades.drowsy = {{ chat = "fake-chat", speech = "sleeper" }}
 """
 
 expect.set_options(timeout=PATIENCE_MS)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def studio():
     """The fakes, with models that clone voices, design them, tell speakers apart, sleep, and hold full-duplex calls."""
     more = "echo", "cloner", "designer", "diarizer", "sleeper"

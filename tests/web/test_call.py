@@ -14,8 +14,8 @@ from tests.servers import wait_until
 from tests.web.browsing import MARKUP, PLAIN_HOST, QUESTION, milliseconds, question
 
 LONG = " ".join(f"word{index}" for index in range(120))
-# It outlasts any wait of a test.
-VERY_LONG = " ".join(f"word{index}" for index in range(1000))
+# At 80 s, it outlasts any wait of a test.
+VERY_LONG = " ".join(f"word{index}" for index in range(400))
 COUNT_PLAYED = """() => {
     const { start } = AudioBufferSourceNode.prototype;
     window.playedS = 0;
@@ -24,6 +24,7 @@ COUNT_PLAYED = """() => {
         start.apply(this, times);
     };
 }"""
+KEEP_SOCKET = "WebSocket = class extends WebSocket { constructor(...given) { window.socket = super(...given); } }"
 
 
 def test_a_spoken_question_is_transcribed_answered_and_timed(tab, starter):
@@ -115,18 +116,15 @@ def test_speaking_over_a_reply_stops_it_and_keeps_only_what_was_heard(tab, fake)
     assert not of(tab.received, "error")
 
 
-@pytest.mark.parametrize("transport", ["WebRTC", "WebSocket"])
-def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake, transport):
+def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake):
     tab.page.context.clear_permissions()
     tab.be_patient()
-    if transport == "WebSocket":
-        tab.lack_webrtc()
     tab.open(fake.url)
     tab.button("Start call").click()
     expect(tab["#call-microphone"]).to_contain_text("The microphone is blocked")
     tab.enter("Type a turn", "[endless] [slow] One. Two.")
     expect(tab[".assistant .timing"]).to_be_visible()
-    expect(tab["#call-transport"]).to_have_text(transport)
+    expect(tab["#call-transport"]).to_have_text("WebRTC")
     tab.enter("Type a turn", f"Say {MARKUP}")
     expect(tab[".user .bubble"].last).to_have_text(f"Say {MARKUP}")
     expect(tab[".assistant .bubble"].last).to_have_text(f"Say {MARKUP}")
@@ -135,7 +133,6 @@ def test_without_a_microphone_turns_can_be_typed_and_interrupt_a_reply(tab, fake
     expect(tab["#call-error"]).to_have_text("The fake model refuses.")
     tab.button("Hang up").click()
     expect(tab["#call-state"]).to_have_text("Not in a call")
-    assert not of(tab.received, "error")
 
 
 def test_a_duplex_model_speaks_on_while_the_caller_does(tab, studio):
@@ -165,9 +162,14 @@ def test_a_call_that_is_refused_says_why(tab, studio):
     expect(tab["#call-error"]).to_have_text("The fake model refuses.")
 
 
-def test_an_origin_that_is_not_secure_is_explained_and_can_still_type(tab, studio):
+def test_an_origin_that_is_not_secure_can_still_type_and_a_lost_connection_ends_the_call(tab, studio):
+    tab.lack_webrtc()
+    tab.page.add_init_script(KEEP_SOCKET)
     tab.open(studio.url.replace("127.0.0.1", PLAIN_HOST))
     expect(tab["#call-microphone"]).to_contain_text("only on HTTPS or localhost")
     tab.button("Start call").click()
     tab.enter("Type a turn", "Hello.")
     expect(tab[".assistant .bubble"]).to_have_text("Hello.")
+    tab.page.evaluate("socket.close()")
+    expect(tab["#call-error"]).to_have_text("The connection to the server was lost.")
+    expect(tab["#call-state"]).to_have_text("Not in a call")

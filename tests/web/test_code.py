@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.media.samples import browser_webm, picture, quadrants, recording
-from tests.web.browsing import MARKUP, question
+from tests.media.samples import browser_webm, picture, quadrants, recording, speech
+from tests.web.browsing import MARKUP, QUESTION, question
 from tests.web.test_chat import attach
 
 PASTE = """(field, bytes) => {
@@ -90,6 +90,8 @@ def test_transcribe(tab, studio, run_code):
             fields, file = {"model": model, "response_format": kind, **speakers}, Path("recording.wav").read_bytes()
             direct = studio.http.post("/v1/audio/transcriptions", data=fields, files={"file": file})
             assert tab.download(kind.upper()) == (f"recording.{kind}", direct.content)
+    expect(tab["#transcribe-lines .tag"].first).to_have_text("Speaker A")
+    expect(tab["#microphone-on"]).to_be_hidden()
     expect(tab["#transcribe-code"]).to_contain_text('"num_speakers": 1')
     tab.button("Play from 00:00").first.click()
     tab.page.wait_for_function("() => document.getElementById('transcribe-audio').played.length")
@@ -135,7 +137,8 @@ def test_calls(tab, studio, run_code):
     tab.field("Instructions").fill("a parrot")
     tab.button("Start call").click()
     expect(tab["#call-transport"]).not_to_be_empty()
-    tab.say(question())
+    tab.say(speech(QUESTION)[:8000])
+    expect(tab[".assistant .bubble"].first).to_have_text("bob as a parrot")
     tab.button("Hang up").click()
     assert run_code("call").startswith("bob as a parrot") and frames(Path("call.wav").read_bytes())
 

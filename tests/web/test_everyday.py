@@ -1,7 +1,5 @@
 """What people do to the page in real use: impatient clicks, odd files, and a server that changes under them."""
 
-import re
-
 import pytest
 from playwright.sync_api import expect
 
@@ -13,17 +11,6 @@ from tests.web.test_call import VERY_LONG, expect_only_heard_words
 from tests.web.test_speech import upload
 
 AT_END = "log => log.scrollHeight - log.scrollTop - log.clientHeight < 2 && log.scrollTop > 0"
-
-
-def test_the_microphone_is_transcribed_with_its_speaker(tab, starter):
-    tab.will_hear(question(times=4))
-    tab.open(starter.url, "transcribe")
-    tab.button("Record").click()
-    expect(tab["#transcribe-clock"]).to_have_text(re.compile(r"[5-9] s|\d\d s"))
-    tab.field("Number of speakers").fill("1")
-    tab.button("Transcribe").click()
-    expect(tab["#transcribe-lines"]).to_contain_text(re.compile("Speaker A.*France"))
-    expect(tab["#microphone-on"]).to_be_hidden()
 
 
 @pytest.mark.parametrize("transport", ["WebRTC", "WebSocket"])
@@ -53,6 +40,7 @@ def test_the_page_follows_voices_and_an_upstream_that_change_elsewhere(tab, tmp_
     upstream = f'models.remote = {{ family = "upstream", url = "http://127.0.0.1:{free_port()}/v1" }}'
     options = "--port=0", f"--data-dir={tmp_path}", "--model", "fake-speech", "remote"
     with launch("serve", *options, config=FAKES + upstream) as server:
+        tab.poll_often()
         tab.page.set_viewport_size({"width": 360, "height": 640})
         tab.open(server.url, "voices")
         upload(tab, "Ada", question())

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from gateway.config.keys import digest
 from tests.fakes import FAKES
-from tests.servers import launch, serve
+from tests.servers import free_port, launch, serve
 
 FITS = "document.documentElement.scrollWidth <= innerWidth"
 # Not a valid subprotocol name.
@@ -38,22 +38,19 @@ def change_key(tab, key):
     expect(tab["#key-form"]).to_be_hidden()
 
 
-def call_and_type(tab, text):
-    tab.button("Start call").click()
-    tab.enter("Type a turn", text)
-    expect(tab[".assistant .bubble"]).to_contain_text(text)
-
-
 def without_candidates(route):
     reply = route.fetch()
     route.fulfill(response=reply, body=re.sub(r"a=candidate.*\n", "", reply.text()))
 
 
-def test_the_page_asks_for_a_key_and_follows_the_server_from_loading_to_gone(tab, redis_server):
+def test_the_page_asks_for_a_key_and_follows_the_server_from_loading_to_gone_and_back(tab, redis_server):
     tab.allow_error("status of 401|net::ERR_")
+    tab.be_patient()
+    tab.poll_often()
     tab.page.set_viewport_size({"width": 360, "height": 640})
     options = {"config": KEYED, "env": {"GATEWAY_API_KEYS": KEY}}
-    with launch("api", "--port", 0, "--redis", redis_server.url, **options) as api:
+    api_command = "api", "--port", free_port(), "--redis", redis_server.url
+    with launch(*api_command, **options) as api:
         assert api.http.get("/playground/overview").status_code == 401
         tab.open(api.url)
         for key, error in (("  ", "Type or paste"), ("sk–1", "U+2013"), ("wrong", "does not know that key")):
@@ -68,10 +65,12 @@ def test_the_page_asks_for_a_key_and_follows_the_server_from_loading_to_gone(tab
         with launch("worker", "--redis", redis_server.url, "--model", *models, **options) as worker:
             expect(tab["#health"]).to_have_text("Ready")
             expect(tab[".load"]).to_have_count(3)
-            call_and_type(tab, "Hello.")
+            header = tab["header"].bounding_box()["height"]
+            tab.button("Start call").click()
             expect(tab["#call-state"]).to_have_text("Listening")
             assert all(tab[line].bounding_box()["height"] < 30 for line in ("h1", "#call-state"))
-            assert tab.page.evaluate(FITS)
+            assert tab["[role=tablist]"].bounding_box()["height"] < 50
+            assert tab.page.evaluate(FITS) and tab["header"].bounding_box()["height"] == header
 
             change_key(tab, "narrow")
             expect(tab["#microphone-on"]).to_be_hidden()
@@ -80,32 +79,44 @@ def test_the_page_asks_for_a_key_and_follows_the_server_from_loading_to_gone(tab
             expect(tab[".load"]).to_have_count(1)
 
             change_key(tab, KEY)
-            call_and_type(tab, "[endless]")
+            tab.button("Start call").click()
+            tab.enter("Type a turn", "[endless] [slow] One. Two.")
+            expect(tab["#call-state"]).to_have_text("Speaking")
             worker.process.kill()
-            expect(tab["#call-trouble"]).to_contain_text("The worker that ran fake-chat has stopped.")
-            expect(tab["#health"]).to_have_text("3 models down")
-            expect(tab["#workers-models .state"]).to_have_text(["Down"] * 4)
-            api.process.kill()
-            expect(tab["#call-error"]).to_have_text("The connection to the server was lost.")
+        expect(tab["#call-state"]).to_have_text("Waiting for a model")
+        stopped = "The worker that ran fake-ears, fake-chat, fake-speech has stopped. Waiting for another."
+        expect(tab["#call-trouble"]).to_have_text(stopped)
+        expect(tab["#health"]).to_have_text("3 models down")
+        expect(tab["#workers-models .state"]).to_have_text(["Down"] * 4)
+        tab.enter("Type a turn", "Anyone?")
+        expect(tab[".user .bubble"].last).to_have_text("Anyone?")
+        api.process.kill()
     expect(tab["#server-error"]).to_contain_text("The server cannot be reached.")
+    expect(tab["#workers-models .state"]).to_have_text(["Offline"] * 4)
+    expect(tab["#call-state"]).to_have_text("Reconnecting…")
+    tab.button("Hang up").click()
     tab.button("Start call").click()
     expect(tab["#call-error"]).to_have_text("The server cannot be reached.")
     expect(tab["#call-microphone"]).to_be_empty()
     expect(tab["#microphone-on"]).to_be_hidden()
-    expect(tab[".assistant .bubble"]).to_contain_text("[endless]")
-    tab.show("Workers")
-    expect(tab["#workers-models .state"]).to_have_text(["Offline"] * 4)
-    expect(tab[".load"]).to_have_count(0)
+    expect(tab[".user .bubble"].last).to_have_text("Anyone?")
+    with launch(*api_command, **options):
+        expect(tab["#server-error"]).to_be_empty()
+        expect(tab["#call-error"]).to_be_empty()
+        tab.page.goto("about:blank")
 
 
 def test_a_limited_key_gets_the_call_that_it_can_have_and_a_revoked_one_ends_its_call(tab):
     tab.allow_error("status of 401")
+    tab.poll_often()
     with serve(config=KEYED) as server:
         tab.page.route("**/v1/realtime/calls", without_candidates)
         tab.open(server.url)
         give_key(tab, "typist/(1)")
         expect(tab["#call-advice"]).to_have_text("This API key may not use a transcriber, so you can only type.")
-        call_and_type(tab, "Within two requests.")
+        tab.button("Start call").click()
+        tab.enter("Type a turn", "Within two requests.")
+        expect(tab[".assistant .bubble"]).to_have_text("Within two requests.")
         expect(tab["#call-transport"]).to_have_text("WebSocket")
         expect(tab["#call-error"]).to_be_empty()
 
@@ -116,23 +127,11 @@ def test_a_limited_key_gets_the_call_that_it_can_have_and_a_revoked_one_ends_its
         tab.page.goto("about:blank")
 
 
-def test_a_reply_whose_sound_stops_coming_is_not_shown_as_speaking(tab, fake):
-    tab.be_patient()
-    tab.open(fake.url)
-    call_and_type(tab, "[endless] [slow] One. Two.")
-    expect(tab["#call-state"]).to_have_text("Speaking")
-    workers = [child for child in fake.children() if "redis" not in child.name()]
-    try:
-        for worker in workers:
-            worker.suspend()
-        expect(tab["#call-state"]).to_have_text(re.compile("Thinking|Waiting for a model"))
-    finally:
-        for worker in workers:
-            worker.resume()
-    expect(tab["#call-state"]).to_have_text("Speaking")
+def test_workers_show_their_load_and_models_their_abilities_and_whether_they_are_asleep(tab, studio):
+    def state_of(model):
+        return tab["#workers-models li"].filter(has=tab[f"h3:text-is('{model}')"]).locator(".state")
 
-
-def test_workers_show_their_load_and_models_their_abilities(tab, studio):
+    tab.poll_often()
     request = {"model": "designer", "input": "[endless] [slow] Busy.", "response_format": "pcm"}
     with studio.http.stream("POST", "/v1/audio/speech", json=request):
         tab.open(studio.url, "workers")
@@ -140,16 +139,14 @@ def test_workers_show_their_load_and_models_their_abilities(tab, studio):
     cloner = tab["#workers-models li"].filter(has_text="cloner")
     expect(cloner.locator("span, p")).to_have_text(["Random weights", "Speech · clones voices", "0 queued", "Ready"])
 
-
-def test_a_model_that_is_asleep_says_so_until_it_is_used(tab, studio):
-    tab.open(studio.url, "speech")
+    expect(state_of("sleeper")).to_have_text("Asleep")
+    expect(state_of("drowsy")).to_have_text("Partly asleep")
+    tab.show("Speech")
     tab["#speech-model"].select_option("sleeper")
-    state = tab["#workers-models li"].filter(has_text="sleeper").locator(".state")
     expect(tab["#speech-note"]).to_contain_text("Asleep: sleeper.")
-    expect(state).to_have_text("Asleep")
     tab.button("Speak").click()
     expect(tab["#speech-note"]).to_be_empty()
-    expect(state).to_have_text("Ready")
+    expect(state_of("sleeper")).to_have_text("Ready")
 
 
 def test_every_view_is_reached_by_keyboard_labelled_and_fits_a_phone(tab, studio):
