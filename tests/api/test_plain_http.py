@@ -50,7 +50,7 @@ def test_openais_chat_names_mean_the_default(fake, name):
 
 def test_the_description_has_every_route_and_fits_real_requests(fake):
     document = fake.http.get("/openapi.json").json()
-    unlisted = ("/playground", "/docs", "/openapi.json", "/fork", "/accept", "/reject", "/refer", "/content")
+    unlisted = ("/playground", "/docs", "/openapi.json", "/fork", "/content")
     served = {path.replace(":str", "").replace(":path", "") for route in ROUTES for path in route.paths}
     assert set(document["paths"]) == {
         path for path in served - {"/", "/v1"} if not any(each in path for each in unlisted)
