@@ -31,6 +31,10 @@ def said(language="fr"):
     return at_speech_level(next(human.sentences(language, seed=5))[0])
 
 
+def starts_a_turn(speech):
+    return "111" in "".join(str(int(probability >= 0.5)) for probability in speech)
+
+
 def test_a_reply_is_not_interrupted_by_its_own_echo_but_is_by_the_caller(starter):
     def call(seed, echo_db, delay_s):
         with dial(starter, "piper") as phone:
@@ -59,6 +63,19 @@ def test_echo_is_taken_out_and_audio_without_echo_is_left_exactly_as_it_is(kind)
     assert kept == (given if kind == "duplex" else Microphone(session()).push(given, PCM, session()).pcm)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_new_delay_is_found_at_once_when_a_reply_goes_on_after_running_dry(monkeypatch, seed):
+    monkeypatch.setattr("gateway.realtime.turns.echo.time", SimpleNamespace(monotonic=lambda: 0.0))
+    room, microphone = Room(seed, 10, 0.3), Microphone(session())
+    reply = at_speech_level(human.monologue("en", 3, seed)[0])
+    for piece, pauses in ((reply[: 2 * RATE], (0, 9600)), (reply[: RATE - 4800], (960, 0))):
+        microphone.echo.play(to_pcm16(piece))
+        for frame in np.pad(piece, pauses).reshape(-1, 960):
+            microphone.push(to_pcm16(room.hear(frame)), PCM, session())
+    # The resampler holds back up to 30 ms of the input.
+    assert 0.34 <= microphone.echo._delay / 16_000 <= 0.37
+
+
 @pytest.mark.parametrize("gap", ["stall", "mute", "hold"])
 def test_echo_is_still_cancelled_after_a_gap_in_the_input(monkeypatch, gap):
     clock = SimpleNamespace(monotonic=lambda: now)
@@ -77,7 +94,7 @@ def test_echo_is_still_cancelled_after_a_gap_in_the_input(monkeypatch, gap):
         elif 2 < now < 3.5:
             now = 3.5
         speech += microphone.push(to_pcm16(heard), PCM, session()).speech
-    assert "111" not in "".join(str(int(each >= 0.5)) for each in speech)
+    assert not starts_a_turn(speech)
 
 
 @pytest.mark.parametrize("detection", ["server_vad", "semantic_vad"])

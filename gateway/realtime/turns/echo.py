@@ -54,7 +54,9 @@ class EchoCanceller:
         self._aec: AudioProcessor | None = None
         self._delay, self._heard_at = 0, 0.0
         self._gap_s = self._made_up_s = self._resumed_at = 0.0
-        self._samples_since_gap = 0
+        self._samples_since_gap = self._position = 0
+        self._ran_dry = False
+        self._restarts: deque[int] = deque(maxlen=8)
         # Without it, the window's edges would match those of the replies.
         edge = np.hanning(2 * self._frame)[: self._frame]
         self._taper = np.concatenate(
@@ -113,7 +115,7 @@ class EchoCanceller:
     def push(self, samples: np.ndarray) -> np.ndarray:
         """Takes a moment of input, and returns it without its echo. Less than 10 ms may be held back."""
         if not self.is_playing:
-            self._is_found = False
+            self._is_found = self._ran_dry = False
             samples, self._held = np.concatenate([self._held, samples]), samples[:0]
             return samples
         self._remember(samples, self._take(len(samples)))
@@ -126,6 +128,9 @@ class EchoCanceller:
             self._is_residue = False
             return samples[:count]
         cleaned = self._cancel(count)
+        # Left alone, AEC3 would hide a new delay for a second while it followed it, and then be thrown by ours.
+        if self._may_have_moved():
+            self.find_echo()
         self._powers = self._powers * 0.5 ** (count / self._rate / 0.05) + [
             np.sum(each**2) for each in (cleaned, samples)
         ]
@@ -155,7 +160,13 @@ class EchoCanceller:
         self._cancel(round(_LESSON_S * self._rate))
         return True
 
+    def _may_have_moved(self) -> bool:
+        """Whether the echo is that of a reply which has just gone on after running dry, and so has a new delay."""
+        position = self._position - self._delay + self._rate // 20
+        return any(0 <= position - restart < _TAIL_S * self._rate for restart in self._restarts)
+
     def _remember(self, heard: np.ndarray, played: np.ndarray) -> None:
+        self._position += len(played)
         self._quiet_samples = 0 if played.any() else self._quiet_samples + len(played)
         self._heard = np.concatenate([self._heard, heard])[len(heard) :]
         self._played = np.concatenate([self._played, played])[len(played) :]
@@ -172,7 +183,14 @@ class EchoCanceller:
         with suppress(IndexError):
             while len(self._ahead) < count or self._unplayed[0] is None:
                 pcm = self._unplayed.popleft()
-                kept = self._ahead[:0] if pcm is None else self._ahead
-                self._ahead = np.concatenate([kept, self._resampler.push(from_pcm16(pcm or b""))])
+                if pcm is None:
+                    self._ahead, self._resampler = self._ahead[:0], Resampler(OUTPUT_RATE, self._rate)
+                else:
+                    self._ahead = np.concatenate([self._ahead, self._resampler.push(from_pcm16(pcm))])
+        if len(self._ahead) < count and (len(self._ahead) or not self._ran_dry):
+            self._ahead = np.concatenate([self._ahead, self._resampler.flush()])
         taken, self._ahead = self._ahead[:count], self._ahead[count:]
+        if self._ran_dry and len(taken):
+            self._restarts.append(self._position)
+        self._ran_dry = len(taken) < count
         return np.concatenate([taken, np.zeros(count - len(taken), np.float32)])
