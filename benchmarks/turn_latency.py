@@ -13,15 +13,18 @@ import asyncio
 import base64
 import os
 import time
+import tomllib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager
 from statistics import median
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import openai
 from openai.resources.realtime.realtime import AsyncRealtimeConnection
 
+from gateway.config import ASSISTANT, Config, complete
 from gateway.config.catalogue import CATALOGUE, STARTER
 from gateway.media.pcm import OUTPUT_RATE, from_pcm16, seconds_of, to_pcm16
 from gateway.realtime.core.session import DEFAULT_INSTRUCTIONS
@@ -113,7 +116,7 @@ async def gateway_turns(url: str, questions: list[str], detection: dict[str, Any
 
 
 class Baseline:
-    def __init__(self) -> None:
+    def __init__(self, chat: str) -> None:
         import torch
         from huggingface_hub import hf_hub_download
         from piper import PiperVoice
@@ -125,7 +128,7 @@ class Baseline:
 
         torch.set_num_threads(threads)
         self._vad = VADIterator(load_silero_vad(onnx=True), min_silence_duration_ms=SILENCE_MS)
-        source = {part: CATALOGUE[name].source for part, name in STARTER.items()}
+        source = {part: CATALOGUE[name].source for part, name in (STARTER | {"chat": chat}).items()}
         self._ears = pipeline("automatic-speech-recognition", source["transcriber"], dtype=torch.float32)
         self._chat = pipeline("text-generation", source["chat"], dtype=torch.float32)
         model = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -194,7 +197,8 @@ def main() -> None:
     if arguments.no_peers or arguments.preset or arguments.url:
         return
     ours = [turn["latency_ms"] / 1000 for turn in results["server_vad"]]
-    baseline = Baseline()
+    config = msgspec.convert(tomllib.loads(arguments.config), Config)
+    baseline = Baseline(complete(config, default=STARTER).cascades[ASSISTANT].chat or STARTER["chat"])
     turns = [baseline.turn(question) for question in questions][1:]
 
     print(f"{len(ours)} turns, {os.cpu_count()} CPU cores\n")
