@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class Aftermath:
+    """Records a call as it goes and, once it has ended, stores the recording and sends the webhook."""
+
     def __init__(self, request: RequestContext, *, plays: bool) -> None:
         self._request, self._settings = request, request.services.config.calls
         max_s = request.services.config.limits.call_s
@@ -29,6 +31,7 @@ class Aftermath:
         self._started_at = time.time()
 
     def observe(self, event: events.Event) -> None:
+        """Gives an event to the recorder, and stops recording if the disk fails."""
         try:
             if self._recorder:
                 self._recorder.observe(event)
@@ -37,7 +40,10 @@ class Aftermath:
             self._recorder = None
 
     async def finish(self, call_id: str, model: str, items: list[Item], ended: End) -> None:
-        """Waits for the caller's last words, and leaves the rest to a task that outlives the call."""
+        """Gathers the call's report.
+
+        Waits for the caller's last words, and leaves the rest to a task that outlives the call.
+        """
         error = ended.error.envelope()["error"] if ended.error else None
         data: Json = {
             "call_id": call_id,
@@ -51,10 +57,11 @@ class Aftermath:
             async with asyncio.timeout(_LAST_WORDS_S if self._settings.webhook_url else 0):
                 for said in (part for part in parts if isinstance(part, Utterance)):
                     await said.done.wait()
-        data |= {"key": self._request.key.name, "usage": self._request.usage, **_contents(items)}
+        data |= {"key": self._request.key.name, "usage": self._request.usage, **_transcript_and_calls(items)}
         self._request.services.finish_later(self._report(data))
 
     async def _report(self, data: Json) -> None:
+        """Stores the recording, and sends the webhook, trying again if it fails."""
         has_recording = self._recorder is not None and await self._store(self._recorder, data["call_id"])
         data["recording"] = f"/v1/realtime/calls/{data['call_id']}/recording" if has_recording else None
         if url := self._settings.webhook_url:
@@ -65,6 +72,7 @@ class Aftermath:
                     return
 
     async def _store(self, recorder: Recorder, call_id: str) -> bool:
+        """Compresses and stores the recording. Returns whether there now is one."""
         services, lifetime_s = self._request.services, self._settings.recording_days * 24 * 3600
         try:
             while (audio := await services.scanning.run(recorder.compress_more)) is None:
@@ -82,7 +90,8 @@ class Aftermath:
             recorder.close()
 
 
-def _contents(items: list[Item]) -> Json:
+def _transcript_and_calls(items: list[Item]) -> Json:
+    """The conversation's words and tool calls, for the webhook."""
     transcript, outputs = [], {item.call_id: item.output for item in items if isinstance(item, FunctionOutput)}
     for item in items:
         if isinstance(item, MessageItem) and item.role != "system" and not item.idle:

@@ -69,7 +69,8 @@ class Transport(Protocol):
     async def transmit(self, message: bytes) -> None:
         """Sends one message, and waits while the connection has no room."""
 
-    def play(self, pcm: bytes) -> None: ...
+    def play(self, pcm: bytes) -> None:
+        """Sends one frame of a reply's audio on the connection's media."""
 
 
 class Dialect(Protocol):
@@ -79,15 +80,19 @@ class Dialect(Protocol):
     frame_ms: int | None
     """How much audio the dialect's messages carry at a time, if the server is to play replies through them."""
 
-    async def receive(self, message: bytes, sender: Sender) -> None: ...
+    async def receive(self, message: bytes, sender: Sender) -> None:
+        """Turns a client's message into commands for the call."""
 
-    def report(self, event: events.Event) -> None: ...
+    def report(self, event: events.Event) -> None:
+        """Turns one of the call's events into messages for its client."""
 
     def greeting(self) -> Json:
         """The first event for a sideband."""
 
 
-class _Entry(NamedTuple):
+class _Input(NamedTuple):
+    """A message with its sender, or audio with its format, waiting in the call's inbox."""
+
     data: bytes
     source: Sender | AudioFormat
 
@@ -102,7 +107,10 @@ async def ticks(interval_ms: int) -> AsyncIterator[None]:
 
 
 class Call:
-    """All that the caller sends passes through one inbox, so it takes effect in the order that it came."""
+    """One call in progress, which connects its state machine to a transport and a dialect.
+
+    All that the caller sends passes through one inbox, so it takes effect in the order that it came.
+    """
 
     def __init__(
         self, request: RequestContext, session: Session, transport: Transport, dialect: Callable[["Call"], Dialect]
@@ -116,7 +124,7 @@ class Call:
         self.dialect = dialect(self)
         self.observers: list[events.Emit] = [self.dialect.report]
         self.ending: commands.End | None = None
-        self._inbox: asyncio.Queue[_Entry | commands.Command] = asyncio.Queue()
+        self._inbox: asyncio.Queue[_Input | commands.Command] = asyncio.Queue()
         self._unread_bytes = 0
         self._commands: deque[tuple[commands.Command, str | None]] = deque()
         self._timer: asyncio.TimerHandle | None = None
@@ -154,7 +162,7 @@ class Call:
         return self.ending.error if self.ending and self.ending.reason != "expired" else None
 
     def end(self, reason: commands.EndReason, error: ApiError | None = None) -> None:
-        """The first reason holds. What is still in the inbox is dropped."""
+        """Ends the call. The first reason holds, and what is still in the inbox is dropped."""
         self.ending = self.ending or commands.End(reason, error)
         self._ended.set()
 
@@ -167,13 +175,14 @@ class Call:
         if self._unread_bytes > _MAX_UNREAD_BYTES and not self._inbox.empty():
             self.end("connection_lost")
         if not self.ending:
-            self._inbox.put_nowait(_Entry(data, source))
+            self._inbox.put_nowait(_Input(data, source))
 
     async def caught_up(self) -> None:
         """Waits until all that was received has been handled, for a transport that can make its client wait."""
         await self._inbox.join()
 
     def send(self, event: Json | bytes, *, to_client: bool = True) -> None:
+        """Sends an event to the sidebands and, unless told not to, to the client."""
         message = event if isinstance(event, bytes) else self.outbox.encode(event)
         if to_client:
             self.outbox.send(message)
@@ -207,9 +216,11 @@ class Call:
             self._latest_key = "", "", 0.0
 
     def refuse(self, error: Exception, client_event_id: str | None = None) -> None:
+        """Tells the client that something failed. The call goes on."""
         self._emit(events.Refused(self.context.explain(error), client_event_id))
 
     async def configure(self, settings: Settings, sender: Sender) -> None:
+        """Applies new settings, as far as the responder can take them. Raises if the sender may not ask for them."""
         wanted = await self.resolve(settings, sender)
         if (possible := self.machine.responder.restrict(wanted)) != wanted.settings:
             wanted = await self.resolve(possible, sender)
@@ -259,16 +270,17 @@ class Call:
                 f"The audio would pass the limit of {limit}. Commit or clear.", "limit_exceeded", param="audio"
             )
         while len(held.transcribing) >= _MAX_TRANSCRIBING or held.transcribing_bytes > max(0, room):
-            await self._progressed()
+            await self._next_command()
 
     async def _converse(self) -> None:
+        """Starts the state machine and its tasks, waits for the call to end, and winds it up."""
         context, limit_s = self.context, self.context.services.config.limits.call_s
         frame_ms, listener = self._frame_ms, TurnListener(self.session, self.recognizer)
         self.machine = Machine(self.session, listener, self._responder, self._emit, plays=bool(frame_ms))
         self._emit(events.Started(self.session))
         try:
             context.start(keep_awake(context.request, lambda: self.session.models))
-            for work in (self._carry(), self._read(), *([self._play(frame_ms)] if frame_ms else [])):
+            for work in (self._run_transport(), self._read_inbox(), *([self._play(frame_ms)] if frame_ms else [])):
                 context.start(work)
             await asyncio.wait_for(self._ended.wait(), limit_s)
         except TimeoutError:
@@ -289,6 +301,7 @@ class Call:
         self.outbox.close()
 
     def _append(self, audio: commands.AppendAudio) -> None:
+        """Gives the state machine the caller's audio, and any keys that were heard in it."""
         self.submit(audio)
         while self.microphone.keys:
             self.press(self.microphone.keys.popleft(), "tone")
@@ -297,6 +310,7 @@ class Call:
         return _RESPONDERS[session.kind](self.context, session)
 
     def _emit(self, event: events.Event) -> None:
+        """Passes an event to the transport, the echo canceller, the metrics and the observers."""
         if isinstance(event, events.AudioPlayed) and self.transport.frame_ms:
             self.transport.play(event.pcm)
         elif isinstance(event, events.OutputDelta) and isinstance(event.delta, bytes):
@@ -315,20 +329,22 @@ class Call:
         for observe in self.observers:
             observe(event)
 
-    async def _carry(self) -> None:
+    async def _run_transport(self) -> None:
+        """Runs the transport, and ends the call when it ends."""
         try:
             self.end(await self.transport.run(self))
         finally:
             self.end("connection_lost")
 
-    async def _read(self) -> None:
+    async def _read_inbox(self) -> None:
+        """Handles the inbox's messages, audio and ticks, one at a time."""
         while entry := await self._inbox.get():
             try:
-                self._unread_bytes -= len(entry.data) + _ENTRY_BYTES if isinstance(entry, _Entry) else 0
+                self._unread_bytes -= len(entry.data) + _ENTRY_BYTES if isinstance(entry, _Input) else 0
                 match entry:
-                    case _Entry(data, Sender() as sender):
+                    case _Input(data, Sender() as sender):
                         await self.dialect.receive(data, sender)
-                    case _Entry(data, AudioFormat() as audio_format):
+                    case _Input(data, AudioFormat() as audio_format):
                         await self.hear(data, audio_format)
                     case commands.Command():
                         self.submit(entry)
@@ -342,6 +358,7 @@ class Call:
                 await asyncio.sleep(0)
 
     async def _play(self, frame_ms: int) -> None:
+        """Plays a frame of the replies at a steady rate, whenever the transport is ready."""
         assert self.machine.playback
         is_ready = False
         async for _ in ticks(frame_ms):
@@ -354,7 +371,10 @@ class Call:
                 self.submit(commands.Play(frame_ms * BYTES_PER_MS))
 
     def _set_timer(self) -> None:
-        """Ticks go through the inbox, so that audio which has come is heard before it can be missed."""
+        """Schedules the next `Tick` that the state machine wants.
+
+        Ticks go through the inbox, so that audio which has come is heard before it can be missed.
+        """
         wake_at = self.machine.wake_at
         if wake_at is not None and (self._timer is None or wake_at < self._timer_at):
             if self._timer:
@@ -367,10 +387,12 @@ class Call:
         self._inbox.put_nowait(commands.Tick())
 
     async def _drain(self) -> None:
+        """Waits until the client, and the server's own playback, can take more of a reply."""
         await self.outbox.drain()
         while self.machine.playback and self.machine.playback.backlog_bytes > _MAX_UNPLAYED_BYTES:
-            await self._progressed()
+            await self._next_command()
 
-    async def _progressed(self) -> None:
+    async def _next_command(self) -> None:
+        """Waits until the state machine has handled another command."""
         self._progress.clear()
         await self._progress.wait()

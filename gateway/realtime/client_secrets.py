@@ -32,16 +32,20 @@ class Grant(msgspec.Struct):
             message = f"This client secret opens only a {before.settings.type} session."
             raise ApiError(message, "secret_not_allowed", status=403, param="session.type")
         for lock in self.locks:
-            if _locked(before)[lock] != _locked(after)[lock]:
+            if _lockable_values(before)[lock] != _lockable_values(after)[lock]:
                 self.check_unlocked(lock)
 
     def check_unlocked(self, lock: Lock) -> None:
+        """Raises if the secret locks that setting."""
         if lock in self.locks:
             message = f"This client secret may not change the session's {lock}."
             raise ApiError(message, "secret_not_allowed", status=403, param=f"session.{lock}")
 
     async def count_call(self, context: RequestContext) -> None:
-        """Raises if the secret has opened all the calls that it may, over all API processes."""
+        """Counts one more call against the secret.
+
+        Raises if the secret has opened all the calls that it may, over all API processes.
+        """
         if self.max_calls:
             verdict, _ = await context.services.broker.admit(
                 self.id, context.request_id, cost_s=0, permits=self.max_calls, ttl_s=self.lasts_s
@@ -51,7 +55,8 @@ class Grant(msgspec.Struct):
                 raise ApiError(message, "invalid_api_key", status=401)
 
 
-def _locked(session: Session) -> dict[Lock, object]:
+def _lockable_values(session: Session) -> dict[Lock, object]:
+    """The session's value for each setting that a secret can lock."""
     return {
         "model": (session.model, session.transcriber),
         "instructions": session.instructions,
@@ -61,6 +66,7 @@ def _locked(session: Session) -> dict[Lock, object]:
 
 
 async def issue(context: RequestContext, session: Session, request: SecretRequest) -> str:
+    """Makes a client secret, and stores what it allows until it expires."""
     secret, lasts_s = PREFIX + secrets.token_hex(24), request.expires_after.seconds
     settings = session.settings
     grant = msgspec.json.encode(
@@ -74,6 +80,7 @@ async def issue(context: RequestContext, session: Session, request: SecretReques
 
 
 async def redeem(services: Services, secret: str) -> Grant:
+    """What a client secret allows. Raises a 401 if it is unknown or has expired."""
     grant = await services.broker.get(_key(secret))
     if grant is None:
         raise ApiError("The client secret is not valid, or has expired.", "invalid_api_key", status=401)
@@ -81,5 +88,5 @@ async def redeem(services: Services, secret: str) -> Grant:
 
 
 def _key(secret: str) -> str:
-    """A digest, so that reading the broker does not give anyone a secret."""
+    """A secret's key in the broker. It is a digest, so that reading the broker does not give anyone a secret."""
     return f"secret:{digest(secret)}"

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class CallContext:
+    """What a call's background parts use: its services, its tasks, and a way to give it commands."""
+
     def __init__(
         self, request: RequestContext, submit: Callable[[Command], None], drain: Callable[[], Awaitable[None]]
     ) -> None:
@@ -46,7 +48,10 @@ class CallContext:
             await asyncio.wait(self._tasks)
 
     def explain(self, error: BaseException) -> ApiError:
-        """What the client may know of an error."""
+        """The error to give the client for an exception.
+
+        An unexpected one is logged, and its details stay in the log.
+        """
         if isinstance(error, ApiError):
             return error
         if isinstance(error, BrokerError):
@@ -56,6 +61,7 @@ class CallContext:
         return ApiError(message, "internal_error", status=500)
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
+        """Drops a finished task, and logs its error if that was unexpected."""
         self._tasks.discard(task)
         # Until it is asked, a cancelled task keeps its frames and all that they refer to.
         with suppress(asyncio.CancelledError):

@@ -53,18 +53,21 @@ class OutputEncoder:
 
 @cache
 def _expansion(codec: str) -> np.ndarray:
+    """The table from each G.711 byte to its sample."""
     (frame,) = _context(codec, "r").decode(av.Packet(bytes(range(256))))
     return from_pcm16(frame.to_ndarray().tobytes())
 
 
 @cache
 def _compression(codec: str) -> np.ndarray:
+    """The table from each 16-bit sample to its G.711 byte."""
     frame = av.AudioFrame.from_ndarray(np.arange(1 << 16, dtype="<u2").view("<i2")[None], "s16", "mono")
     frame.sample_rate = 8000
     return np.frombuffer(b"".join(map(bytes, _context(codec, "w").encode(frame))), np.uint8)
 
 
 def _context(codec: str, mode: Literal["r", "w"]) -> av.AudioCodecContext:
+    """An FFmpeg decoder ("r") or encoder ("w") for 8 kHz mono."""
     context = cast(av.AudioCodecContext, av.CodecContext.create(codec, mode))
     context.sample_rate, context.layout, context.format = 8000, "mono", "s16"
     return context

@@ -26,7 +26,10 @@ def error_event(error: ApiError, client_event_id: str | None = None) -> Json:
 
 
 class Outbox:
-    """Sending never waits, so a change of state and its events are one step. Whoever sends much awaits `drain`."""
+    """The queue of messages to one client.
+
+    Sending never waits, so a change of state and its events are one step. Whoever sends much awaits `drain`.
+    """
 
     def __init__(self, transmit: Transmit, stalled_s: float) -> None:
         self._transmit, self._stalled_s = transmit, stalled_s
@@ -45,12 +48,13 @@ class Outbox:
         self._messages.put_nowait(message)
 
     async def drain(self, max_waiting_bytes: int = MAX_WAITING_BYTES) -> None:
+        """Waits until no more than that is waiting to be sent."""
         while self._waiting_bytes > max_waiting_bytes:
             self._progress.clear()
             await self._progress.wait()
 
     async def deliver(self) -> None:
-        """Runs until all that was sent before `close` has gone out. Raises `ClientStalled`."""
+        """Sends the queued messages, until `close`. Raises `ClientStalled` if the client stops reading."""
         while (message := await self._messages.get()) is not None:
             try:
                 async with asyncio.timeout(self._stalled_s):

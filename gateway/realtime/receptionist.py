@@ -26,6 +26,7 @@ class Script(msgspec.Struct):
     """Addresses by name. The model sees only the names."""
 
     def tools(self) -> list[Tool]:
+        """The model's tools: none without `transfers`, or else one to hang up and, if it has any, one to transfer."""
         if not self.transfers:
             return [] if self.transfers is None else [_HANG_UP]
         target = {"to": {"type": "string", "enum": list(self.transfers)}}
@@ -34,7 +35,10 @@ class Script(msgspec.Struct):
 
 
 class Receptionist:
-    """Observes a call. A tool acts once the words before it have been played, unless the caller says more first."""
+    """Greets a telephone caller, and carries out the model's calls to transfer or hang up.
+
+    A tool acts once the words before it have been played, unless the caller says more first.
+    """
 
     def __init__(self, call: Call, script: Script, transfer: Callable[[str], Awaitable[bool]]) -> None:
         """`transfer` returns whether the call has gone to that address."""
@@ -79,6 +83,7 @@ class Receptionist:
         return not (playback and playback.backlog_bytes)
 
     async def _act(self, tool_call: FunctionCall) -> None:
+        """Hangs up or transfers. If a transfer fails, the model is told."""
         if tool_call.name == _HANG_UP.name:
             return self._call.end("close_requested")
         target = None
@@ -91,10 +96,12 @@ class Receptionist:
         return None
 
     def _answer(self, tool_call: FunctionCall, text: str) -> FunctionOutput:
+        """Adds a tool call's output to the conversation."""
         self._call.submit(commands.AddItem(output := FunctionOutput(tool_call.call_id, text)))
         return output
 
 
 def _is_callers_words(item: Item) -> bool:
+    """Whether the item is the caller's, and more than a noise."""
     parts = item.parts if isinstance(item, MessageItem) and item.role == "user" else []
     return any(not isinstance(part, Utterance) or part.has_words or part.error for part in parts)

@@ -19,7 +19,10 @@ _BIT_RATE = 48_000
 
 
 class Recorder:
-    """Each side goes to a temporary file as it comes, and the two are compressed at the end."""
+    """Records one call's two sides.
+
+    Each side goes to a temporary file as it comes, and the two are compressed at the end.
+    """
 
     def __init__(self, max_s: float, *, plays: bool) -> None:
         """`plays` says whether the server plays the replies. A client can send or ask for more than `max_s`."""
@@ -30,6 +33,7 @@ class Recorder:
         self._container: av.container.OutputContainer | None = None
 
     def observe(self, event: events.Event) -> None:
+        """Writes the audio in an event to its side, and cuts off a reply that was interrupted."""
         now = 2 * round((time.monotonic() - self._started_at) * OUTPUT_RATE)
         match event:
             case events.AudioHeard(data, audio_format):

@@ -10,6 +10,8 @@ from gateway.wire.realtime import Lock
 
 @dataclass(frozen=True)
 class Sender:
+    """Who sent a message to a call: its client, a browser or a sideband, with the limits on it."""
+
     grant: Grant | None = None
     """That of the client secret that it gave in place of a key."""
     models: list[str] | None = None
@@ -18,7 +20,10 @@ class Sender:
     """Whether the message came over a data channel."""
 
     def check_models(self, owner: RequestContext, *models: str) -> None:
-        """Raises if the sender may not use one. A call's jobs run as its `owner`, whose own limits are checked then."""
+        """Raises if the sender may not use one of the models.
+
+        A call's jobs run as its `owner`, whose own limits are checked then.
+        """
         if self.models is not None:
             own = replace(owner, key=replace(owner.key, models=self.models))
             for model in filter(owner.may_use, models):

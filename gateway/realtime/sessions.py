@@ -36,7 +36,7 @@ async def resolve(request: RequestContext, settings: Settings, before: Session |
         message = f"Model {name!r} only reads text aloud, so it does not support text output."
         raise ApiError(message, "unsupported_modality", param="output_modalities")
     main = registry.require(name, "speech" if reads else "chat")
-    is_duplex, listening = main.info.task == "duplex", _listening(registry, settings)
+    is_duplex, listening = main.info.task == "duplex", _optional_transcriber(registry, settings)
     request.check_model(main.name)
     speaker = main if reads else _speaker(registry, name, settings)
     sample = before.custom_voice if before and before.settings.voice == settings.voice else None
@@ -70,7 +70,7 @@ def transcriber(registry: ModelRegistry, settings: Settings) -> tuple[ServedMode
     return model, Transcribe(b"", language, prompt, stream=True, keywords=wanted.keywords, languages=codes)
 
 
-def _listening(registry: ModelRegistry, settings: Settings) -> ServedModel | None:
+def _optional_transcriber(registry: ModelRegistry, settings: Settings) -> ServedModel | None:
     """The transcriber, if one is served. Most clients ask for transcripts by default, and can do without them."""
     try:
         return transcriber(registry, settings)[0]

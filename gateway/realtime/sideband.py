@@ -43,6 +43,8 @@ class CallRecord(msgspec.Struct):
 
 
 class _Envelope(msgspec.Struct):
+    """A message between the API process that holds a call and one that has a sideband or a control request."""
+
     kind: Literal[
         "attach", "detach", "command", "hangup", "event", "full", "closed", "accept", "reject", "refer", "done"
     ]
@@ -70,6 +72,8 @@ class _Attachment:
 
 @dataclass(frozen=True)
 class _Hosted:
+    """A call that this process holds, with its sidebands."""
+
     record: CallRecord
     call: Call | None
     """None while it rings."""
@@ -83,7 +87,10 @@ class _Hosted:
 
 
 class SidebandRouter:
-    """One for each API process. It reads one broker inbox, so that no call holds a Redis connection."""
+    """Relays sidebands and control requests to and from the API process that holds each call.
+
+    It reads one broker inbox, so that no call holds a Redis connection.
+    """
 
     def __init__(self, services: Services) -> None:
         self.api = services.dispatcher.id
@@ -108,6 +115,7 @@ class SidebandRouter:
 
     @asynccontextmanager
     async def _publishing(self, hosted: _Hosted) -> AsyncIterator[None]:
+        """Keeps a call's record in the broker, and takes its messages, while the block lasts."""
         await self._announce(hosted.record, self._lease_s)
         self._calls[hosted.record.id] = hosted
         renewing = asyncio.create_task(self._renew(hosted))
@@ -125,7 +133,7 @@ class SidebandRouter:
                 await self._announce(hosted.record, 0.001)
 
     async def find(self, request: RequestContext, call_id: str, dialect: str) -> CallRecord:
-        """Another tenant's call looks like none."""
+        """The record of a call under way. Raises a 404 if there is none, or it is another tenant's."""
         stored = await self._broker.get(_key(call_id[:100]))
         record = msgspec.msgpack.decode(stored, type=CallRecord) if stored else None
         if record is None or (record.tenant, record.dialect) != (request.tenant, dialect):
@@ -140,7 +148,7 @@ class SidebandRouter:
         await self._send(record.api, _Envelope("hangup", record.id))
 
     async def control(self, record: CallRecord, action: Any, body: bytes) -> None:
-        """Has the call's own process do what `Control` does, and raises if it could not."""
+        """Has the call's own process accept, reject or transfer a SIP call, and raises if it could not."""
         name = new_id("ask_")
         answers = self._joined[name] = asyncio.Queue()
         with self._listening():
@@ -194,6 +202,7 @@ class SidebandRouter:
                     await self._send(record.api, _Envelope("detach", record.id, name))
 
     async def _relay_events(self, name: str, transmit: Transmit) -> None:
+        """Sends a sideband the call's events, until the call ends or the sideband falls too far behind."""
         envelopes = self._joined[name]
         with suppress(TimeoutError):
             while (envelope := await envelopes.get()).kind == "event" and envelopes.qsize() < _MAX_UNSENT:
@@ -203,7 +212,10 @@ class SidebandRouter:
                 raise ApiError(f"The call is at its limit of {MAX_SIDEBANDS} sidebands.", "limit_exceeded")
 
     async def _stay_attached(self, record: CallRecord, name: str) -> None:
-        """Returns once the call's record has been missing twice, since a Redis that restarts loses it for a moment."""
+        """Keeps telling the call's process that this sideband is there.
+
+        Returns once the call's record has been missing twice, since a Redis that restarts loses it for a moment.
+        """
         misses = 0
         while misses < 2:
             await asyncio.sleep(self._lease_s / _RENEWALS_PER_LEASE)
@@ -212,6 +224,7 @@ class SidebandRouter:
                 await self._send(record.api, _Envelope("attach", record.id, name, self.api))
 
     async def _renew(self, hosted: _Hosted) -> None:
+        """Keeps a call's record from lapsing, and drops the sidebands that have gone quiet."""
         while True:
             await asyncio.sleep(self._lease_s / _RENEWALS_PER_LEASE)
             with suppress(BrokerError):
@@ -222,6 +235,7 @@ class SidebandRouter:
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
+        """Reads this process's inbox for as long as any call or sideband needs it."""
         if self._reading is None:
             self._reading = asyncio.create_task(self._read())
         try:
@@ -242,13 +256,14 @@ class SidebandRouter:
                 logger.exception("A sideband's message could not be handled.")
 
     def _dispatch(self, envelope: _Envelope) -> None:
+        """Passes a message from the inbox to the call or the sideband that it is for."""
         hosted = self._calls.get(envelope.call)
         call = hosted.call if hosted else None
         if envelope.kind in ("event", "full", "closed", "done"):
             if envelope.sideband in self._joined:
                 self._joined[envelope.sideband].put_nowait(envelope)
         elif hosted and (envelope.kind in ("accept", "reject", "refer") or (envelope.kind == "hangup" and not call)):
-            self._start(self._obey(hosted, envelope))
+            self._start(self._run_control(hosted, envelope))
         elif hosted and call and envelope.kind == "attach":
             self._attach(hosted, call, envelope.sideband, envelope.api)
         elif hosted and envelope.kind == "detach":
@@ -258,7 +273,8 @@ class SidebandRouter:
         elif hosted and call and envelope.sideband in hosted.sidebands:
             call.receive(envelope.data, Sender(models=envelope.models))
 
-    async def _obey(self, hosted: _Hosted, envelope: _Envelope) -> None:
+    async def _run_control(self, hosted: _Hosted, envelope: _Envelope) -> None:
+        """Carries out a control request on a SIP call, and answers the process that sent it."""
         answer = _Envelope("done", "", envelope.sideband)
         try:
             if hosted.control is None:
@@ -275,6 +291,7 @@ class SidebandRouter:
         task.add_done_callback(self._forwarding.discard)
 
     def _attach(self, hosted: _Hosted, call: Call, name: str, api: str) -> None:
+        """Adds a sideband to a call if there is room, or notes that it is still there."""
         if name in hosted.sidebands:
             hosted.sidebands[name].seen_at = time.monotonic()
             return
@@ -286,7 +303,10 @@ class SidebandRouter:
         self._start(self._forward(attachment, _Envelope("closed" if has_room else "full", "", name)))
 
     async def _forward(self, attachment: _Attachment, last: _Envelope) -> None:
-        """Sends all that is waiting as one batch, and `last` at the end. Events are lost while the broker is away."""
+        """Sends a sideband's events to its process in batches, and `last` at the end.
+
+        They are lost while the broker is away.
+        """
         messages: list[bytes | None] = []
         while None not in messages:
             messages = [await attachment.unsent.get()]

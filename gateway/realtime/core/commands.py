@@ -34,7 +34,8 @@ class AppendAudio(Command):
     """The same at 24 kHz, for a model that listens all the time."""
 
 
-class Commit(Command): ...
+class Commit(Command):
+    """Ends the caller's turn by hand."""
 
 
 class ClearInput(Command): ...
@@ -112,6 +113,8 @@ class Write(Command):
 
 
 class Finish(Command):
+    """Ends a response, from its responder."""
+
     response_id: str
     result: Done | ApiError
 
@@ -135,5 +138,7 @@ class WrapUp(Command):
 
 
 class End(Command):
+    """Ends the call."""
+
     reason: EndReason
     error: ApiError | None = None

@@ -17,6 +17,8 @@ MAX_BYTES = 64_000_000
 
 @dataclass
 class _Transcribing:
+    """An item's utterance whose transcript is still to come, and how many of its pieces have been reported."""
+
     item_id: str
     content_index: int
     utterance: Utterance
@@ -25,6 +27,8 @@ class _Transcribing:
 
 
 class Conversation:
+    """A call's items, in order and within its limits. Each change is reported as an event."""
+
     def __init__(self, emit: events.Emit) -> None:
         self.id = new_id("conv_")
         self.items: list[Item] = []
@@ -37,6 +41,7 @@ class Conversation:
         return sum(each.utterance.held_bytes for each in self.transcribing)
 
     def find(self, item_id: str, code: str, param: str = "item_id") -> Item:
+        """The item with that id. Raises an error with `code` if there is none."""
         for item in self.items:
             if item.id == item_id:
                 return item
@@ -87,16 +92,16 @@ class Conversation:
         """Reports transcripts in the order of their items, as clients join them, and yields each that is whole."""
         while self.transcribing:
             first = self.transcribing[0]
-            place, utterance, session = (first.item_id, first.content_index), first.utterance, first.session
+            ids, utterance, session = (first.item_id, first.content_index), first.utterance, first.session
             for piece in utterance.pieces[first.reported :] if session.transcription else ():
-                self._emit(events.TranscriptDelta(*place, piece))
+                self._emit(events.TranscriptDelta(*ids, piece))
             first.reported = len(utterance.pieces)
             if not utterance.done.is_set():
                 return
             self.transcribing.popleft()
             self._size_bytes = sum(map(size_bytes, self.items))
             if session.transcription:
-                self._emit(events.Transcribed(*place, utterance, session.settings.logprobs))
+                self._emit(events.Transcribed(*ids, utterance, session.settings.logprobs))
             yield utterance
 
     def make_room(self, audio_bytes: int) -> None:

@@ -39,12 +39,16 @@ class SpeechStopped(Event):
 
 
 class IdleTimedOut(Event):
+    """The caller has been silent for the idle timeout, and that silence has become a turn."""
+
     item_id: str
     audio_start_ms: int
     audio_end_ms: int
 
 
 class InputCommitted(Event):
+    """The caller's turn has ended, and is about to become an item."""
+
     item_id: str
     previous_item_id: str | None
 
@@ -126,6 +130,8 @@ class ResponseDone(Event):
 
 
 class PlaybackChanged(Event):
+    """The server has started, finished or dropped its playing of a response."""
+
     response_id: str
     change: Literal["started", "stopped", "cleared"]
 
@@ -146,6 +152,8 @@ class AudioPlayed(Event):
 
 
 class WordsPlayed(Event):
+    """The server's playback has reached the end of these words."""
+
     item_id: str
     text: str
 

@@ -78,7 +78,7 @@ class SpokenText:
         return self.written[: self.sent][: self._heard]
 
     def complete(self) -> None:
-        """All of the text has its audio."""
+        """Notes that all of the text has its audio."""
         self.is_complete = True
 
     def cut_sentence_start(self) -> int:
@@ -88,11 +88,12 @@ class SpokenText:
         return ends[-1] if ends else 0
 
     def truncate(self, audio_s: float) -> None:
+        """Cuts the transcript to the words that were heard by `audio_s`."""
         heard = min(self.said_by(audio_s), self.sent)
         self._heard = heard if self._heard is None else min(self._heard, heard)
 
     def said_by(self, audio_s: float) -> int:
-        """Where the last word that has ended by then ends in the text."""
+        """How many characters of the text, in whole words, had been said by that moment of the audio."""
         if self.is_complete and audio_s >= self.audio_s:
             return len(self.written)
         count = len(self.word_ends)

@@ -60,7 +60,10 @@ class Machine:
         return min((at for at in (self.listener.wake_at, self._idle_at, self._keys_at) if at is not None), default=None)
 
     def handle(self, command: commands.Command, now: float) -> None:
-        """Raises an `ApiError`, having changed nothing, if the command is refused."""
+        """Applies one command, and starts whatever that makes due.
+
+        Raises an `ApiError`, having changed nothing, if the command is refused.
+        """
         self._now, paused = now, self.listener.paused
         self._apply(command)
         if not isinstance(command, commands.WrapUp | commands.End):
@@ -80,6 +83,7 @@ class Machine:
             raise ApiError(message, "rate_limit_exceeded", status=429)
 
     def _apply(self, command: commands.Command) -> None:
+        """Makes the change that one command asks for."""
         conversation = self.conversation
         match command:
             case commands.Play(size_bytes) if self.playback:
@@ -156,16 +160,19 @@ class Machine:
 
     @property
     def _active(self) -> Response | None:
+        """The response in the conversation that is still being made, if any."""
         return self._responses.get(self._latest_id)
 
     @property
     def _idle_at(self) -> float | None:
+        """When the idle timeout falls due, or None if it is not running."""
         timeout_ms = self.session.idle_timeout_ms
         if timeout_ms is None or not self._awaits_caller or self._active or self._caller_speaks or self._keys:
             return None
         return max(self._plays_until, self.listener.spoke_at, self._idle_from) + timeout_ms / 1000
 
     def _configure(self, session: Session) -> None:
+        """Takes a new session, and changes the responder if its kind has changed."""
         before, self.session = self.session, session
         if before.idle_timeout_ms is None:
             self._idle_from = self._now
@@ -183,10 +190,12 @@ class Machine:
         self.responder.close()
 
     def _listen(self, command: commands.Command) -> None:
+        """Gives the listener a command, and acts on what it heard."""
         over_reply = self._plays_until > self._now + (0 if self._active else _REPLY_ENDING_S)
         self._react(self.listener.handle(command, self._now, over_reply=over_reply))
 
     def _react(self, heard: list[events.Event | TurnEnded]) -> None:
+        """Acts on the listener's events: the caller's speech interrupts a reply, and a turn's end may start one."""
         for event in heard:
             if isinstance(event, TurnEnded):
                 self._end_turn(event)
@@ -204,6 +213,7 @@ class Machine:
                     self.responder.prefill(self.session, self.conversation.items)
 
     def _end_turn(self, ended: TurnEnded) -> None:
+        """Adds the caller's finished turn to the conversation, and answers it if the session does."""
         items = self.conversation.items
         self._emit(events.InputCommitted(ended.item_id, items[-1].id if items else None))
         item = MessageItem("user", [ended.turn.utterance], ended.item_id, idle=ended.idle)
@@ -217,6 +227,7 @@ class Machine:
             self._start_what_is_due()
 
     def _enter_keys(self) -> None:
+        """Adds the keys that were pressed to the conversation, as a message from the caller."""
         text, self._keys, self._keys_at = f"I pressed these keys: {' '.join(self._keys)}", "", None
         self.conversation.add(MessageItem("user", [text]), len(self.conversation.items), self.session)
         self._emit(events.KeysEntered(text))
@@ -231,6 +242,7 @@ class Machine:
             self._queued.appendleft(commands.Resume(when_idle=True, gives_way=True))
 
     def _start_what_is_due(self) -> None:
+        """Starts the answer to the last turn, or else the next queued response, once nobody is speaking."""
         while not (self._active or self._caller_speaks or self._keys):
             if not self._answer_is_due and (not self._queued or self.conversation.transcribing):
                 return
@@ -243,12 +255,14 @@ class Machine:
                 self._emit(events.Refused(error))
 
     def _speculate(self) -> None:
+        """Has the responder begin its answer during a pause that may end the turn, or drop one that it began."""
         paused, items = self.listener.paused, None
         if paused and self._caller_speaks and self.session.answers_turns and not self._active:
             items = [*self.conversation.items, MessageItem("user", [paused])]
         self.responder.speculate(self.session, items)
 
     def _respond(self, request: commands.Respond | None) -> None:
+        """Starts a response. With no `request`, it answers the turn that has just ended."""
         asked = request or commands.Respond()
         session, turn = asked.session or self.session, None
         session.check_can_respond()
@@ -298,6 +312,7 @@ class Machine:
         self._forget(response)
 
     def _forget(self, response: Response) -> None:
+        """Drops a response that has ended. After the conversation's own, the call waits for the caller."""
         if response is self._active:
             self._plays_until, self._awaits_caller = max(self._plays_until, self._now), True
         del self._responses[response.id]

@@ -23,13 +23,15 @@ class _Clip:
 
 
 class Playback:
+    """The queue of replies' audio, which the server plays a frame at a time."""
+
     def __init__(self, emit: events.Emit) -> None:
         self._emit = emit
         self._clips: dict[str, _Clip] = {}
 
     @property
     def backlog_bytes(self) -> int:
-        """The audio that is waiting. None while the first clip has run dry, so that it can always be written."""
+        """How much audio is waiting. It is 0 while the first clip has run dry, so that it can always be written."""
         sizes = [len(clip.unplayed) for clip in self._clips.values()]
         return sum(sizes) if sizes and sizes[0] else 0
 

@@ -14,6 +14,8 @@ from gateway.realtime.core.session import Session, Settings
 
 @dataclass(frozen=True)
 class TurnEnded:
+    """The listener's news that a turn is over: by a pause, a commit (`by_hand`) or the idle timeout."""
+
     item_id: str
     turn: Turn
     by_hand: bool = False
@@ -33,9 +35,11 @@ class Listener(Protocol):
     def buffered_bytes(self) -> int: ...
 
     @property
-    def wake_at(self) -> float | None: ...
+    def wake_at(self) -> float | None:
+        """When it next needs a `Tick`."""
 
-    def handle(self, command: Command, now: float, *, over_reply: bool) -> list[Event | TurnEnded]: ...
+    def handle(self, command: Command, now: float, *, over_reply: bool) -> list[Event | TurnEnded]:
+        """Takes a command, and returns what was heard. `over_reply` says whether a reply is playing."""
 
     def time_out(self, length_ms: int, now: float) -> list[Event | TurnEnded]:
         """Commits the latest silence as a turn."""
@@ -55,7 +59,7 @@ class Responder:
         raise NotImplementedError
 
     def restrict(self, wanted: Session) -> Settings:
-        """As much of an update as it can take."""
+        """As much of an update's settings as it can take."""
         return wanted.settings
 
     def configure(self, session: Session) -> None: ...

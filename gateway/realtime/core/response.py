@@ -16,6 +16,8 @@ CancelReason = Literal["turn_detected", "client_cancelled"]
 
 
 class Response:
+    """One response of a call: its status, and the items that it writes, each reported as it opens, grows and closes."""
+
     def __init__(
         self,
         emit: events.Emit,
@@ -66,6 +68,7 @@ class Response:
                 self._write_call(delta)
 
     def finish(self, result: Done | ApiError) -> None:
+        """Ends the response, after sending the text and the tool calls that were held back, unless it failed."""
         if isinstance(result, ApiError):
             self.error = result
             return self._end("failed")
@@ -83,11 +86,12 @@ class Response:
         self._end("cancelled")
 
     def _end(self, status: Literal[Status, "cancelled", "failed"]) -> None:
-        self._close("completed" if status == "completed" else "incomplete")
+        self._close_item("completed" if status == "completed" else "incomplete")
         self.status = status
         self._emit(events.ResponseDone(self))
 
     def _send_text(self, offset: int) -> None:
+        """Sends the text up to `offset` that has not been sent yet."""
         text = self.text
         if offset > text.sent:
             message = self._message()
@@ -97,20 +101,22 @@ class Response:
             self._emit(events.OutputDelta(self, message, delta))
 
     def _message(self) -> MessageItem:
+        """The open message, which is begun if there is none."""
         if not isinstance(message := self._open, MessageItem):
-            self._begin(message := MessageItem("assistant", [], status="in_progress"))
+            self._open_item(message := MessageItem("assistant", [], status="in_progress"))
             message.parts = [self.text if self.is_spoken else ""]
         return message
 
     def _write_call(self, delta: CallDelta) -> None:
         if delta.name:
-            self._begin(FunctionCall(delta.name, status="in_progress"))
+            self._open_item(FunctionCall(delta.name, status="in_progress"))
         if isinstance(call := self._open, FunctionCall) and delta.arguments:
             call.arguments += delta.arguments
             self._emit(events.OutputDelta(self, call, delta.arguments))
 
-    def _begin(self, item: MessageItem | FunctionCall) -> None:
-        self._close("completed")
+    def _open_item(self, item: MessageItem | FunctionCall) -> None:
+        """Closes the open item, and adds this one to the response and the conversation."""
+        self._close_item("completed")
         self._open = item
         self.output.append(item)
         if self.conversation:
@@ -118,7 +124,7 @@ class Response:
             self._after = item
         self._emit(events.OutputStarted(self, item, self.conversation.id_before(item) if self.conversation else None))
 
-    def _close(self, status: Status) -> None:
+    def _close_item(self, status: Status) -> None:
         if item := self._open:
             item.status, self._open = status, None
             self._emit(events.OutputDone(self, item, self.conversation.id_before(item) if self.conversation else None))

@@ -26,6 +26,8 @@ PCM = AudioFormat(rate=OUTPUT_RATE)
 
 
 class TurnDetection(Struct, frozen=True):
+    """How the end of the caller's turn is found, and what follows it."""
+
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     threshold: float = 0.5
     prefix_padding_ms: int = 300
@@ -37,6 +39,8 @@ class TurnDetection(Struct, frozen=True):
 
 
 class Transcription(Struct, frozen=True, omit_defaults=True):
+    """Which transcriber writes down the caller's words, and its hints."""
+
     model: str = ""
     language: str = ""
     languages: list[str] = []
@@ -103,14 +107,17 @@ class Session:
 
     @property
     def detection(self) -> TurnDetection | None:
+        """The turn detection in force, or None if it is off or of no use."""
         return self.settings.turn_detection if self.finds_turns else None
 
     @property
     def answers_turns(self) -> bool:
+        """Whether the end of a turn starts a response unasked."""
         return bool(self.detection and self.detection.create_response) and self.kind in ("chat", "reading")
 
     @property
     def interrupts(self) -> bool:
+        """Whether the caller's speech cuts a reply off."""
         return bool(self.detection and self.detection.interrupt_response) and self.takes_turns
 
     @property
@@ -129,7 +136,7 @@ class Session:
 
     @property
     def transcription(self) -> Transcription | None:
-        """None if the client wants no transcripts."""
+        """The settings for the caller's transcripts, or None if the client wants none."""
         return self.settings.transcription or (Transcription() if self.kind == "transcription" else None)
 
     def check_can_respond(self) -> None:

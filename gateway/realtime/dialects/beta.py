@@ -7,6 +7,8 @@ from gateway.wire.realtime_beta import downgrade
 
 
 class Beta(Ga):
+    """The beta dialect: GA, with each event translated as it is sent."""
+
     def _send(self, kind: str, /, **fields: Any) -> None:
         if event := downgrade({"type": kind, **fields}):
             self._call.send(event)

@@ -39,6 +39,8 @@ _DECODED_BYTES = 1 << 16
 
 
 class Ga:
+    """Translates between the Realtime API's messages and the call's commands and events."""
+
     name = "realtime"
     frame_ms: int | None = None
 
@@ -110,29 +112,32 @@ class Ga:
         self._call.send({"type": kind, **fields})
 
     def _report_output(self, event: events.OutputStarted | events.OutputDelta | events.OutputDone) -> None:
+        """Sends the events for the start, growth or end of a response's message or tool call."""
         response, item = event.response, event.item
-        place = {"response_id": response.id, "output_index": response.output.index(item)}
+        position = {"response_id": response.id, "output_index": response.output.index(item)}
         if isinstance(event, events.OutputStarted):
-            self._send("response.output_item.added", **place, item=describe_item(item))
+            self._send("response.output_item.added", **position, item=describe_item(item))
             self._report_item("added", event)
         if isinstance(item, MessageItem):
-            self._report_content(event, response, place | {"item_id": item.id, "content_index": 0})
+            self._report_content(event, response, position | {"item_id": item.id, "content_index": 0})
         elif isinstance(item, FunctionCall) and not isinstance(event, events.OutputStarted):
-            ids = place | {"item_id": item.id, "call_id": item.call_id}
+            ids = position | {"item_id": item.id, "call_id": item.call_id}
             if isinstance(event, events.OutputDelta):
                 self._send("response.function_call_arguments.delta", **ids, delta=event.delta)
             else:
                 self._send("response.function_call_arguments.done", **ids, name=item.name, arguments=item.arguments)
         if isinstance(event, events.OutputDone):
             self._report_item("done", event)
-            self._send("response.output_item.done", **place, item=describe_item(item))
+            self._send("response.output_item.done", **position, item=describe_item(item))
 
     def _report_item(self, step: str, event: events.OutputStarted | events.OutputDone) -> None:
+        """Tells the client of a response's item, if it is in the conversation."""
         if event.response.conversation:
             item = describe_item(event.item)
             self._send(f"conversation.item.{step}", item=item, previous_item_id=event.previous_item_id)
 
     def _report_content(self, event: events.Event, response: Response, ids: Json) -> None:
+        """Sends the events for a message's text or audio."""
         kind, key, stream = ("audio", "transcript", "audio_transcript") if response.is_spoken else ("text",) * 3
         match event:
             case events.OutputStarted():
@@ -156,6 +161,7 @@ class Ga:
             self._send("response.output_audio.delta", **ids, delta=audio)
 
     async def _command(self, event: wire.ClientEvent, sender: Sender) -> commands.Command:
+        """The command that a client's event asks for."""
         call = self._call
         match event:
             case wire.Commit() | wire.Clear():
@@ -180,6 +186,10 @@ class Ga:
         return commands.ClearOutput()
 
     async def _respond(self, given: Json, sender: Sender) -> commands.Respond:
+        """The command for a `response.create`.
+
+        It is a `Say` if the instructions only ask for a text to be read aloud.
+        """
         call, options = self._call, wire.convert_field("response", given, wire.ResponseOptions)
         changes = {key: value for key, value in given.items() if key in _RESPONSE_SETTINGS and value is not None}
         session = await call.resolve(updated(call.session.settings, changes, "response"), sender)
@@ -208,6 +218,7 @@ class _ItemReader:
         self._media, self._media_count = MediaLoader(call.context.services), 0
 
     async def read(self, given: wire.NewItem | wire.Reference, param: str) -> Item:
+        """A client's item as the core's, with its media loaded."""
         item_id = given.id or new_id("item_")
         if isinstance(given, wire.Reference):
             return self._call.machine.conversation.find(given.id, "item_not_found", f"{param}.id")
@@ -226,6 +237,7 @@ class _ItemReader:
         return MessageItem("system" if given.role == "developer" else given.role, parts, item_id)
 
     async def _part(self, content: wire.Content, param: str) -> Part:
+        """One part of a client's message. A picture is fetched, and audio begins to be transcribed."""
         call, session, services = self._call, self._call.session, self._call.context.services
         if isinstance(content, wire.TextContent):
             return content.text

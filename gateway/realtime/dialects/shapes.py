@@ -102,6 +102,7 @@ def describe_item(item: Item) -> Json:
 
 
 def _content(part: Part, role: str) -> Json:
+    """One part of an item, as the Realtime API shows it."""
     if isinstance(part, str):
         return {"type": "output_text" if role == "assistant" else "input_text", "text": part}
     if isinstance(part, Media):
@@ -116,6 +117,7 @@ def _takes_no_detection(settings: Settings) -> bool:
 
 
 def _nested(settings: Settings) -> Json:
+    """The core's settings in the Realtime API's nested shape."""
     flat = {key: value for key, value in msgspec.to_builtins(settings).items() if key not in _RENAMED}
     detection = msgspec.to_builtins(msgspec.convert(flat.pop("turn_detection"), wire.Detection | None))
     noise = flat.pop("noise_reduction")

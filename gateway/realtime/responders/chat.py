@@ -19,6 +19,8 @@ from gateway.realtime.responders.reply import Reply
 
 
 class ChatResponder(Responder):
+    """Answers with a chat model or a cascade, and starts early where it can."""
+
     def __init__(self, context: CallContext, session: Session) -> None:
         self._context = context
         self._streaming: dict[str, tuple[Reply, asyncio.Task[None]]] = {}
@@ -67,6 +69,7 @@ class ChatResponder(Responder):
         self._prefill = self._speculative = self._latest = None
 
     def _prompt(self, session: Session, items: Sequence[Item], request: Respond | None) -> Prompt:
+        """All that the reply to a request depends on: the text to say, or the conversation to answer."""
         if isinstance(request, Resume):
             return Prompt(session, [], automatic=True, remainder=self._remainder(session, items))
         if not isinstance(request, Say):
@@ -105,6 +108,7 @@ class ChatResponder(Responder):
         return Remainder(interruptions, reply.said + said, reply.source)
 
     async def _stream(self, response_id: str, reply: Reply, turn: Turn | None) -> None:
+        """Passes a reply's events to the call as commands, no faster than its client takes them."""
         submit = self._context.submit
         try:
             async for event in reply.events():
@@ -125,7 +129,7 @@ class ChatResponder(Responder):
 
 
 class ReadingResponder(ChatResponder):
-    """Has only a voice, so it reads aloud what it is given, or else what was added since it last spoke."""
+    """Answers with only a speech model: it reads aloud what it is given, or else what was added since it last spoke."""
 
     def prefill(self, session: Session, items: Sequence[Item]) -> None: ...
 

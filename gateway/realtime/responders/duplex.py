@@ -43,14 +43,20 @@ class DuplexResponder(Responder):
         self.configure(session)
 
     def restrict(self, wanted: Session) -> Settings:
-        """Once the model has spoken, it keeps its role and voice. An error would end the call for some clients."""
+        """As much of an update as the model can take.
+
+        Once the model has spoken, it keeps its role and voice. An error would end the call for some clients.
+        """
         if not self._has_spoken or wanted.takes_turns:
             return wanted.settings
         kept = self._session.settings
         return replace(wanted.settings, model=self._session.model, instructions=kept.instructions, voice=kept.voice)
 
     def configure(self, session: Session) -> None:
-        """Clients send their settings after connecting, and some after their first audio, so the job may begin anew."""
+        """Starts the model's job, or starts it again if its model, role or voice has changed.
+
+        Clients send their settings after connecting, and some after their first audio, so this is common.
+        """
         self._session, registry, settings = session, self._context.services.registry, session.settings
         model = registry.require(session.model, "chat")
         voice = resolve_samples(registry, model, [(settings.voice, session.custom_voice)], settings.model).speakers[0]
@@ -107,6 +113,7 @@ class DuplexResponder(Responder):
             self._context.submit(Finish(response.id, self.hand_over()))
 
     async def _relay(self, stream: DuplexStream) -> None:
+        """Turns the model's frames into responses, and ends the call if its job fails."""
         text = ""
         try:
             async with aclosing(stream.events()) as events:

@@ -49,6 +49,7 @@ class Prompt:
 
 
 def entries_of(items: Sequence[Item]) -> list[PromptMessage]:
+    """A conversation's items as a chat model's messages, whose speech may not be transcribed yet."""
     entries: list[PromptMessage] = []
     for item in items:
         if isinstance(item, FunctionOutput):
@@ -64,7 +65,9 @@ def entries_of(items: Sequence[Item]) -> list[PromptMessage]:
 
 
 async def messages_of(prompt: Prompt, max_media: int) -> list[Message]:
-    """Waits for the transcripts, and leaves out the messages that come to nothing.
+    """The messages to give the chat model.
+
+    Waits for the transcripts, and leaves out the messages that come to nothing.
 
     Beyond the newest `max_media` recordings and pictures, speech is given as text, and pictures are left out.
     """

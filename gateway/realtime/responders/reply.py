@@ -30,7 +30,10 @@ logger = logging.getLogger("gateway.turns")
 
 
 class Reply:
-    """The client knows nothing of it until its `events` are read, so it can begin before it is wanted."""
+    """One reply, which is generated into a buffer.
+
+    The client knows nothing of it until its `events` are read, so it can begin before it is wanted.
+    """
 
     def __init__(self, context: CallContext, prompt: Prompt, after: "Reply | None" = None) -> None:
         """`after` is a prefill, whose work this would repeat if it did not wait for it."""
@@ -53,7 +56,7 @@ class Reply:
         self._task.cancel()
 
     async def events(self) -> AsyncIterator[ReplyEvent]:
-        """From the start, up to and including `Done`."""
+        """Releases the reply, and yields its events from the start, up to and including `Done`."""
         self._timings.release()
         event: ReplyEvent | ApiError | None = None
         while not isinstance(event, Done):
@@ -66,6 +69,7 @@ class Reply:
             yield event
 
     async def _fill(self, context: CallContext, after: "Reply | None") -> None:
+        """Generates the reply into the buffer, and pauses while that is full."""
         span, outcome = Span("reply"), "cancelled"
         current_span.set(span)
         try:
@@ -110,6 +114,7 @@ class Reply:
         return timings
 
     async def _generate(self, context: RequestContext) -> AsyncGenerator[ReplyEvent, None]:
+        """The reply's events, from the chat model or from reading a text aloud."""
         session, settings, services = self.prompt.session, self.prompt.session.settings, context.services
         if not await self._choose_source(services.config.limits):
             yield Done()
@@ -129,7 +134,10 @@ class Reply:
                 yield event
 
     async def _choose_source(self, limits: Limits) -> bool:
-        """Waits for the transcripts, which show what is to be said. False if nothing is."""
+        """Waits for the transcripts, and sets `source` to the text to read or the task to run.
+
+        False if there is nothing to say.
+        """
         prompt, rest = self.prompt, self.prompt.remainder
         for said in rest.interruptions if rest else ():
             await said.done.wait()

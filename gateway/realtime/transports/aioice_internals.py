@@ -20,6 +20,8 @@ def on_packet(connection: Connection, notify: Callable[[], None]) -> None:
     """Reports each packet of data from the peer, and each of its checks. aioice takes 30 s to miss a peer."""
 
     def reporting(handle: Callable[..., None]) -> Callable[..., None]:
+        """Wraps a handler so that it first calls `notify`."""
+
         def report(*arguments: Any) -> None:
             notify()
             handle(*arguments)
@@ -40,6 +42,7 @@ async def listen(connection: Connection, address: str, settings: WebRtc, own_add
     gather_relayed = connection.get_component_candidates
 
     async def gather(component: int, addresses: list[str], timeout: int = 5) -> list[Candidate]:  # noqa: ASYNC109
+        """Stands in for aioice's gathering: our own sockets' candidates, and those from STUN and TURN servers."""
         candidates = [each.local_candidate for each in (socket, *own)]
         if connection.stun_server:
             with suppress(Exception):  # As in aioice, a server that fails only costs its candidate.
@@ -51,6 +54,8 @@ async def listen(connection: Connection, address: str, settings: WebRtc, own_add
 
 
 class _OwnPacketsOnly(StunProtocol):
+    """An ICE socket that ignores packets from any address but its own."""
+
     def datagram_received(self, data: bytes | str, addr: tuple[Any, ...]) -> None:
         if addr[0] == self.local_candidate.host:
             super().datagram_received(data, addr)

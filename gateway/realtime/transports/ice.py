@@ -27,7 +27,7 @@ def may_probe(host: str, local_address: str, allowed_networks: Sequence[str]) ->
 
 
 def bind_address(reached_at: str, public_address: str | None) -> str:
-    """The address that the offer came to, unless media is to come another way than through a proxy or a NAT."""
+    """Where a call's media listens: on the address that the offer came to, or on all behind a proxy or a NAT."""
     public = ip_address(public_address or reached_at)
     if public_address is None or (public.is_loopback and ip_address(reached_at).is_loopback):
         return reached_at

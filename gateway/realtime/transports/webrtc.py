@@ -47,6 +47,8 @@ _TOO_LARGE = (
 
 
 class _OutgoingAudio(MediaStreamTrack):
+    """The track from which aiortc takes the replies' Opus packets."""
+
     kind = "audio"
 
     def __init__(self) -> None:
@@ -58,6 +60,8 @@ class _OutgoingAudio(MediaStreamTrack):
 
 
 class WebRtcTransport:
+    """A call's WebRTC connection: audio on a media track, and messages on a data channel."""
+
     frame_ms: int | None = PACKET_MS
 
     def __init__(self, settings: WebRtc, grant: Grant | None = None) -> None:
@@ -123,7 +127,10 @@ class WebRtcTransport:
             self._writable.set()
 
     async def transmit(self, message: bytes) -> None:
-        """Waits for the data channel to open. If the offer had none, only sidebands get events."""
+        """Sends a message on the data channel, once it is open and has room.
+
+        If the offer had none, only sidebands get events.
+        """
         await self._writable.wait()
         if self._channel:
             with suppress(InvalidStateError):
@@ -151,6 +158,7 @@ class WebRtcTransport:
         await self._connection.close()
 
     def _hear(self, sequence_number: int, payload: bytes) -> None:
+        """Decodes one of the caller's packets, and gives the call its audio a few packets at a time."""
         if self._call and (pcm := self._decoder.decode(sequence_number, payload)):
             self._heard += pcm
             if _HEARD.seconds(self._heard) >= _BATCH_S:
@@ -161,7 +169,7 @@ class WebRtcTransport:
         self._alive_at = time.monotonic()
 
     def _open_channel(self, channel: RTCDataChannel) -> None:
-        """OpenAI's clients name it `oai-events`. The first is used, whatever its name."""
+        """Takes the first data channel for events, whatever its name. OpenAI's clients call it `oai-events`."""
         if self._channel is None:
             self._channel = channel
             channel.bufferedAmountLowThreshold = _MAX_BUFFERED_BYTES
@@ -175,7 +183,7 @@ class WebRtcTransport:
 
 
 def _read_offer(offer: str) -> tuple[SessionDescription, list[RTCIceCandidate]]:
-    """The offer without its candidates, and those."""
+    """Parses and checks an SDP offer. Returns it without its ICE candidates, and those apart."""
     if len(offer) > MAX_OFFER_BYTES:
         message = f"The offer is larger than the limit of {MAX_OFFER_BYTES:,} bytes."
         raise ApiError(message, "limit_exceeded", param="sdp")

@@ -55,7 +55,7 @@ class Captioned:
 
 
 def logprobs_of(words: list[Word], result: Transcription, following: list[Word]) -> list[Logprob]:
-    """Those of the tokens that spell `words`, after which the result has only the words `following`."""
+    """The log-probabilities of the tokens of `words`, after which the result has only the words `following`."""
     after_bytes, own_bytes = (len("".join(word.text for word in each).encode()) for each in (following, words))
     chosen, from_end = [], 0
     for logprob in reversed(result.transcript.logprobs):
@@ -66,7 +66,10 @@ def logprobs_of(words: list[Word], result: Transcription, following: list[Word])
 
 
 class Captions:
-    """Those of one turn. What has been sent changes only in `update`, so it can be held still during a pause."""
+    """The live captions of one turn.
+
+    What has been sent changes only in `update`, so it can be held still during a pause.
+    """
 
     def __init__(self) -> None:
         self.sent = Captioned()
@@ -95,6 +98,7 @@ class Captions:
             self._pass.cancel()
 
     def _confirm(self, result: Transcription) -> None:
+        """Marks as sent the words on which this pass agrees with the one before."""
         words, count = self.sent.unsent(result), 0
         for earlier, word in zip(_spoken(self._unconfirmed), words, strict=False):
             margin_s = _LAST_WORD_MARGIN_S if word is words[-1] else _MARGIN_S

@@ -38,7 +38,10 @@ _HISTORY_S = _MAX_DELAY_S + _LESSON_S + _TAIL_S
 
 
 class EchoCanceller:
-    """It takes a reply to be played as soon as it is sent, and finds out from the input how much later it was."""
+    """Removes the echo of the replies from the caller's audio.
+
+    It takes a reply to be played as soon as it is sent, and finds out from the input how much later it was.
+    """
 
     def __init__(self, rate: int) -> None:
         self._is_residue = False
@@ -166,13 +169,14 @@ class EchoCanceller:
         return any(0 <= position - restart < _TAIL_S * self._rate for restart in self._restarts)
 
     def _remember(self, heard: np.ndarray, played: np.ndarray) -> None:
+        """Adds to the histories of what was heard and what was played."""
         self._position += len(played)
         self._quiet_samples = 0 if played.any() else self._quiet_samples + len(played)
         self._heard = np.concatenate([self._heard, heard])[len(heard) :]
         self._played = np.concatenate([self._played, played])[len(played) :]
 
     def _cancel(self, count: int) -> np.ndarray:
-        """Gives AEC3 the last `count` samples before those that are held back."""
+        """Runs AEC3 on the last `count` samples before those held back, and returns them without their echo."""
         assert self._aec
         end = len(self._heard) - len(self._held)
         played_end = end - max(0, self._delay - round(_LEAD_S * self._rate))

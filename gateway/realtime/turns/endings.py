@@ -8,6 +8,8 @@ from gateway.realtime.core.session import TurnDetection
 
 
 class _Waits(NamedTuple):
+    """How long a pause must be to end a turn, by how sure it is that the turn is over."""
+
     sure_ms: int
     """The words read as finished, and the turn model hears them so."""
     likely_ms: int
@@ -101,12 +103,13 @@ def has_words(transcript: str) -> bool:
 
 
 def is_backchannel(transcript: str) -> bool:
+    """Whether the words only acknowledge, as "mm-hm" and "okay" do."""
     words = regex.findall(r"\w+", _SOUND_LABEL.sub(" ", transcript).casefold())
     return "?" not in transcript and all(map(_ACKNOWLEDGEMENT.fullmatch, words))
 
 
 def _doubt(transcript: str, words: _Words) -> float:
-    """From 0 for words that read as finished, to 1 for words that cannot be."""
+    """How unfinished a transcript reads, from 0 for a whole sentence to 1 for words that cannot end one."""
     text = transcript.rstrip(_CLOSERS).replace("’", "'").casefold()
     last = _LAST_WORD.search(text)
     if last is None or text.endswith(("?", "？", "؟")):

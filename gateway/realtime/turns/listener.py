@@ -43,7 +43,10 @@ _KEPT_QUIET_MS = 30_000
 
 
 class TurnListener:
-    """The core's `Listener`. Like the core, it never waits: the recognizer does its slow work."""
+    """Buffers the caller's audio, and finds where each turn starts and ends.
+
+    Like the core, it never waits: the recognizer does its slow work.
+    """
 
     def __init__(self, session: Session, recognizer: Recognizer) -> None:
         self.item_id = new_id("item_")
@@ -113,6 +116,7 @@ class TurnListener:
 
     @property
     def _end(self) -> int:
+        """The position of the end of the buffered audio."""
         return self._start + len(self._pcm) // 2
 
     @property
@@ -120,6 +124,7 @@ class TurnListener:
         return self._pause_frames * FRAME_SAMPLES // _SAMPLES_PER_MS
 
     def _configure(self, session: Session) -> None:
+        """Takes a new session, and drops the turn or the pause that its changes make stale."""
         old, new, self._session = self._session, session, session
         if (old.settings.input_format, not old.detection) != (new.settings.input_format, not new.detection):
             self._drop_turn()
@@ -128,6 +133,7 @@ class TurnListener:
             self._speculate()
 
     def _append(self, audio: commands.AppendAudio, over_reply: bool) -> None:
+        """Buffers more audio, follows the speech in it, and updates the captions."""
         self._pcm += audio.pcm
         self._heard_at, detection = self._now, self._session.detection
         if detection and audio.speech:
@@ -145,6 +151,7 @@ class TurnListener:
                 self._events.append(events.TranscriptDelta(self.item_id, 0, text))
 
     def _hear_frame(self, probability: float, detection: TurnDetection, over_reply: bool) -> None:
+        """Takes one frame's probability of speech, which may start a turn, lengthen a pause, or end the turn."""
         self._position += FRAME_SAMPLES
         threshold = detection.threshold
         if probability >= threshold:
@@ -166,11 +173,13 @@ class TurnListener:
             self._end_turn()
 
     def _may_be_backchannel(self, detection: TurnDetection) -> bool:
+        """Whether the speech so far is short enough to be a mere "mm-hm"."""
         speech_ms = (self._position - self._speech_start) // _SAMPLES_PER_MS - self._pause_ms
         is_short = speech_ms < _LONGEST_BACKCHANNEL_MS and self._pause_ms < self._wait_ms(detection)
         return is_short and detection.type == "semantic_vad"
 
     def _wait_ms(self, detection: TurnDetection) -> int:
+        """How long the present pause must last to end the turn."""
         if detection.type == "server_vad":
             return detection.silence_duration_ms
         return (self.paused and self.paused.wait_ms) or endings.longest_wait_ms(detection)
@@ -187,6 +196,7 @@ class TurnListener:
             self.paused = self._recognizer.start(self._session, bytes(self._pcm), self._captions.sent)
 
     def _has_died_away(self) -> bool:
+        """Whether the last frame is very quiet beside the last second."""
         levels = abs(from_pcm16(self._pcm[-2 * RATE :]))
         return bool(levels[-FRAME_SAMPLES:].max() <= _QUIET_SHARE * levels.max())
 
@@ -205,6 +215,7 @@ class TurnListener:
         return None
 
     def _confirm_turn(self) -> None:
+        """Announces that the caller has started to speak."""
         self._tentative = False
         self._events.append(events.SpeechStarted(self.item_id, self._start // _SAMPLES_PER_MS))
 
@@ -216,6 +227,7 @@ class TurnListener:
         self._commit(self._end if by_hand else self._position, said, by_hand=by_hand)
 
     def _drop_turn(self) -> None:
+        """Stops following the turn under way, without committing it."""
         if self._speaking and not self._tentative:
             self._events.append(events.SpeechStopped(self.item_id, self._position // _SAMPLES_PER_MS))
         self._speaking = self._tentative = False
@@ -223,6 +235,7 @@ class TurnListener:
         self._drop_pause()
 
     def _drop_pause(self) -> None:
+        """Cancels the transcription that a pause had started."""
         if self.paused:
             self._recognizer.cancel(self.paused)
         self.paused = self._judged = None
@@ -236,6 +249,7 @@ class TurnListener:
         self._end_turn(by_hand=True)
 
     def _commit(self, end: int, said: Utterance | None = None, *, by_hand: bool = False, idle: bool = False) -> None:
+        """Makes the audio up to `end` a turn, and starts to transcribe it unless that has been `said` already."""
         # The buffer itself is handed over, since it may be half of all that the call may hold.
         pcm, size_bytes = self._pcm, 2 * max(0, end - self._start)
         self._pcm, self._start = pcm[size_bytes:], max(end, self._start)
@@ -246,6 +260,7 @@ class TurnListener:
         self._end_captions()
 
     def _drop_before(self, position: int) -> None:
+        """Discards the buffered audio before that position."""
         if position > self._start:
             del self._pcm[: 2 * (position - self._start)]
             self._start = position

@@ -23,7 +23,7 @@ _RECENT_FRAMES = 12
 
 
 class Microphone:
-    """One call's input. It takes one piece at a time, on any thread."""
+    """Prepares one call's input for the core. It takes one piece at a time, on any thread."""
 
     def __init__(self, session: Session) -> None:
         self.muted = False
@@ -34,6 +34,7 @@ class Microphone:
         self._restart_detection()
 
     def push(self, data: bytes, audio_format: AudioFormat, session: Session) -> AppendAudio:
+        """Decodes audio, removes echo, noise and key tones, and returns it with its probabilities of speech."""
         rate = _rate_for(session)
         if (audio_format, rate) != (self._decoder.format, self._rate):
             self._decoder = InputDecoder(audio_format, rate)
@@ -68,6 +69,7 @@ class Microphone:
         return AppendAudio(to_pcm16(rest))
 
     def _use_rate(self, rate: int) -> None:
+        """Sets up the filters for a new working sample rate."""
         self._rate, self._narrower, self.echo = rate, Resampler(rate, RATE), EchoCanceller(rate)
         self._keypad = KeypadDetector(rate)
         self._suppressors: dict[str, AudioProcessor] = {}
@@ -106,4 +108,5 @@ class Microphone:
 
 
 def _rate_for(session: Session) -> int:
+    """The sample rate at which the session's input is processed: a duplex model's is higher."""
     return RATE if session.takes_turns else OUTPUT_RATE

@@ -27,7 +27,10 @@ _BLOCK_BYTES = 4 * RATE
 
 
 class Recognizer:
-    """Works in the background, and gives the call a `Recognized` command whenever it has more."""
+    """Transcribes a caller's turns, and judges whether they are over.
+
+    It works in the background, and gives the call a `Recognized` command whenever it has more.
+    """
 
     def __init__(self, context: CallContext) -> None:
         self._context = context
@@ -52,10 +55,12 @@ class Recognizer:
         return self._context.start(self._caption(session, pcm))
 
     def _track(self, utterance: Utterance, task: asyncio.Task[None]) -> None:
+        """Remembers an utterance's task until it ends, so that it can be cancelled."""
         self._tasks[utterance] = task
         task.add_done_callback(lambda _: self._tasks.get(utterance) is task and self._tasks.pop(utterance))
 
     async def _recognize(self, session: Session, utterance: Utterance, pcm: bytes | bytearray, sent: Captioned) -> None:
+        """Fills in an utterance's recording and its transcript or error, and marks it done."""
         try:
             if session.hears and pcm:
                 utterance.recording = await self._context.services.streaming.run(_as_wav, pcm)
@@ -69,6 +74,7 @@ class Recognizer:
         self._context.submit(Recognized())
 
     async def _transcribe(self, session: Session, utterance: Utterance, pcm: memoryview, sent: Captioned) -> None:
+        """Writes an utterance's transcript. One that was captioned keeps the words that were sent."""
         model, task = transcriber(self._context.services.registry, session.settings)
         blocks = (from_pcm16(pcm[start : start + _BLOCK_BYTES]) for start in range(0, len(pcm), _BLOCK_BYTES))
         if sent.text:
@@ -89,6 +95,7 @@ class Recognizer:
                     utterance.language, utterance.transcribed_at = event.transcript.language, time.monotonic()
 
     async def _judge(self, utterance: Utterance, detection: TurnDetection, ending: bytes) -> None:
+        """Sets how long a pause must be to end the turn, from its words and from how it sounds."""
         # A transcriber that does not name the language is most likely an English one.
         wait_ms = partial(endings.wait_ms, detection, utterance.transcript or "", language=utterance.language or "en")
         services, sounds_finished = self._context.services, None
@@ -99,6 +106,7 @@ class Recognizer:
         self._context.submit(Recognized())
 
     async def _caption(self, session: Session, pcm: bytes) -> Transcription | None:
+        """Runs one quick pass over a turn that is still being spoken."""
         with suppress(Exception):
             model, task = transcriber(self._context.services.registry, session.settings)
             if not model.info.metered:

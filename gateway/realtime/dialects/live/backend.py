@@ -25,7 +25,7 @@ _MAX_BYTES = 64_000_000
 
 
 def backend_model(request: RequestContext, settings: live.Backend) -> str:
-    """The model that would be the backend. Raises if it cannot be."""
+    """The name of the chat model that the settings delegate to. Raises if it cannot serve them."""
     registry = request.services.registry
     with about("session.delegation.responses"):
         request.check_model(name := registry.require(registry.name(settings.model, "chat"), "chat").name)
@@ -34,7 +34,7 @@ def backend_model(request: RequestContext, settings: live.Backend) -> str:
 
 
 class Backend:
-    """Keeps the backend's conversation, and runs its responses."""
+    """The chat model that a Live session delegates to: keeps its conversation, and runs its responses."""
 
     def __init__(
         self, call: Call, send: Callable[[Json], None], say: Callable[[str], None], done: Callable[[bool], None]
@@ -50,11 +50,13 @@ class Backend:
         """That whose tool calls are waiting for their results."""
 
     def add(self, item: Item) -> None:
+        """Adds an item to the backend's conversation, dropping the oldest beyond the limits."""
         self._items.append((item, len(msgspec.json.encode(item))))
         while len(self._items) > _MAX_ITEMS or sum(size for _, size in self._items) > _MAX_BYTES:
             self._items.pop(0)
 
     def start(self, settings: live.Backend, *, continues: bool) -> None:
+        """Starts a response: to a new turn or, if it `continues`, to the results of its tool calls."""
         request = _request(settings, self._call.session.instructions, [item for item, _ in self._items])
         if continues and self._open_delegation and request.tool_choice != "none":
             # Or a forced call would be followed by another, and never by an answer.
@@ -70,7 +72,10 @@ class Backend:
         self._context.start(self._run(request, builder, delegation_id))
 
     async def _run(self, request: responses.ResponsesRequest, builder: ResponseBuilder, delegation_id: str) -> None:
+        """Generates one response, keeps its output, and reports its end or its failure."""
+
         def send(event: Json) -> None:
+            """Wraps a Responses event for the Live client, without the response's bulky fields."""
             if "response" in event:
                 event["response"] = event["response"] | {"instructions": None, "tools": [], "output": []}
             self._send({"type": "response.event", "event": event, "delegation_id": delegation_id})
@@ -92,6 +97,7 @@ class Backend:
     async def _generate(
         self, request: responses.ResponsesRequest, builder: ResponseBuilder, send: Callable[[Json], None]
     ) -> None:
+        """Streams the model's reply as Responses events, and has each sentence spoken."""
         context, task, splitter, calls_tools = self._context.new_request(), request.task(), Splitter(), False
         task.messages = await load_messages(context, request.turns([], request.items()), "item")
         async with aclosing(reply(context, builder.response["model"], task)) as events:
@@ -112,6 +118,7 @@ class Backend:
 
 
 def _request(settings: live.Backend, instructions: str, items: list[Item]) -> responses.ResponsesRequest:
+    """The backend's settings and conversation as a Responses request."""
     return responses.ResponsesRequest(
         model=settings.model,
         input=list(items),

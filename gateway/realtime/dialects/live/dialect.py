@@ -41,6 +41,8 @@ def error_event(error: ApiError, client_event_id: str | None = None) -> Json:
 
 
 class Live:
+    """Translates between the Live API's messages and the call's commands and events."""
+
     name = "live"
     frame_ms: int | None = 40
 
@@ -85,7 +87,7 @@ class Live:
             case events.AudioHeard(data, audio_format) if self._call.copies:
                 if audio_format != self._decoder.format:
                     self._decoder = InputDecoder(audio_format, OUTPUT_RATE)
-                self._reflect("session.input_audio.append", audio=to_pcm16(self._decoder.push(data)))
+                self._send_to_sidebands("session.input_audio.append", audio=to_pcm16(self._decoder.push(data)))
             case events.Started():
                 self._acknowledge("session.started", session=self._described)
                 self._event_id = None
@@ -115,7 +117,7 @@ class Live:
             case events.Refused(error, client_event_id):
                 self._send(error_event(error, client_event_id))
             case events.Ended(reason, error):
-                self._cancel_acknowledgement()
+                self._cancel_asking_to_wait()
                 if error and reason != "expired":
                     self._send(error_event(error))
                 reason, usage = (
@@ -129,7 +131,7 @@ class Live:
         return round(1000 * (time.monotonic() - self._started_at))
 
     def _parse(self, message: bytes, sender: Sender) -> tuple[live.ClientEvent, bytes]:
-        """The event, and its audio."""
+        """Parses a client's event and checks that it may send it. Returns it with its decoded audio, if any."""
         event = live.parse_event(message, self._call.context.services.config.limits)
         allowed = self._channel.allowed_client_events
         if sender.is_browser and allowed != "all" and live.type_of(event) not in allowed:
@@ -142,6 +144,7 @@ class Live:
             return event, decode_base64(event.audio)
 
     def _check_models(self, sender: Sender, delegation: live.Delegation | None) -> None:
+        """Raises if the sender may not use the session's models or the backend's."""
         request = self._call.context.request
         sender.check_models(request, *self._call.session.models)
         if sender.models is not None and isinstance(delegation, live.ResponsesDelegation):
@@ -170,6 +173,7 @@ class Live:
                 raise ApiError("The session has already started.", "session_already_started", param="type")
 
     async def _append_context(self, event: live.AppendContext, sender: Sender) -> None:
+        """Adds the app's text to the instructions or the conversation. Commentary is spoken too."""
         session = self._call.session
         if not session.takes_turns:
             raise reads_no_text(session, live.type_of(event))  # type: ignore[arg-type]
@@ -182,7 +186,7 @@ class Live:
                 raise ApiError(message, "limit_exceeded", param="content")
             await self._call.configure(msgspec.structs.replace(session.settings, instructions=instructions), sender)
             return
-        self._cancel_acknowledgement()
+        self._cancel_asking_to_wait()
         self._add_message("developer", event.content)
         if isinstance(event, live.AppendCommentary) and _ABOUT_THE_CALLER.search(event.content):
             self._call.submit(commands.Respond(when_idle=True))
@@ -194,6 +198,7 @@ class Live:
         self._call.submit(commands.AddItem(MessageItem("system" if role == "developer" else role, [text])))
 
     def _update(self, changes: Json, sender: Sender) -> None:
+        """Applies a `session.update`, which may change only the delegation's settings."""
         if fixed := changes.keys() - {"delegation", "triggers"}:
             raise invalid(f"session.{min(fixed)[:80]}", "it cannot change once the session has started")
         current = {"model": self._settings.model, "delegation": self._described["delegation"]}
@@ -210,56 +215,62 @@ class Live:
         self._acknowledge("session.updated", session=self._described)
 
     def _backend_settings(self) -> live.Backend:
+        """The delegated chat model's settings. Raises if the session has none."""
         if not isinstance(self._settings.delegation, live.ResponsesDelegation):
             raise invalid("type", "this event needs a session whose `delegation` is of the type `responses`")
         return self._settings.delegation.responses
 
     def _give_backend(self, turn: str) -> None:
+        """Passes the caller's turn to the delegated chat model, if there is one, interrupting its reply."""
         if isinstance(self._settings.delegation, live.ResponsesDelegation):
             self._backend.interrupted = self._turn_is_waiting = True
             self._backend.add(responses.MessageItem("user", turn))
             self._answer_turn()
 
     def _answer_turn(self) -> None:
+        """Starts the backend's answer to a waiting turn, once it is free."""
         if self._turn_is_waiting and not self._backend.is_running:
             self._turn_is_waiting = False
             self._backend.start(self._backend_settings(), continues=False)
 
     def _backend_done(self, calls_tools: bool) -> None:
         if calls_tools:
-            self._acknowledge_later()
+            self._ask_to_wait_later()
         self._answer_turn()
 
     def _delegate_to_client(self, response: Response) -> None:
+        """Tells the app if the response called the `delegate` tool, and gives the model that call's output."""
         calls = [item for item in response.output if isinstance(item, FunctionCall) and item.name == DELEGATE.name]
         if calls := [call for call in calls if call.status == "completed"]:
             self._delegations.append(new_id("del_"))
             delegation = {"id": self._delegations[-1], "type": "delegation", "target": "client"}
             self._send_timed({"type": "session.delegation.created", "delegation": delegation})
             if len(calls) == len(response.output):
-                self._acknowledge_later()
+                self._ask_to_wait_later()
         for call in calls:
             self._call.submit(commands.AddItem(FunctionOutput(call.call_id, _DELEGATED)))
 
-    def _acknowledge_later(self) -> None:
-        self._cancel_acknowledgement()
+    def _ask_to_wait_later(self) -> None:
+        """Has "One moment." said after the delegation's delay, unless a result comes first."""
+        self._cancel_asking_to_wait()
         delay_s = (self._settings.delegation or live.ClientDelegation()).acknowledgement_delay_ms / 1000
         self._acknowledging = asyncio.get_running_loop().call_later(delay_s, self._say, _ACKNOWLEDGEMENT)
 
-    def _cancel_acknowledgement(self) -> None:
+    def _cancel_asking_to_wait(self) -> None:
         if self._acknowledging:
             self._acknowledging.cancel()
 
     def _say(self, text: str) -> None:
         """Speaks a text word for word, since a small chat model would change its facts."""
-        self._cancel_acknowledgement()
+        self._cancel_asking_to_wait()
         if text.strip():
             gives_way = isinstance(self._settings.delegation, live.ResponsesDelegation)
             self._call.submit(commands.Say(text.strip(), when_idle=True, gives_way=gives_way))
 
     def _play(self, pcm: bytes) -> None:
+        """Sends a frame of the reply's audio to the client and the sidebands, and the usage when that is due."""
         now_ms = self._now_ms
-        self._reflect(
+        self._send_to_sidebands(
             "session.output_audio.delta", delta=pcm, start_ms=now_ms, end_ms=now_ms + len(pcm) // BYTES_PER_MS
         )
         if self._carries_audio and (audio := self._encoder.push(pcm)):
@@ -269,21 +280,26 @@ class Live:
             self._send({"type": "session.usage.updated", "usage": {"seconds": now_ms // 1000}})
 
     def _transcript(self, side: str, item_id: str, words: str, start_ms: int, end_ms: int) -> None:
-        """Clients join all of a side's fragments, so a space goes between two turns."""
+        """Sends more of the caller's or the assistant's transcript.
+
+        Clients join all of a side's fragments, so a space goes between two turns.
+        """
         if self._transcribed_items.get(side, item_id) != item_id:
             words = f" {words.lstrip()}"
         self._transcribed_items[side] = item_id
         self._send({"type": f"session.{side}_transcript.delta", "delta": words, "start_ms": start_ms, "end_ms": end_ms})
 
-    def _reflect(self, kind: str, /, **fields: Any) -> None:
+    def _send_to_sidebands(self, kind: str, /, **fields: Any) -> None:
         """Sends audio to the sidebands alone."""
         if self._call.copies:
             self._call.send(msgspec.json.encode({"type": kind, **fields}), to_client=False)
 
     def _acknowledge(self, kind: str, /, **fields: Any) -> None:
+        """Sends an event that answers the client's latest, with that one's id."""
         self._send({"type": kind, **fields, **({"client_event_id": self._event_id} if self._event_id else {})})
 
     def _send_timed(self, event: Json) -> None:
+        """Sends a backend's event, with the session's time if it starts a delegation."""
         self._send(event | {"offset_ms": self._now_ms} if "delegation" in event else event)
 
     def _send(self, event: Json) -> None:

@@ -26,6 +26,7 @@ _NEWER_VOICES = frozenset(
 
 
 async def open_session(request: RequestContext, settings: live.LiveSettings) -> Session:
+    """The core's session for a Live session's settings. Raises if they cannot be served."""
     settings.refuse_unserved()
     delegation = settings.delegation
     has_backend = isinstance(delegation, live.ResponsesDelegation)
@@ -58,6 +59,7 @@ async def open_session(request: RequestContext, settings: live.LiveSettings) -> 
 
 
 def describe(settings: live.LiveSettings, session: Session, *, with_format: bool) -> Json:
+    """The session as the Live API shows it."""
     described = msgspec.to_builtins(settings)
     audio = {"output": msgspec.to_builtins(settings.audio.output or live.Output())}
     if with_format:
@@ -74,12 +76,16 @@ def describe(settings: live.LiveSettings, session: Session, *, with_format: bool
 
 
 def reads_no_text(session: Session, param: str) -> ApiError:
+    """The error for giving text to a duplex model."""
     message = f"Model {session.model!r} takes no text but its first instructions, so it cannot serve `{param}`."
     return ApiError(message, "unsupported_model", param=param)
 
 
 def _model(request: RequestContext, requested: str) -> str:
-    """OpenAI's names mean a full-duplex model, if the key may use one and the configuration names no default."""
+    """The model to ask for.
+
+    OpenAI's names mean a full-duplex model, if the key may use one and the configuration names no default.
+    """
     registry = request.services.registry
     if registry.means_default(requested) and not request.services.config.defaults.realtime:
         for name, info in registry.models().items():

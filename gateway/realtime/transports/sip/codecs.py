@@ -16,6 +16,8 @@ _SETTLED_PACKETS = 10
 
 
 class Codec(ABC):
+    """Encodes and decodes one telephone call's RTP payloads."""
+
     clock_rate = 8000
     format: AudioFormat
     """That of what `decode` gives."""
@@ -42,7 +44,10 @@ class Opus(Codec):
 
 
 class G711(Codec):
-    """A lost packet becomes silence, so that the audio keeps its timing, and one that comes late is dropped."""
+    """The G.711 codecs, mu-law and A-law.
+
+    A lost packet becomes silence, so that the audio keeps its timing, and one that comes late is dropped.
+    """
 
     def __init__(self, audio_format: AudioFormat, silence: bytes) -> None:
         """`silence` is 20 ms of it."""
@@ -70,7 +75,7 @@ class G711(Codec):
 
 
 class G722(G711):
-    """Its audio is 16 kHz, though its clock is 8 kHz (RFC 3551)."""
+    """The G.722 codec. Its audio is 16 kHz, though its clock is 8 kHz (RFC 3551)."""
 
     def __init__(self) -> None:
         super().__init__(AudioFormat(rate=16_000), bytes(640))

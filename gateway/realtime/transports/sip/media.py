@@ -32,13 +32,13 @@ logger = logging.getLogger(__name__)
 
 
 class SipTransport(asyncio.DatagramProtocol):
-    """It carries no messages, so the call's events reach only its sidebands."""
+    """A telephone call's audio, over RTP. It carries no messages, so the call's events reach only its sidebands."""
 
     frame_ms: int | None = _PACKET_MS
 
     def __init__(self, leg: Leg, settings: Sip) -> None:
         self._leg, self._settings = leg, settings
-        leg.on_offer, leg.on_answer = self.describe, partial(self._agree, is_answer=True)
+        leg.on_offer, leg.on_answer = self.describe, partial(self._negotiate, is_answer=True)
         self._socket: asyncio.DatagramTransport | None = None
         self._call: Call | None = None
         self._codec: Codec | None = None
@@ -74,7 +74,7 @@ class SipTransport(asyncio.DatagramProtocol):
         """The answer to an offer, or our own offer if there is none. Raises `ValueError` if it cannot be served."""
         assert self._socket
         port, host = self._socket.get_extra_info("sockname")[1], self._leg.peer.own_address[0]
-        sections = self._agree(offer) if offer else [_audio_section(_OFFERED, "sendrecv")]
+        sections = self._negotiate(offer) if offer else [_audio_section(_OFFERED, "sendrecv")]
         address = f"IN IP{ip_address(host).version} {host}"
         sdp = "\r\n".join([f"s=-\r\nc={address}\r\nt=0 0", *sections, ""]).replace("m=audio PORT", f"m=audio {port}")
         self._sdp_version, self._sdp = self._sdp_version + (sdp != self._sdp), sdp
@@ -136,12 +136,13 @@ class SipTransport(asyncio.DatagramProtocol):
                 self._call.press(EVENT_KEYS[packet.payload[0]], "event")
 
     def _use_codec(self, payload_type: int) -> None:
+        """Switches to the codec of that payload type, for both directions."""
         self._packet.payload_type, name = payload_type, self._codec_names[payload_type]
         if name != self._codec_name:
             self._codec_name, self._codec, self._heard = name, CODECS[name](), b""
 
-    def _agree(self, sdp: str, *, is_answer: bool = False) -> Any:
-        """Takes the other side's description, and returns the sections that answer it."""
+    def _negotiate(self, sdp: str, *, is_answer: bool = False) -> Any:
+        """Takes the codec, address and hold state from the other side's SDP. Returns the sections that answer it."""
         parsed = parse_sdp(sdp)
         audio = next((each for each in parsed.media if (each.media, each.proto) == ("audio", "RTP/AVP")), None)
         offered = {
@@ -179,12 +180,14 @@ class SipTransport(asyncio.DatagramProtocol):
         return [own if each is audio else refused(each, " ".join(each.formats)) for each in parsed.media]
 
     def _allows(self, host: str) -> bool:
+        """Whether audio may be sent to that address."""
         with suppress(ValueError):
             return self._settings.admits(host) and not ip_address(host).is_multicast
         return False
 
 
 def _audio_section(types: dict[int, str], direction: str) -> str:
+    """The SDP section for audio in those payload types. The caller fills in its PORT."""
     lines = [
         f"m=audio PORT RTP/AVP {' '.join(map(str, types))}",
         *(f"a=rtpmap:{n} {name}" for n, name in types.items()),

@@ -40,6 +40,8 @@ def host_port(host: str, port: int) -> str:
 
 
 class Transactions:
+    """SIP's transaction layer: matches answers to requests, repeats what may be lost, and answers repeats again."""
+
     def __init__(self, on_request: Callable[[SipRequest, Peer], None]) -> None:
         self._on_request = on_request
         self._responses: OrderedDict[tuple[Any, ...], bytes] = OrderedDict()
@@ -48,6 +50,10 @@ class Transactions:
         self._repeating: set[asyncio.Task[int]] = set()
 
     def receive(self, data: bytes, peer: Peer) -> None:
+        """Takes one message.
+
+        An answer settles its request, a repeat gets its earlier response, and a new request goes on.
+        """
         try:
             message = SipMessage.parse(data)
             via, cseq = message.via[0], message.cseq
@@ -57,7 +63,7 @@ class Transactions:
                 awaited = self._awaited.get((message.call_id, cseq.seq, cseq.method))
                 if awaited and not awaited.done() and status >= 200:
                     awaited.set_result(status)
-            if isinstance(message, SipRequest) and (response := self._responses.get(_identity(message))):
+            if isinstance(message, SipRequest) and (response := self._responses.get(_transaction_key(message))):
                 peer.send(response)
             elif isinstance(message, SipRequest):
                 via.params["received"] = peer.host
@@ -70,7 +76,8 @@ class Transactions:
             logger.debug("A SIP message from %s was dropped, with %s.", peer.host, type(error).__name__)
 
     def respond(self, request: SipRequest, response: SipResponse, peer: Peer) -> None:
-        self._responses[_identity(request)] = data = bytes(response)
+        """Sends a response and remembers it. The final one to an INVITE is repeated until its ACK comes."""
+        self._responses[_transaction_key(request)] = data = bytes(response)
         if len(self._responses) > _MAX_REMEMBERED:
             self._responses.popitem(last=False)
         if request.method != "INVITE" or response.status_code < 200 or len(self._repeating) > _MAX_REMEMBERED:
@@ -92,6 +99,7 @@ class Transactions:
             task.cancel()
 
     async def _repeat(self, data: bytes, peer: Peer, key: tuple[Any, ...]) -> int:
+        """Sends a message again, ever less often, until it is answered. Returns the status, or 408."""
         self._awaited[key] = answer = asyncio.get_running_loop().create_future()
         wait_s = _FIRST_REPEAT_S
         try:
@@ -106,7 +114,8 @@ class Transactions:
             self._awaited.pop(key, None)
 
 
-def _identity(request: SipRequest) -> tuple[Any, ...]:
+def _transaction_key(request: SipRequest) -> tuple[Any, ...]:
+    """What a request has in common with its repeats."""
     return request.call_id, request.get_header("cseq"), request.via[0].branch
 
 
@@ -135,6 +144,8 @@ async def listening(
                 transactions.receive(data, peer(source[0], "UDP", lambda reply: _send(udp, reply, source)))
 
     async def read_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Reads one TCP connection's messages, within the limits."""
+
         def send(data: bytes) -> None:
             if writer.transport.get_write_buffer_size() > _MAX_MESSAGE_BYTES:
                 writer.transport.abort()

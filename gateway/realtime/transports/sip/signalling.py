@@ -91,6 +91,7 @@ class Leg:
         return self.is_transferring
 
     def owns(self, request: SipRequest) -> bool:
+        """Whether the request's tags are those of this call's dialog."""
         tags = [address.tag if address else None for address in (request.from_addr, request.to_addr)]
         is_ours = tags[1] == self._dialog.local_tag or request.method == "CANCEL"
         return is_ours and (tags[0] or "") == self._dialog.remote_tag
@@ -139,6 +140,7 @@ class Leg:
         self._transactions.respond(request, response, self.peer)
 
     async def _ask(self, method: str, headers: dict[str, str] | None = None) -> int:
+        """Sends a request within the call, and returns the status of its answer."""
         host, port = self.peer.own_address
         request = self._dialog.create_request(method, via_host=host, via_port=port, via_transport=self.peer.protocol)
         for name, value in {"Contact": self._contact, **(headers or {})}.items():
@@ -159,6 +161,7 @@ class UserAgent:
         self._legs: dict[str | None, Leg] = {}
 
     def _handle(self, request: SipRequest, peer: Peer) -> None:
+        """Passes a request to its call, starts a call for a new INVITE, and answers anything else."""
         leg, is_new = self._legs.get(request.call_id), not (request.to_addr and request.to_addr.tag)
         if request.method not in _ALLOWED.split(", "):
             status = 405
@@ -179,6 +182,7 @@ class UserAgent:
 
 
 def _response(request: SipRequest, status: int, tag: str | None = None) -> SipResponse:
+    """A response with the request's headers, and `tag` on its To if that has none."""
     response = SipResponse(status_code=status, reason_phrase=_REASONS.get(status, "Declined"))
     for name in ("Via", "From", "To", "Call-ID", "CSeq"):
         for value in request.headers.get(name):
@@ -191,6 +195,6 @@ def _response(request: SipRequest, status: int, tag: str | None = None) -> SipRe
 
 
 def _sdp_of(request: SipRequest) -> str | None:
-    """Its session description, alone or as one part of several."""
+    """A request's session description, alone or as one part of several."""
     found = re.search(r"^v=0\s.*?(?=^--|\Z)", request.body.decode(errors="replace"), re.MULTILINE | re.DOTALL)
     return found[0] if found and "dtmf" not in (request.content_type or "") else None
