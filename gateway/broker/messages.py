@@ -394,6 +394,8 @@ class ModelInfo(_Plain):
     translates: bool = True
     prompts: bool = True
     """Whether a transcriber takes a prompt or keywords."""
+    logprobs: bool = True
+    """Whether a transcriber gives its tokens' log-probabilities."""
     voiceprints: bool = False
     """Whether a transcriber heeds `Transcribe.voiceprints`."""
     random_weights: bool = False

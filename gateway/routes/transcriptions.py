@@ -145,6 +145,8 @@ def _transcribe_task(
         raise invalid("response_format", "speakers are named only in transcriptions")
     if request.names_speakers and not model.info.voiceprints:
         raise invalid("response_format", f"the worker of model {model.name!r} has no speaker encoder")
+    if request.include and not model.info.logprobs:
+        raise invalid("include", f"model {model.name!r} gives no log-probabilities")
     languages = {registry.language_code(model, language) for language in request.languages or [request.language or ""]}
     return Transcribe(
         pcm=b"",

@@ -186,3 +186,7 @@ def test_a_recording_over_the_limit_is_refused(strict):
 )
 def test_what_a_model_cannot_do_is_refused_with_one_that_can(strict, wav, path, language, advice):
     assert advice in refusal(post(strict, wav, path, model="narrow", language=language))["message"]
+
+
+def test_log_probabilities_are_refused_by_a_model_that_has_none(strict, wav):
+    assert refusal(post(strict, wav, model="narrow", **{"include[]": "logprobs"}))["param"] == "include"

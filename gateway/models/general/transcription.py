@@ -44,7 +44,12 @@ class GeneralTranscription(GeneralRunner):
         known = [code for code in names if len(code) == 2] if self._is_told_language else ["en"]
         languages = {code: names.get(code, code).lower() for code in checkpoint.options.languages or known}
         self.info = ModelInfo(
-            "transcription", 1, languages=languages, translates=False, prompts="prompt" in self._takes
+            "transcription",
+            1,
+            languages=languages,
+            translates=False,
+            prompts="prompt" in self._takes,
+            logprobs=not self._is_transducer,
         )
 
     def prepare(self, task: Task, tenant: str) -> Call:
