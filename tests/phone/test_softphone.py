@@ -87,7 +87,8 @@ def test_with_no_app_the_caller_is_greeted_and_the_model_transfers_them_to_a_sec
         dial(phone, shop)
         wait_until(lambda: has_heard(phone, "shop"))
         second.until("CALL_ESTABLISHED")
-        ended = app.ended()
+        while not (ended := app.ended())["tool_calls"]:  # An earlier test's call may be reported late.
+            pass
     assert (ended["reason"], ended["tool_calls"][0]["name"]) == ("transferred", "transfer_call")
     assert ended["transcript"][0] == {"role": "assistant", "text": "Hello from the shop."}
 
