@@ -410,18 +410,18 @@ class ModelInfo(_Plain):
     blends: bool = False
     """Whether a task's voice may be a blend, such as `a(2)+b(1)`."""
     whole_sentences: bool = False
-    """Whether a sentence's tune suffers if it is cut short to start sooner."""
+    """Whether a sentence's intonation suffers if it is cut short to start sooner."""
     is_slow: bool = False
-    """Whether it speaks so little faster than real time that a reply which is being written is cut short even so."""
+    """Whether it is barely faster than real time, so a reply's first sentence is split despite `whole_sentences`."""
     piece_chars: int | None = None
     """How much text a job should get, if the model streams from its first frame and gains nothing from short pieces."""
     max_speakers: int = 1
     clones: bool = False
     """Whether a task's voice may be a `Sample`."""
     metered: bool = False
-    """Whether each job may cost money, so that none is started on a guess."""
+    """Whether each job may cost money, so that none is started speculatively."""
     designs: bool = False
-    """Whether the model invents a voice from `Speak.instructions`, and so a new one for each job with no `after`."""
+    """Whether the model invents a voice from `Speak.instructions`, anew for each job that has no `Speak.after`."""
 
 
 ModelState = Literal["awake", "loading", "asleep"]

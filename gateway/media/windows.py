@@ -111,6 +111,7 @@ class _Cutter:
 
     @property
     def start_s(self) -> float:
+        """Where in the recording the audio that is still held begins."""
         return self._dropped * FRAME_SAMPLES / RATE
 
     def push(self, frame: np.ndarray, probability: float) -> Window | None:

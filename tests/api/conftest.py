@@ -11,7 +11,9 @@ models.fake-chat = { family = "tests.fakes", task = "chat" }
 models."org/fake-eyes" = { family = "tests.api.fakes", task = "chat" }
 models.one-slot = { family = "tests.fakes", task = "speech", max_jobs = 1 }
 models.text-only = { family = "tests.fakes", task = "chat", info = { media = [], random_weights = true } }
-models.narrow = { family = "tests.fakes", task = "transcription", info = { translates = false, logprobs = false, languages = {} } }
+models.narrow.family = "tests.fakes"
+models.narrow.task = "transcription"
+models.narrow.info = { translates = false, logprobs = false, languages = {} }
 models.rambler = { family = "tests.api.fakes", task = "speech" }
 queue = { max_waiting = 3 }
 fetch = { allowed_networks = ["127.0.0.1/32"], max_mb = 0.1, timeout_s = 2 }

@@ -62,7 +62,8 @@ class Responder:
         """As much of an update's settings as it can take."""
         return wanted.settings
 
-    def configure(self, session: Session) -> None: ...
+    def configure(self, session: Session) -> None:
+        """Takes the call's new settings, after an update."""
 
     def hear(self, pcm: bytes, *, is_last: bool = False) -> None:
         """Takes the caller's audio as it comes. `is_last` marks a commit."""

@@ -136,12 +136,13 @@ class Reply:
     async def _choose_source(self, limits: Limits) -> bool:
         """Waits for the transcripts, and sets `source` to the text to read or the task to run.
 
-        False if there is nothing to say.
+        After an interruption without words, that is the rest of the reply that was cut. Returns False if there is
+        nothing to say, as when the turn that set this off was only a noise.
         """
         prompt, rest = self.prompt, self.prompt.remainder
-        for said in rest.interruptions if rest else ():
-            await said.done.wait()
-        if rest and not any(said.has_words or said.error for said in rest.interruptions):
+        for utterance in rest.interruptions if rest else ():
+            await utterance.done.wait()
+        if rest and not any(each.has_words or each.error for each in rest.interruptions):
             self.said, self.source = rest.said, rest.source
             return bool(self.source)
         messages = await messages_of(prompt, limits.media_parts)

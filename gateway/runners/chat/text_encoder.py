@@ -46,7 +46,7 @@ class TextEncoder:
         self._twin.normalizer = backend.normalizer
         self._twin.pre_tokenizer = backend.pre_tokenizer
         added = backend.get_added_tokens_decoder() | {GAP_ID: AddedToken(self.gap, special=True)}
-        twins = {token_id: self._twin_of(token) for token_id, token in added.items()}
+        twins = {token_id: self._disguised(token) for token_id, token in added.items()}
         self._twin.add_tokens(list(twins.values()))
         self._true_ids = {self._twin.token_to_id(token.content): token_id for token_id, token in twins.items()}
 
@@ -80,8 +80,8 @@ class TextEncoder:
     def _secret_name(self, control: str) -> str:
         return f"#{self._secret}{control}"
 
-    def _twin_of(self, token: AddedToken) -> AddedToken:
-        """The added token as the tokenizer's copy knows it: under its secret name if it is a control token."""
+    def _disguised(self, token: AddedToken) -> AddedToken:
+        """A copy of an added token. A control token gets a name that nobody can guess, so that no user can type it."""
         return AddedToken(
             self._secret_name(token.content) if _is_control(token) else token.content,
             single_word=token.single_word,

@@ -59,7 +59,7 @@ class G711(Codec):
         self._silent_packets = self._silent_packets + 1 if pcm.count(0) == len(pcm) else 0
         if self._silent_packets > _SETTLED_PACKETS:
             return self._silence
-        # The resampler gives uneven pieces. Each packet of silence that goes in their place is more in hand.
+        # The resampler gives uneven pieces. If a packet is not yet full, silence goes instead, and the buffer grows.
         self._unsent += self._encoder.push(pcm)
         if len(self._unsent) < (size := len(self._silence)):
             return self._silence
