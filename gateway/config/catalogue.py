@@ -26,7 +26,7 @@ CATALOGUE = {
     "parakeet": CatalogueEntry("parakeet", "nvidia/parakeet-tdt-0.6b-v3", "transcription", "CC-BY-4.0"),
     "smollm2": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-135M-Instruct", "text chat", "Apache-2.0"),
     "smollm2-360m": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-360M-Instruct", "text chat", "Apache-2.0"),
-    "smollm2-1.7b": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "chat with tools", "Apache-2.0"),
+    "smollm2-1.7b": CatalogueEntry("causal_lm", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "chat", "Apache-2.0"),
     "granite": CatalogueEntry("causal_lm", "ibm-granite/granite-4.0-350m", "chat with tools", "Apache-2.0"),
     "smolvlm": CatalogueEntry("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", "image and video chat", "Apache-2.0"),
     "vibevoice": CatalogueEntry("vibevoice", "microsoft/VibeVoice-1.5B", "speech in cloned voices", "MIT"),

@@ -48,7 +48,7 @@ def test_the_manual_lists_every_metric():
 def test_gpu_memory_is_that_of_the_workers_own_card(monkeypatch):
     device = Device("cpu")
     assert device.gpu_memory_bytes() is None
-    device.name = "cuda:1"
+    device.name, device.uses_gpu = "cuda:1", True
     cuda = SimpleNamespace(mem_get_info={"cuda:0": (80, 80), "cuda:1": (50, 80)}.get)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     assert device.gpu_memory_bytes() == (30, 80)

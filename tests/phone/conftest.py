@@ -28,6 +28,9 @@ class App(ThreadingHTTPServer):
                 self.send_response(500 if b'"value":"fail"' in body else 200)
                 self.end_headers()
 
+            def log_message(self, *_):
+                pass
+
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
 

@@ -26,14 +26,14 @@ def install(folder, *, has_card=False, index_answers=True, **env):
         [folder / "scripts/serve"], env={"PATH": "/usr/bin:/bin", **env}, capture_output=True, text=True
     )
     assert result.stdout == "served\n", result.stderr
-    return [call for call in (folder / "calls").read_text().splitlines() if call.endswith((" torch", "-e ."))]
+    return [call for call in (folder / "calls").read_text().splitlines() if call.endswith((" torch", "-e .[sip]"))]
 
 
 @pytest.mark.parametrize("index_answers", [True, False])
 def test_without_a_card_torchs_cpu_build_is_tried_first(tmp_path, index_answers):
     torch, package = install(tmp_path, index_answers=index_answers)
     assert torch.endswith("/whl/cpu torch") and "constraints.txt" in torch
-    assert package.endswith("-e .") and "--index-url" not in package
+    assert package.endswith("-e .[sip]") and "--index-url" not in package
 
 
 @pytest.mark.parametrize("machine", [{"has_card": True}, {"TORCH_INDEX_URL": ""}])

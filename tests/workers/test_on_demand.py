@@ -1,5 +1,6 @@
 """Models with `idle_s`: loaded by a request, unloaded when idle, and taking turns."""
 
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,23 +10,23 @@ import psutil
 import pytest
 
 from gateway.config import Config
-from gateway.engine.memory import free_bytes
 from gateway.errors import SetupError
 from gateway.workers.loader import ModelLoader
 from gateway.workers.plan import make_plan
 from tests.api.calls import CHAT, answer, pcm_of, pitches, refusal, user
 from tests.fakes import FAKES, pitch_hz
 from tests.realtime.phone import dial
-from tests.servers import RedisServer, launch, serve, wait_until
+from tests.servers import ROOT, RedisServer, launch, serve, wait_until
 
+FREE_BYTES = 4 * 10**9
 SHORT_LEASE = "queue.lease_s = 3\n"
 
 
 def chat_models(idle_s, **sizes):
-    """With sizes as shares of this machine's free memory."""
+    """With sizes as shares of `FREE_BYTES`."""
     return SHORT_LEASE + "".join(
         f'models.{name} = {{ family = "tests.fakes", task = "chat", step_s = 0.002, idle_s = {idle_s}, '
-        f"weight_bytes = {int(share * free_bytes('cpu'))} }}\n"
+        f"weight_bytes = {int(share * FREE_BYTES)} }}\n"
         for name, share in sizes.items()
     )
 
@@ -44,7 +45,12 @@ def holders(server):
 
 @pytest.fixture
 def cache(tmp_path):
-    return {"GATEWAY_CACHE_DIR": str(tmp_path / "cache")}
+    """The environment for a server with a cache of its own, and free memory that other tests do not change."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import psutil\n"
+        f"psutil.virtual_memory = lambda real=psutil.virtual_memory: real()._replace(available={FREE_BYTES})\n"
+    )
+    return {"GATEWAY_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
 
 
 def test_a_model_sleeps_until_it_is_needed_and_a_failed_load_is_told_to_all(tmp_path, cache):
@@ -85,7 +91,7 @@ def test_a_model_sleeps_until_it_is_needed_and_a_failed_load_is_told_to_all(tmp_
 
 
 def test_the_least_recently_used_model_leaves(cache):
-    with serve("--model", "a", "b", "c", config=chat_models(600, a=0.38, b=0.38, c=0.38), env=cache) as server:
+    with serve("--model", "a", "b", "c", config=chat_models(600, a=0.3, b=0.3, c=0.3), env=cache) as server:
         for name in "abac":
             assert answer(server, user(name), name) == name
         wait_until(lambda: [states(server)[name] for name in "abc"] == ["awake", "asleep", "awake"])
