@@ -24,7 +24,8 @@ from gateway.workers.model_process import ModelProcess, ProcessEnded
 
 # A model that failed to load is shown as down for this long, or until a request loads it.
 _DOWN_S = 30
-# A call says every second that it is open. Loading ahead for one never pushes out a model that was wanted this lately.
+# A call says every second that it is open. That keeps a model for this long however short its `idle_s`, and loading
+# ahead never pushes out a model that was wanted this lately.
 _RECENT_S = 5
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class OnDemandRunner(Runner[_Slot]):
         self.info = info
         self.size_bytes = size_bytes
         self.jobs: set[str] = set()
-        self.used_at = 0.0
+        self.used_at = self._expected_at = 0.0
         self.is_leaving = False
         """Whether another model waits for its memory, so that its new jobs wait for its next turn."""
         self.process: ModelProcess | None = None
@@ -110,7 +111,7 @@ class OnDemandRunner(Runner[_Slot]):
 
     def expect_job(self) -> None:
         """Keeps the model loaded, or starts to load it, because a job is likely to come."""
-        self.used_at = time.monotonic()
+        self.used_at = self._expected_at = time.monotonic()
         if not (self.process or self.problem or self._loading_ahead):
             self._loading_ahead = asyncio.create_task(self._load_ahead())
 
@@ -131,7 +132,7 @@ class OnDemandRunner(Runner[_Slot]):
             return
         if self.process.ended.done():
             self.unload("its process has ended")
-        elif not self.jobs and now - self.used_at > self._loader.idle_s:
+        elif not self.jobs and now - self.used_at > self._loader.idle_s and now - self._expected_at > _RECENT_S:
             self.unload(f"it has been idle for {self._loader.idle_s:g} s")
         else:
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
