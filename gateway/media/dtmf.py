@@ -18,7 +18,8 @@ class KeypadDetector:
 
     def __init__(self, rate: int) -> None:
         self._size = round(_WINDOW_S * rate)
-        self._waves = np.exp(-2j * np.pi * np.outer(np.arange(self._size) / rate, _PITCHES_HZ)).astype(np.complex64)
+        phases = 2 * np.pi * np.outer(_PITCHES_HZ, np.arange(self._size) / rate)
+        self._waves = np.stack([np.cos(phases), np.sin(phases)]).astype(np.float32)
         self._rest = np.zeros(0, np.float32)
         self._held = self._latest = ""
         self._count = 0
@@ -46,7 +47,8 @@ class KeypadDetector:
     def _keys(self, windows: np.ndarray) -> list[str]:
         """The key that sounds in each window, or an empty string."""
         energies = np.maximum((windows**2).sum(1), self._size * _QUIETEST_LEVEL**2)
-        shares = (2 * abs(np.einsum("ws,sp->wp", windows, self._waves)) ** 2 / self._size / energies[:, None]).tolist()
+        powers = (np.einsum("ws,cps->cwp", windows, self._waves) ** 2).sum(0)
+        shares = (powers * (2 / self._size / energies[:, None])).tolist()
         keys = []
         for each in shares:
             row, column = max(each[:4]), max(each[4:])
