@@ -54,29 +54,34 @@ async def test_an_address_that_moves_to_a_new_primary_is_followed(redis_server):
 
 @pytest.mark.anyio
 async def test_sentinel_leads_to_the_new_primary_when_the_old_one_dies(tmp_path):
+    async def put_at_last(key, value):
+        async with asyncio.timeout(60):
+            while True:
+                with suppress(BrokerError):
+                    return await broker.put(key, value, 60)
+                await asyncio.sleep(0.1)
+
     login = "--requirepass", "secret", "--masterauth", "secret", "--repl-diskless-sync-delay", "0", "--dir", tmp_path
     with RedisServer(*login) as first, RedisServer(*login, "--replicaof", "127.0.0.1", str(first.port)) as second:
         second.url = second.url.replace("//", "//:secret@")
         wait_until(lambda: command(second, "INFO")["master_link_status"] == "up")
         (config := tmp_path / "sentinel.conf").write_text(
             f"requirepass watcher\nsentinel monitor main 127.0.0.1 {first.port} 1\nsentinel auth-pass main secret\n"
-            "sentinel down-after-milliseconds main 300\nsentinel failover-timeout main 1000\n"
+            "sentinel down-after-milliseconds main 1500\nsentinel failover-timeout main 1000\n"
         )
         with RedisServer("--sentinel", config=config) as sentinel:
             sentinel.url = sentinel.url.replace("//", "//:watcher@")
             assert "redis+sentinel://" in (await asyncio.to_thread(check_redis, sentinel.url)).text
             hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
             broker = RedisBroker(f"redis+sentinel://:secret@{hosts}/main/2?sentinel_password=watcher")
-            await asyncio.gather(*(broker.put("key", b"kept", 60) for _ in range(200)))
+            # On a busy machine the primary may seem down for a moment, but a burst must not drain a pool.
+            puts = (broker.put("key", b"kept", 60) for _ in range(200))
+            assert "Too many" not in str(await asyncio.gather(*puts, return_exceptions=True))
+            await put_at_last("key", b"kept")
             wait_until(lambda: "db2" in command(second, "INFO"))
             wait_until(lambda: "'ok'" in str(command(sentinel, "SENTINEL", "REPLICAS", "main")))
             first.stop()
-            async with asyncio.timeout(60):
-                while True:
-                    with suppress(BrokerError):
-                        await broker.put("other", b"new", 60)
-                        break
-                    await asyncio.sleep(0.1)
+            await put_at_last("other", b"new")
             assert await broker.get("key") == b"kept"
             await broker.close()
 

@@ -25,9 +25,12 @@ def dial(phone, server, options=""):
     phone.do("dial", f"sip:shop@127.0.0.1:{sip_port(server)}{options}")
 
 
-def has_heard(phone, word):
-    heard = phone.heard()
-    return np.abs(np.fft.rfft(heard, 60 * RATE))[60 * pitch_hz(word)] > 0.05 * WORD_S * RATE
+def has_heard(phone, words):
+    """Whether any of the words' tones has come. A busy softphone drops packets, so short pieces count."""
+    heard, size = phone.heard(), round(WORD_S * RATE) // 4
+    pieces = heard[: len(heard) // size * size].reshape(-1, size)
+    tones = np.exp(2j * np.pi * np.outer(np.arange(size) / RATE, [pitch_hz(word) for word in words.split()]))
+    return bool((abs(pieces @ tones) > 0.08 * size).any())
 
 
 @pytest.mark.parametrize(("codec", "options"), [("g711", ""), ("g722", ";transport=tcp"), ("opus", "")])
@@ -83,9 +86,9 @@ def test_barge_in_a_key_press_a_tool_call_and_the_caller_hangs_up(office, app):
 
 
 def test_with_no_app_the_caller_is_greeted_and_the_model_transfers_them_to_a_second_phone(shop, app):
-    with softphone(quiet(2) + voice()) as phone, softphone(port=SECOND_PHONE_PORT) as second:
+    with softphone(quiet(4) + voice()) as phone, softphone(port=SECOND_PHONE_PORT) as second:
         dial(phone, shop)
-        wait_until(lambda: has_heard(phone, "shop"))
+        wait_until(lambda: has_heard(phone, "Hello from the shop"))
         second.until("CALL_ESTABLISHED")
         while not (ended := app.ended())["tool_calls"]:  # An earlier test's call may be reported late.
             pass

@@ -16,6 +16,7 @@ from gateway.realtime.core.session import PCM, TurnDetection
 from gateway.realtime.receptionist import Receptionist, Script
 from gateway.realtime.turns.endings import has_words
 from gateway.realtime.turns.microphone import Microphone
+from tests.fakes import FAKES
 from tests.media import human
 from tests.media.samples import hiss
 from tests.realtime.phone import RATE, dial, message, quiet, voice
@@ -23,6 +24,7 @@ from tests.realtime.referee import audio_of, of, words_of
 from tests.realtime.room import Room, at_speech_level, noises
 from tests.realtime.test_core import Bench, session, sound
 from tests.realtime.test_live import start
+from tests.servers import serve
 
 REPLY = "We open at seven on weekdays, and at eight on Saturday."
 
@@ -35,14 +37,16 @@ def starts_a_turn(speech):
     return "111" in "".join(str(int(probability >= 0.5)) for probability in speech)
 
 
-def test_a_reply_is_not_interrupted_by_its_own_echo_but_is_by_the_caller(starter):
+def test_a_reply_is_not_interrupted_by_its_own_echo_but_is_by_the_caller(tmp_path):
     def call(seed, echo_db, delay_s):
-        with dial(starter, "piper") as phone:
+        with dial(server, "fake-speech") as phone:
             room = Room(seed, echo_db, delay_s)
-            return room.play_reply(phone, REPLY), room.play_reply(phone, REPLY, said(), speech_at_s=1.5)
+            return room.play_reply(phone, "One."), room.play_reply(phone, "Two.", speech, speech_at_s=1.5)
 
-    with ThreadPoolExecutor() as threads:
-        results = list(threads.map(call, range(3), (25, 6, 15), (0.2, 0.5, 0.9)))
+    (reply := tmp_path / "reply.pcm").write_bytes(voice(REPLY))
+    speech, config = said(), FAKES.replace("tests.fakes", "tests.realtime.recorded", 1)
+    with serve(config=config, env={"RECORDED_REPLY": str(reply)}) as server, ThreadPoolExecutor() as threads:
+        results = list(threads.map(call, range(3), (25, 6, 15), (0.2, 0.5, 0.8)))
     assert all(alone is None and spoken_over >= 1.5 for alone, spoken_over in results), results
 
 
