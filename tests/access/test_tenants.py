@@ -70,7 +70,9 @@ def test_prefixes_and_features_are_found_only_by_the_tenant_that_sent_them(site)
         return reply.raise_for_status().json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     def features(result):
-        return site.api.metric(f"gateway_worker_cache_{result}_total", cache="feature")
+        """Only one of the API processes reports the workers' metrics."""
+        name = f"gateway_worker_cache_{result}_total"
+        return sum(api.metric(name, cache="feature") for api in (site.api, site.other_api))
 
     with site.launch("worker", "--model", "smolvlm", "--random-weights", "tiny", config=CONFIG) as worker:
         worker.wait_for_log("Loaded smolvlm")
