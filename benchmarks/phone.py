@@ -22,14 +22,14 @@ from tests.media import human
 from tests.media.samples import hiss
 from tests.phone.caller import Caller, caller
 from tests.phone.test_sip import mu_law
-from tests.servers import serve
+from tests.servers import free_port, serve
 
 MEASURED_S = 10
 # What a telephone's jitter buffer hides.
 LATE_S = 0.06
 _SO_TIMESTAMP = 29
 CONFIG = f"""{FAKES.replace('task = "', 'max_jobs = 512, task = "')}
-sip.listen = "127.0.0.1:0"
+sip.listen = "127.0.0.1:{free_port()}"
 sip.session.audio.input.transcription.prompt = "say:{"word " * 20}"
 """
 

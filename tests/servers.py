@@ -8,8 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import httpx
@@ -24,6 +25,8 @@ TURN_MODEL = Path(sys.prefix, "pipecat-wheel/pipecat/audio/turn/smart_turn/data/
 START_TIMEOUT_S = 600
 METRICS_KEY = "for-prometheus"
 METRICS_CREDENTIAL = {"authorization": f"Bearer {METRICS_KEY}"}
+_PORTS = iter(range(20_000, 32_000, 3))
+_CLAIMS = []
 
 
 def wait_until(condition, timeout_s=30):
@@ -36,10 +39,19 @@ def wait_until(condition, timeout_s=30):
 
 
 def free_port():
-    """Closing a connection first leaves the port in TIME_WAIT, so that nobody else is given it meanwhile."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
-        listener.accept()[0].close()
-        return listener.getsockname()[1]
+    """A port for a process to bind at any later time, by TCP and UDP. So is the next, which baresip takes for TLS.
+
+    The kernel gives no connection a port this low. A socket kept on the third warns other test processes off.
+    """
+    for port in _PORTS:
+        with suppress(OSError), ExitStack() as probes:
+            claim = probes.enter_context(socket.socket())
+            claim.bind(("127.0.0.1", port + 2))
+            for each, kind in product((port, port + 1), (socket.SOCK_STREAM, socket.SOCK_DGRAM)):
+                probes.enter_context(socket.socket(type=kind)).bind(("127.0.0.1", each))
+            _CLAIMS.append(claim.dup())
+            return port
+    raise AssertionError("Every port for tests is taken")
 
 
 class Server:

@@ -69,7 +69,7 @@ def office(any_app):
     config = f"""{shared}
     calls = {{ webhook_url = "{any_app.url}/ended", record = true }}
     [sip]
-    listen = "127.0.0.1:0"
+    listen = "127.0.0.1:{free_port()}"
     allowed_networks = ["127.0.0.0/30"]
     key = "unused"
     webhook_url = "{any_app.url}/incoming"
@@ -93,7 +93,7 @@ def shop(any_app):
     config = f"""{FAKES}
     calls.webhook_url = "{any_app.url}/ended"
     [sip]
-    listen = "127.0.0.1:0"
+    listen = "127.0.0.1:{free_port()}"
     [sip.session]
     greeting = "Hello from the shop."
     transfers.Oslo = "sip:phone@127.0.0.1:{SECOND_PHONE_PORT}"

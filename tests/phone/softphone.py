@@ -20,6 +20,7 @@ _RATES = {"g711": 8000, "g722": 16_000, "opus": 48_000}
 _CONFIG = """
 sip_listen 127.0.0.1:{port}
 net_interface 127.0.0.1
+rtp_ports 32768-60999
 dns_server 127.0.0.1:9
 module_path /usr/lib/baresip/modules
 module {codec}.so
@@ -77,6 +78,7 @@ def softphone(says=b"", codec="g711", port=None):
             file.writeframes(to_pcm16(soxr.resample(from_pcm16(says), 24_000, rate)) + bytes(180 * rate))
 
         def connect():
+            assert process.poll() is None, "baresip ended"
             with suppress(ConnectionRefusedError):
                 return socket.create_connection(("127.0.0.1", control_port), timeout=60)
 

@@ -21,7 +21,7 @@ from tests.realtime.phone import RATE, dial, quiet, voice
 from tests.realtime.referee import of, words_of
 from tests.realtime.room import keypad, music
 from tests.realtime.test_webrtc import sideband
-from tests.servers import launch, serve, wait_until
+from tests.servers import free_port, launch, serve, wait_until
 
 
 def mu_law(pcm):
@@ -181,7 +181,7 @@ def test_a_transfer_that_fails_is_told_to_the_caller(shop, app):
 def test_the_model_hangs_up():
     session = 'transfers = {}\naudio.input.transcription.prompt = "say:Bye [call]"'
     with (
-        serve(config=f'{FAKES}\nsip.listen = "127.0.0.1:0"\n[sip.session]\n{session}') as server,
+        serve(config=f'{FAKES}\nsip.listen = "127.0.0.1:{free_port()}"\n[sip.session]\n{session}') as server,
         caller(server) as phone,
     ):
         phone.invite()
@@ -275,6 +275,6 @@ def test_malformed_messages_hurt_no_call(shop):
     ],
 )
 def test_a_bad_table_stops_the_start_and_is_named(redis_server, table, named):
-    config = f'{FAKES}[sip]\nlisten = "127.0.0.1:0"\n{table}'
+    config = f'{FAKES}[sip]\nlisten = "127.0.0.1:{free_port()}"\n{table}'
     with launch("api", "--port=0", "--redis", redis_server.url, config=config) as api:
         assert api.process.wait(60) == 1 and named in api.log() and "Traceback" not in api.log()

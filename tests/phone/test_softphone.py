@@ -109,7 +109,7 @@ def test_sipp_makes_ten_calls(shop, transport, tmp_path):
 
 @needs_real("phone")
 def test_the_starter_models_answer_the_phone_intelligibly():
-    config = '[sip]\nlisten = "127.0.0.1:0"\nsession.greeting = "Good morning, this is the bakery."'
+    config = f'[sip]\nlisten = "127.0.0.1:{free_port()}"\nsession.greeting = "Good morning, this is the bakery."'
     with serve(config=config) as server, softphone(quiet(5) + voice()) as phone:
         dial(phone, server)
         wait_until(lambda: "paris" in transcribed(server, to_pcm16(phone.heard()) + quiet(1)), 90)
