@@ -124,7 +124,7 @@ class ApiServer:
                     for host in self._hosts:
                         host.draining = True
             finally:
-                await self._server.hang_up()
+                await self._server.stop()
 
     def check(self, config: Config) -> None:
         """Raises a `SetupError` if the new keys are bad, or would leave open a server that has had keys."""

@@ -37,25 +37,23 @@ class DrainingServer(uvicorn.Server):
         """Keeps uvicorn from taking over the signals, which the command handles itself."""
         yield
 
-    async def hang_up(self) -> None:
-        """Ends every request as if its client had gone, which is quieter than cancelling them."""
+    async def stop(self, drain_s: float = 0) -> None:
+        """Takes no more connections, waits for those under way, and then ends the rest with an error."""
         for server in getattr(self, "servers", ()):
             server.close()
+        for connection in [each for each in self.server_state.connections if isinstance(each, HttpToolsProtocol)]:
+            connection.shutdown()
+        await self._wait_until_idle(drain_s)
+        self._stop_all()
+        await self._wait_until_idle(_FAREWELL_S)
+        # A request ends more quietly if its client seems to have gone than if it is cancelled.
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         if self.requests:
             await asyncio.wait(self.requests, timeout=1)
 
     async def shutdown(self, sockets: list[socket] | None = None) -> None:
-        """Takes no more connections, waits for those under way, and then ends the rest with an error."""
-        for server in self.servers:
-            server.close()
-        for connection in [each for each in self.server_state.connections if isinstance(each, HttpToolsProtocol)]:
-            connection.shutdown()
-        await self._wait_until_idle(self._drain_s)
-        self._stop_all()
-        await self._wait_until_idle(_FAREWELL_S)
-        await self.hang_up()
+        await self.stop(self._drain_s)
         await super().shutdown(sockets)
 
     async def _wait_until_idle(self, timeout_s: float) -> None:

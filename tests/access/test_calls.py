@@ -87,9 +87,10 @@ def test_a_sideband_keeps_to_its_own_keys_models(site):
     [
         ("", "invalid_api_key"),
         (table("app", 'models = ["fake-ears"]'), "model_not_allowed"),
-        (None, "server_shutting_down"),
+        (signal.SIGTERM, "server_shutting_down"),
+        (signal.SIGINT, "server_shutting_down"),
     ],
-    ids=["revoked", "narrowed", "shut down"],
+    ids=["revoked", "narrowed", "shut down", "Ctrl-C"],
 )
 def test_every_socket_and_call_is_told_why_it_ends(site, after, code):
     others = f"{MODELS}queue.drain_s = 0.2\n{table('other')}"
@@ -104,10 +105,10 @@ def test_every_socket_and_call_is_told_why_it_ends(site, after, code):
         backend.receive()
         bystander = stack.enter_context(dial(api, key="sk-other"))
 
-        api.process.send_signal(signal.SIGTERM) if after is None else reload(api, others + after)
+        reload(api, others + after) if isinstance(after, str) else api.process.send_signal(after)
         assert [last_error(socket) for socket in (*sockets, backend.socket)] == [code] * 5
         assert browser.until("error")[-1]["error"]["code"] == code
-        if after is None:
+        if code == "server_shutting_down":
             assert api.process.wait(20) == 0
             ended = [line for line in api.log().splitlines() if "/calls" in line or "/stream" in line]
             assert len(ended) == 2 and not any('"outcome":"ok"' in line for line in ended)
