@@ -79,7 +79,8 @@ class Aftermath:
                 pass
             tenant, max_mb = self._request.tenant, self._settings.recordings_mb
             if await services.recordings.size_bytes(tenant) + len(audio) > max_mb * 1e6:
-                raise OSError(f"its tenant's recordings would pass `calls.recordings_mb`, which is {max_mb:g}")
+                logger.error("The recording of %s is dropped: `calls.recordings_mb` is only %g.", call_id, max_mb)
+                return False
             if audio:
                 await services.recordings.put(tenant, call_id, audio, lifetime_s)
             return bool(audio)
