@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 
 from gateway.cli.configuration import load_config
-from gateway.config import Config, complete
+from gateway.config import Config, complete, with_fallbacks_served
 from gateway.config.catalogue import STARTER
 from gateway.config.presets import best_preset, preset_models
 from gateway.engine.memory import free_bytes
@@ -36,5 +36,6 @@ def select(arguments: argparse.Namespace, survey: GpuSurvey) -> Selection:
     card_bytes = 0 if device == "cpu" else survey.gpus[gpu_index(device)].total_bytes
     preset = preset_models(arguments.preset, card_bytes) if arguments.preset else None
     config = complete(load_config(arguments.config), arguments.model, preset, STARTER)
+    config = with_fallbacks_served(config)
     workers = by_device(model_loaders(config.serve, config), device, survey)
     return Selection(config, workers, best_preset(card_bytes, free_bytes("cpu")))

@@ -215,6 +215,12 @@ def with_on_demand(config: Config, name: str) -> Config:
     return replace(config, models=config.models | {name: {"idle_s": _SPARE_IDLE_S} | config.models.get(name, {})})
 
 
+def with_fallbacks_served(config: Config) -> Config:
+    """Also serves the fallback of each served model."""
+    fallbacks = [config.fallbacks[name] for name in config.serve if name in config.fallbacks]
+    return replace(config, serve=list(dict.fromkeys([*config.serve, *fallbacks])))
+
+
 def complete(
     config: Config,
     models: Sequence[str] = (),
@@ -244,6 +250,9 @@ def complete(
                 served, config = [*served, SPARE_CHAT], with_on_demand(config, SPARE_CHAT)
     if nested := [part for part in parts if part in cascades]:
         raise SetupError(f"A cascade's parts must be models, but {nested[0]!r} is a cascade.")
+    for name, fallback in config.fallbacks.items():
+        if indirect := {name, fallback} & {*cascades, *config.aliases}:
+            raise SetupError(f"`fallbacks.{name}` must name models, but {min(indirect)!r} is a cascade or an alias.")
     served = [name for name in dict.fromkeys([*served, *parts]) if name not in cascades]
     for key, name in named.items():
         if name not in served and name not in cascades:

@@ -92,6 +92,7 @@ def test_api_and_worker_find_each_other_and_the_api_loads_no_torch(redis_server)
         ("[queue]\nlease_s = -1", "lease_s"),
         ("serve = [", "config.toml"),
         ("defaults.chat = 'absent'", "absent"),
+        ("fallbacks.piper = 'assistant'", "`fallbacks.piper` must name models"),
         (FAKES.replace('task = "chat"', 'task = "chat", colour = 1'), "colour"),
         (FAKES.replace('task = "speech"', 'task = "speech", voice_aliases = { x = "zed" }'), "zed"),
         ("serve = ['x']\nmodels.x.family = 'nothing'", "The families are"),

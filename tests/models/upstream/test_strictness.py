@@ -98,7 +98,7 @@ def relay(fake, mock):
         unused.bind(("127.0.0.1", 0))
         nowhere = f"http://127.0.0.1:{unused.getsockname()[1]}/v1"
         config = f"""{FAKES.replace("serve = [", "# [")}
-            serve = ["voice", "ears", "mute", "big", "fake-speech", "fake-chat"]
+            serve = ["voice", "ears", "mute", "big"]
             models.voice = {{ family = "upstream", task = "speech", url = "{fake.url}/v1", model = "tts-1" }}
             models.ears = {{ family = "upstream", task = "transcription", url = "{fake.url}/v1", model = "whisper-1" }}
             models.mute = {{ family = "upstream", task = "speech", url = "{nowhere}" }}
