@@ -17,6 +17,7 @@ from gateway.config import ASSISTANT, complete, with_on_demand
 from gateway.config.catalogue import CATALOGUE
 from gateway.config.presets import PRESETS
 from gateway.errors import SetupError
+from gateway.imports import without_garbage_collection
 from gateway.text.table import format_table
 
 _MODEL_HELP = "a name from `omni-gateway models`, a hub id, a folder or a GGUF file"
@@ -114,10 +115,11 @@ def _port(text: str) -> int:
 
 def _serve(arguments: argparse.Namespace) -> None:
     """`serve`: runs the API, a broker and the workers on this machine."""
-    from gateway.cli.selection import select, survey_for
-    from gateway.cli.supervisor import Supervisor
-    from gateway.http.server import listen
-    from gateway.workers.device import warn_if_unusable
+    with without_garbage_collection():
+        from gateway.cli.selection import select, survey_for
+        from gateway.cli.supervisor import Supervisor
+        from gateway.http.server import listen
+        from gateway.workers.device import warn_if_unusable
 
     survey = survey_for(arguments)
     selection = select(arguments, survey)
@@ -129,15 +131,16 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 def _api(arguments: argparse.Namespace) -> None:
     """`api`: runs the API alone, on a shared Redis."""
-    from gateway.broker.redis import RedisBroker
-    from gateway.cli.listeners import LISTENERS
-    from gateway.cli.reloading import reload_when_asked, reloadable
-    from gateway.http.server import ApiServer, listen
-    from gateway.pipelines.context import Services
-    from gateway.routes import ROUTES
-    from gateway.storage.backends import RedisVoiceStorage
-    from gateway.storage.migration import separate_stores
-    from gateway.tasks import beside
+    with without_garbage_collection():
+        from gateway.broker.redis import RedisBroker
+        from gateway.cli.listeners import LISTENERS
+        from gateway.cli.reloading import reload_when_asked, reloadable
+        from gateway.http.server import ApiServer, listen
+        from gateway.pipelines.context import Services
+        from gateway.routes import ROUTES
+        from gateway.storage.backends import RedisVoiceStorage
+        from gateway.storage.migration import separate_stores
+        from gateway.tasks import beside
 
     config = complete(load_config(arguments.config))
     listener = listen(config, arguments.host, arguments.port, allow_anonymous=arguments.allow_anonymous)
@@ -171,8 +174,9 @@ def _more_api(arguments: argparse.Namespace) -> None:
 
 def _worker(arguments: argparse.Namespace) -> None:
     """`worker`: runs one worker, on a shared Redis."""
-    from gateway.broker.redis import RedisBroker
-    from gateway.workers.launch import run_worker
+    with without_garbage_collection():
+        from gateway.broker.redis import RedisBroker
+        from gateway.workers.launch import run_worker
 
     config = reduce(with_on_demand, arguments.on_demand, load_config(arguments.config))
 

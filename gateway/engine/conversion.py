@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files
+import huggingface_hub
 
 from gateway.engine.cache import file_versions
 from gateway.engine.hub import ACCESSORIES, UPSTREAM_ADVICE, cache_folder, locate
@@ -44,7 +44,7 @@ def as_checkpoint(source: str, base: str | None = None) -> str:
     names = sorted(file.name for file in folder.glob("*.gguf"))
     if not Path(source).expanduser().is_dir():
         with suppress(Exception):  # With no network, the cache has to do.
-            names = [name for name in list_repo_files(source) if name.endswith(".gguf")]
+            names = [name for name in huggingface_hub.list_repo_files(source) if name.endswith(".gguf")]
     if len(names) == 1:
         return as_checkpoint(f"{source}/{names[0]}")
     if names:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import get_cached_repo_tree, snapshot_download
+import huggingface_hub
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -45,7 +45,7 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
 
     def snapshot(*, cached: bool, revision: str | None = None) -> Path:
         """The repository's folder, from the local cache alone if `cached`. Raises if a required file is missing."""
-        found = snapshot_download(
+        found = huggingface_hub.snapshot_download(
             source, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, local_files_only=cached
         )
         folder = Path(str(found))
@@ -80,7 +80,7 @@ def locate(source: str, required: Sequence[str] = CHECKPOINT, optional: Sequence
 def _is_known_whole(source: str, folder: Path) -> bool:
     """Whether the cache has the hub's list of files to check a snapshot by. Deletes weights that were cut short."""
     try:
-        listed = get_cached_repo_tree(source, revision=folder.name)
+        listed = huggingface_hub.get_cached_repo_tree(source, revision=folder.name)
     except CachedRepoTreeNotFoundError:
         return False
     weights = ((folder / file.path, file.size) for file in listed if file.path.endswith((".safetensors", ".onnx")))

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from gateway.media.pcm import from_pcm16
 from gateway.media.vad import RATE, cpu_session
@@ -19,8 +19,8 @@ def locate_model() -> Path:
     """The file that GATEWAY_TURN_MODEL names, or else the hub's, which is downloaded if it is not in the cache."""
     if named := os.environ.get("GATEWAY_TURN_MODEL"):
         return Path(named).expanduser()
-    cached = try_to_load_from_cache(_REPOSITORY, _FILE)
-    return Path(cached if isinstance(cached, str) else hf_hub_download(_REPOSITORY, _FILE))
+    cached = huggingface_hub.try_to_load_from_cache(_REPOSITORY, _FILE)
+    return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(_REPOSITORY, _FILE))
 
 
 class SmartTurn:

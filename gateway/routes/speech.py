@@ -11,9 +11,8 @@ from gateway.pipelines.context import RequestContext
 from gateway.pipelines.speech.output import Subtitles, check_length, encoded, speech_options, timed_words
 from gateway.pipelines.speech.speak import speak
 from gateway.pipelines.speech.timing import WordTimes
-from gateway.text import ScriptLine, read_script
 from gateway.text.breaks import check_breaks
-from gateway.text.script import label_spans
+from gateway.text.script import ScriptLine, label_spans, read_script
 from gateway.wire.speech import SpeechRequest, audio_delta, audio_done, subtitles_done, words_delta
 
 # A larger file waits on disk.

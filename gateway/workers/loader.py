@@ -1,6 +1,5 @@
 """Turns a model's name and configuration into a loaded model."""
 
-import gc
 import importlib
 import itertools
 import json
@@ -28,6 +27,7 @@ from gateway.engine.conversion import as_checkpoint
 from gateway.engine.hub import UPSTREAM_ADVICE, locate
 from gateway.engine.memory import MemoryNeeds
 from gateway.errors import SetupError
+from gateway.imports import without_garbage_collection
 from gateway.runners.base import ModelSpec, Runner
 from gateway.telemetry.logs import nothing_private
 from gateway.workers.device import resolve_device
@@ -157,15 +157,13 @@ class ModelLoader:
     def _import_family(self, family: str) -> ModuleType:
         """Imports a family by its short name or its module path."""
         module = family if "." in family.strip(".") else f"gateway.models.{family}"
-        gc.disable()  # Importing torch and transformers makes a million objects, and no garbage.
         try:
-            found = importlib.import_module(module)
+            with without_garbage_collection():
+                found = importlib.import_module(module)
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise
             found = None
-        finally:
-            gc.enable()
         if found is None or not hasattr(found, "load"):
             families = ", ".join(
                 sorted({REMOTE_FAMILY, GENERAL_FAMILY, *(entry.family for entry in CATALOGUE.values())})

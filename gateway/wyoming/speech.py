@@ -19,8 +19,8 @@ from gateway.pipelines.speech.reading import SpeechOptions
 from gateway.pipelines.speech.speak import speak
 from gateway.pipelines.speech.voices import resolve_voices
 from gateway.pipelines.waking import wake
-from gateway.text import ScriptLine
 from gateway.text.breaks import check_breaks
+from gateway.text.script import ScriptLine
 from gateway.wire.decoding import convert
 from gateway.wyoming.connection import Connection
 from gateway.wyoming.info import served, voice_id

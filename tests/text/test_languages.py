@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.text import Reader, Splitter
+from gateway.text.reader import Reader
 from gateway.text.readings import write_out
-from gateway.text.split import Opening
+from gateway.text.split import Opening, Splitter
 
 SENTENCES = {
     file.stem: [line.split(" => ") for line in file.read_text().splitlines()]

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.text import Reader, Splitter
-from gateway.text.split import Opening
+from gateway.text.reader import Reader
+from gateway.text.split import Opening, Splitter
 
 
 def read(chunks, **options):

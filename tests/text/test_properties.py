@@ -3,7 +3,8 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.text import Reader, Splitter
+from gateway.text.reader import Reader
+from gateway.text.split import Splitter
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 

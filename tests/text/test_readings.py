@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.errors import ApiError
-from gateway.text import Reader, Splitter
 from gateway.text.blends import read_blend
 from gateway.text.breaks import check_breaks
 from gateway.text.lexicon import Lexicon
+from gateway.text.reader import Reader
 from gateway.text.readings import write_out
-from gateway.text.split import Opening
+from gateway.text.split import Opening, Splitter
 
 WHOLE = Opening.SENTENCE
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)

@@ -1,7 +1,7 @@
 import pytest
 
-from gateway.text import Piece, Reader, Splitter
-from gateway.text.split import Opening
+from gateway.text.reader import Reader
+from gateway.text.split import Opening, Piece, Splitter
 
 # Two whole sentences use up the short opening pieces.
 OPENING = "Hi. Yes. "

@@ -1,6 +1,7 @@
 import pytest
 
-from gateway.text import Piece, Reader, Splitter
+from gateway.text.reader import Reader
+from gateway.text.split import Piece, Splitter
 
 
 def split(text, clean=True, english=True):

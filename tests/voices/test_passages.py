@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.pipelines.speech.passages import passages
-from gateway.text import Reader, read_script
+from gateway.text.reader import Reader
+from gateway.text.script import read_script
 from tests.api.calls import SPEECH, pcm_of, pitches, refusal, user
 from tests.fakes import pitch_hz
 from tests.voices.calls import jobs, upload

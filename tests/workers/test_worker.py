@@ -17,7 +17,7 @@ from gateway.pipelines.speech.reading import SpeechOptions
 from gateway.pipelines.speech.speak import speak
 from gateway.pipelines.speech.voices import ResolvedVoices
 from gateway.telemetry.metrics import WorkerMetrics
-from gateway.text import ScriptLine
+from gateway.text.script import ScriptLine
 from gateway.workers.device import Device
 from gateway.workers.loader import ModelLoader
 from gateway.workers.scheduler import Scheduler

@@ -5,7 +5,9 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from gateway.text import Piece, Reader, ScriptLine
+from gateway.text.reader import Reader
+from gateway.text.script import ScriptLine
+from gateway.text.split import Piece
 
 TextStream = asyncio.Queue[str | None]
 """A text that is still being written. None ends it."""

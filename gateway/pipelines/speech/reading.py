@@ -8,11 +8,12 @@ from gateway.config import Config
 from gateway.errors import ApiError, invalid, quoted
 from gateway.pipelines.context import RequestContext
 from gateway.pipelines.speech.voices import ResolvedVoices, voices_by_language
-from gateway.text import Reader, ScriptLine, Splitter
 from gateway.text.languages import language_of_tag
 from gateway.text.lexicon import Lexicon
+from gateway.text.reader import Reader
 from gateway.text.readings.table import TABLES
-from gateway.text.split import Opening
+from gateway.text.script import ScriptLine
+from gateway.text.split import Opening, Splitter
 from gateway.wire.decoding import unsupported
 
 Alternatives = dict[str, ResolvedVoices]

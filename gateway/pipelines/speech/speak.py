@@ -17,7 +17,7 @@ from gateway.pipelines.speech.passages import Passage, TextStream, passages
 from gateway.pipelines.speech.reading import Alternatives, SpeechOptions, make_readers
 from gateway.pipelines.speech.timing import WordEnd, WordTimes, estimate_word_ends
 from gateway.pipelines.speech.voices import ResolvedVoices
-from gateway.text import ScriptLine
+from gateway.text.script import ScriptLine
 
 _SHORT_SILENCE = bytes(2 * OUTPUT_RATE // 5)
 _FADE_SAMPLES = OUTPUT_RATE // 100

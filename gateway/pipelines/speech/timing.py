@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from gateway.text import Piece
+from gateway.text.split import Piece
 
 _WORD = regex.compile(r"\S+")
 _SIGN = regex.compile(r"[\p{Ps}\p{Pi}\"']*[*#%‰°§&+=<>×÷±≤≥≠≈→\p{Sc}](?![*#])\p{P}*")

@@ -20,7 +20,7 @@ from gateway.realtime.core.items import Turn
 from gateway.realtime.responders.prompts import Prompt, chat_task, messages_of
 from gateway.telemetry.logs import fields
 from gateway.telemetry.traces import Span, current_span
-from gateway.text import ScriptLine
+from gateway.text.script import ScriptLine
 
 # Enough to play while the work resumes. Beyond these it pauses, and so do its jobs.
 _MAX_BUFFERED_S = 3

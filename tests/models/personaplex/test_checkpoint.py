@@ -4,6 +4,7 @@ import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from gateway.broker.messages import Converse, Voice
 from gateway.config.catalogue import CATALOGUE
-from gateway.engine import hub, memory
+from gateway.engine import memory
 from gateway.errors import SetupError
 from gateway.models import personaplex
 from gateway.models.personaplex import FILES
@@ -123,7 +124,7 @@ def test_without_the_licence_a_download_says_what_to_do(tmp_path, monkeypatch):
     advice = "Accept its licence at https://huggingface.co/nvidia/personaplex-7b-v1, then set HF_TOKEN"
     with HTTPServer(("127.0.0.1", 0), GatedHub) as server:
         local = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
-        monkeypatch.setattr(hub, "snapshot_download", partial(hub.snapshot_download, **local))
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", partial(huggingface_hub.snapshot_download, **local))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             with pytest.raises(SetupError, match=advice):

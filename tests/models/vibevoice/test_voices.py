@@ -40,7 +40,7 @@ def test_the_stock_voices_differ_and_are_the_same_each_time(monkeypatch):
 
 def test_random_weights_have_the_stock_voices_without_a_download(monkeypatch):
     monkeypatch.setattr(piper, "find_voices", None)
-    monkeypatch.setattr("gateway.engine.hub.snapshot_download", None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     vibevoice.download(ModelSpec("vibevoice", "microsoft/VibeVoice-1.5B", random_weights="tiny"))
     assert [(each.gender, each.language) for each in load_tiny().info.voices] == [("female", "en"), ("male", "en")] * 2
 

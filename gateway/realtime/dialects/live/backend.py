@@ -12,7 +12,7 @@ from gateway.pipelines.chat.cascade import reply
 from gateway.pipelines.chat.messages import load_messages
 from gateway.pipelines.context import RequestContext
 from gateway.realtime.call import Call
-from gateway.text import Splitter
+from gateway.text.split import Splitter
 from gateway.wire import live, responses
 from gateway.wire.common import Json
 from gateway.wire.decoding import convert
