@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gateway.engine.fallbacks import FALLBACKS
+from gateway.imports import without_garbage_collection
 from tests.fakes import FAKES
 from tests.models.real import is_real
 from tests.servers import ROOT, TURN_MODEL, RedisServer, serve
@@ -17,6 +18,39 @@ if TURN_MODEL.exists():
 # A property must not fail because the machine paused while its examples were drawn.
 settings.register_profile("untimed", suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("untimed")
+
+
+# Started first, so that no process is left with one of them at the end.
+LONGEST_GROUPS = [
+    "models",
+    "starter",
+    "web",
+    "fleet",
+    "realtime",
+    "processes",
+    "engine",
+    "api",
+    "phone",
+    "access",
+    "workers",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with without_garbage_collection():
+        return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """Gives a folder's tests to one process, and all that use `starter` to one, so that each server starts once."""
+
+    def group(item):
+        return "starter" if "starter" in item.fixturenames else item.path.parent.name
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: [*LONGEST_GROUPS, group(item)].index(group(item)))
 
 
 def pytest_runtest_setup(item):
