@@ -41,8 +41,8 @@ class DrainingServer(uvicorn.Server):
         """Takes no more connections, waits for those under way, and then ends the rest with an error."""
         for server in getattr(self, "servers", ()):
             server.close()
-        for connection in [each for each in self.server_state.connections if isinstance(each, HttpToolsProtocol)]:
-            connection.shutdown()
+        for http in [each for each in self.server_state.connections if isinstance(each, HttpToolsProtocol)]:
+            http.shutdown()
         await self._wait_until_idle(drain_s)
         self._stop_all()
         await self._wait_until_idle(_FAREWELL_S)
