@@ -81,9 +81,11 @@ async def gateway_turn(call: AsyncRealtimeConnection, question: str) -> dict[str
             await asyncio.sleep(started + number * FRAME_S - time.monotonic())
             await call.input_audio_buffer.append(audio=base64.b64encode(to_pcm16(frame)).decode())
 
-    talking, first_sound, reply, gap_s = asyncio.create_task(talk()), None, b"", 0.0
-    while (event := await call.recv()).type != "response.done":
-        if event.type == "response.output_audio.delta":
+    talking, first_sound, reply, gap_s, early_ends = asyncio.create_task(talk()), None, b"", 0.0, 0
+    while (event := await call.recv()).type != "response.done" or event.response.status == "cancelled":
+        if event.type == "response.done":  # A pause in the question was taken for its end, and the rest cut in.
+            first_sound, reply, gap_s, early_ends = None, b"", 0.0, early_ends + 1
+        elif event.type == "response.output_audio.delta":
             first_sound = first_sound or time.monotonic()
             gap_s = max(gap_s, time.monotonic() - first_sound - seconds_of(reply))
             reply += base64.b64decode(event.delta)
@@ -96,6 +98,7 @@ async def gateway_turn(call: AsyncRealtimeConnection, question: str) -> dict[str
     return {
         "latency_ms": 1000 * (first_sound - started - speech_s),
         "gaps_ms": 1000 * gap_s,
+        "early_ends": early_ends,
         **getattr(event.response, "timings", {}),
     }
 
@@ -189,8 +192,9 @@ def main() -> None:
         url = arguments.url or stack.enter_context(serve(*preset, config=arguments.config)).url
         results = {each["type"]: asyncio.run(gateway_turns(url, questions, each))[1:] for each in DETECTIONS}
     for name, measured in results.items():
-        medians = (f"{stage} {median(turn[stage] for turn in measured):.0f}" for stage in measured[0])
+        medians = (f"{stage} {median(turn[stage] for turn in measured):.0f}" for stage in measured[0] if "_ms" in stage)
         print(f"{name}: {', '.join(medians)}; slowest {max(turn['latency_ms'] for turn in measured):.0f}")
+        print(f"Turns ended in a pause of the question: {sum(turn['early_ends'] for turn in measured)}")
         print(
             f"Replies with gaps of over 80 ms in all: {[round(t['gaps_ms']) for t in measured if t['gaps_ms'] > 80]}\n"
         )
