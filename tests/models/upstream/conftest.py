@@ -1,9 +1,7 @@
-import socket
-
 import pytest
 
 from tests.models.upstream.mock import KEY, Mock
-from tests.servers import serve
+from tests.servers import free_port, serve
 
 CONFIG = """
 serve = ["fake-speech", "fake-ears", "big", "plain", "hasty", "jumpy", "absent"]
@@ -35,11 +33,7 @@ def mock():
 @pytest.fixture(scope="session")
 def gateway(mock):
     """`big` is also the chat and vision model of the `assistant`."""
-    # Bound but not listening, the port refuses connections, and no other test's server can take it.
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        config = CONFIG.format(url=mock.url, unused_port=unused.getsockname()[1])
-        with serve(config=config, env={"BIG_KEY": KEY}) as server:
-            yield server
-            assert KEY not in server.log()
-            assert "Traceback" not in server.log()
+    with serve(config=CONFIG.format(url=mock.url, unused_port=free_port()), env={"BIG_KEY": KEY}) as server:
+        yield server
+        assert KEY not in server.log()
+        assert "Traceback" not in server.log()

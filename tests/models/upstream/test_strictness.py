@@ -1,7 +1,6 @@
 """What strict and paid servers need, speech and transcription, and fallbacks."""
 
 import json
-import socket
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +13,7 @@ from tests.fakes import FAKES, pitch_hz
 from tests.media import human, samples
 from tests.models.upstream.mock import DONE, Status, call, delta, says
 from tests.realtime.phone import dial, quiet, voice
-from tests.servers import serve, wait_until
+from tests.servers import free_port, serve, wait_until
 
 TOOLS = [{"type": "function", "name": name, "parameters": CITY, "strict": name == "a"} for name in "ab"]
 
@@ -94,20 +93,18 @@ def test_a_server_that_is_down_is_not_ready(gateway):
 @pytest.fixture(scope="module")
 def relay(fake, mock):
     """Its speech and transcription are those of another gateway."""
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        nowhere = f"http://127.0.0.1:{unused.getsockname()[1]}/v1"
-        config = f"""{FAKES.replace("serve = [", "# [")}
-            serve = ["voice", "ears", "mute", "big"]
-            models.voice = {{ family = "upstream", task = "speech", url = "{fake.url}/v1", model = "tts-1" }}
-            models.ears = {{ family = "upstream", task = "transcription", url = "{fake.url}/v1", model = "whisper-1" }}
-            models.mute = {{ family = "upstream", task = "speech", url = "{nowhere}" }}
-            models.big = {{ family = "upstream", url = "{mock.url}" }}
-            fallbacks = {{ mute = "fake-speech", big = "fake-chat" }}
-            cascades.assistant = {{ speech = "voice", transcriber = "ears", chat = "fake-chat" }}
-        """
-        with serve(config=config) as server:
-            yield server
+    nowhere = f"http://127.0.0.1:{free_port()}/v1"
+    config = f"""{FAKES.replace("serve = [", "# [")}
+        serve = ["voice", "ears", "mute", "big"]
+        models.voice = {{ family = "upstream", task = "speech", url = "{fake.url}/v1", model = "tts-1" }}
+        models.ears = {{ family = "upstream", task = "transcription", url = "{fake.url}/v1", model = "whisper-1" }}
+        models.mute = {{ family = "upstream", task = "speech", url = "{nowhere}" }}
+        models.big = {{ family = "upstream", url = "{mock.url}" }}
+        fallbacks = {{ mute = "fake-speech", big = "fake-chat" }}
+        cascades.assistant = {{ speech = "voice", transcriber = "ears", chat = "fake-chat" }}
+    """
+    with serve(config=config) as server:
+        yield server
 
 
 def test_speech_and_transcription_come_from_an_upstream_server(relay, fake):
